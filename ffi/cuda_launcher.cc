@@ -1,0 +1,158 @@
+#include "cuda_launcher.h"
+
+#include <algorithm>
+#include <cstring>
+
+#define CHECKED(call, ...) Check(driver_.call(__VA_ARGS__), #call)
+
+namespace jaxattn::cuda {
+namespace {
+
+// CUtensorMapDataType. Tiles are only copied, so an unsigned integer of the right size serves every dtype.
+int TensorMapType(uint64_t element_bytes) {
+  switch (element_bytes) {
+    case 1:
+      return 0;
+    case 2:
+      return 1;
+    case 4:
+      return 2;
+    case 8:
+      return 4;
+  }
+  throw std::invalid_argument("malformed launch plan: a tensor map's elements are not 1, 2, 4 or 8 bytes");
+}
+
+// CUtensorMapSwizzle.
+int TensorMapSwizzle(uint64_t swizzle_bytes) {
+  switch (swizzle_bytes) {
+    case 0:
+      return 0;
+    case 32:
+      return 1;
+    case 64:
+      return 2;
+    case 128:
+      return 3;
+  }
+  throw std::invalid_argument("malformed launch plan: a tensor map's swizzle is not 0, 32, 64 or 128 bytes");
+}
+
+void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers) {
+  if (buffers.size() != plan.buffer_bytes.size()) {
+    throw std::invalid_argument("the plan is for " + std::to_string(plan.buffer_bytes.size()) +
+                                " buffers, but the call has " + std::to_string(buffers.size()));
+  }
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i].bytes != plan.buffer_bytes[i]) {
+      throw std::invalid_argument("the plan expects " + std::to_string(plan.buffer_bytes[i]) + " bytes in buffer " +
+                                  std::to_string(i) + ", but the call has " + std::to_string(buffers[i].bytes));
+    }
+  }
+}
+
+}  // namespace
+
+void Launcher::Check(Result result, const char* call) const {
+  if (result == 0) return;
+  const char* name = nullptr;
+  const bool named = driver_.cuGetErrorName(result, &name) == 0 && name;
+  throw std::runtime_error(std::string(call) + " failed with " + (named ? name : "error " + std::to_string(result)) +
+                           (result == kNoBinaryForGpu ? ": the program was lowered for another kind of GPU" : ""));
+}
+
+template <typename Body>
+void Launcher::InContextOf(Handle stream, Body body) {
+  Handle context, current;
+  CHECKED(cuStreamGetCtx, stream, &context);
+  CHECKED(cuCtxGetCurrent, &current);
+  if (current == context) return body(Find(context));
+  CHECKED(cuCtxPushCurrent_v2, context);
+  try {
+    body(Find(context));
+  } catch (...) {
+    driver_.cuCtxPopCurrent_v2(&current);  // The first failure is the one to report.
+    throw;
+  }
+  CHECKED(cuCtxPopCurrent_v2, &current);
+}
+
+Launcher::Context& Launcher::Find(Handle handle) {
+  unsigned long long id;
+  CHECKED(cuCtxGetId, handle, &id);
+  const std::lock_guard lock(mutex_);
+  Context& context = contexts_[id];
+  if (context.sm_count == 0) {
+    int device;
+    CHECKED(cuCtxGetDevice, &device);
+    CHECKED(cuDeviceGetAttribute, &context.sm_count, kMultiprocessorCount, device);
+  }
+  return context;
+}
+
+Handle Launcher::Function(Context& context, const Launch& launch) {
+  const std::lock_guard lock(context.mutex);
+  if (const auto found = context.functions.find(launch.digest); found != context.functions.end()) return found->second;
+  const std::string image(launch.image);  // The driver needs it aligned, which an attribute's bytes are not.
+  Handle module, function;
+  CHECKED(cuModuleLoadData, &module, image.c_str());
+  try {
+    CHECKED(cuModuleGetFunction, &function, module, std::string(launch.name).c_str());
+    CHECKED(cuFuncSetAttribute, function, kMaxDynamicSharedBytes, static_cast<int>(launch.shared_bytes));
+  } catch (...) {
+    driver_.cuModuleUnload(module);
+    throw;
+  }
+  // Never unloaded: a captured graph may refer to the function for as long as the process lives.
+  context.functions.emplace(launch.digest, function);
+  return function;
+}
+
+void Launcher::EncodeTensorMap(const TensorMapSlot& slot, void* address, void* map) const {
+  constexpr int kNoInterleave = 0, kPromote128Bytes = 2, kFillWithZeros = 0;
+  constexpr uint32_t kEveryElement[kMaxRank] = {1, 1, 1, 1, 1};
+  uint32_t box[kMaxRank];
+  std::copy(slot.box, slot.box + kMaxRank, box);
+  CHECKED(cuTensorMapEncodeTiled, map, TensorMapType(slot.element_bytes), slot.rank, address, slot.sizes,
+          slot.strides_bytes, box, kEveryElement, kNoInterleave, TensorMapSwizzle(slot.swizzle_bytes), kPromote128Bytes,
+          kFillWithZeros);
+}
+
+void Launcher::Enqueue(Context& context, const Launch& launch, const std::vector<Buffer>& buffers, Handle stream) {
+  alignas(128) char params[kMaxParamBytes];
+  std::memcpy(params, launch.params.data(), launch.params.size());
+  for (const PointerSlot& slot : launch.pointers) {
+    std::memcpy(params + slot.offset, &buffers[slot.buffer].address, sizeof(void*));
+  }
+  for (const TensorMapSlot& slot : launch.tensor_maps) {
+    EncodeTensorMap(slot, buffers[slot.buffer].address, params + slot.offset);
+  }
+  const uint64_t resident = launch.blocks_per_sm * context.sm_count;
+  const uint64_t blocks = resident ? std::min(launch.blocks, resident) : launch.blocks;
+  void* arguments[] = {params};
+  CHECKED(cuLaunchKernel, Function(context, launch), blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream,
+          arguments, nullptr);
+}
+
+void Launcher::Load(const Plan& plan, Handle stream) {
+  InContextOf(stream, [&](Context& context) {
+    for (const auto& step : plan.steps) {
+      if (const Launch* launch = std::get_if<Launch>(&step)) Function(context, *launch);
+    }
+  });
+}
+
+void Launcher::Run(const Plan& plan, const std::vector<Buffer>& buffers, Handle stream) {
+  CheckBuffers(plan, buffers);
+  InContextOf(stream, [&](Context& context) {
+    for (const auto& step : plan.steps) {
+      if (const Launch* launch = std::get_if<Launch>(&step)) {
+        Enqueue(context, *launch, buffers, stream);
+      } else if (const Buffer& buffer = buffers[std::get<Zero>(step).buffer]; buffer.bytes > 0) {
+        CHECKED(cuMemsetD8Async, buffer.address, 0, buffer.bytes, stream);
+      }
+    }
+  });
+}
+
+}  // namespace jaxattn::cuda
