@@ -1,0 +1,48 @@
+"""Turns a kernel's constants and parameters into a step of a plan."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxattn._backends.cuda import structs
+from jaxattn._plan import Kernel, Launch
+
+Constants = Mapping[str, bool | int | np.dtype]
+
+_C_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float", "float64": "double"}
+
+
+@dataclasses.dataclass(frozen=True)
+class EntryPoint:
+    """A `__global__` function whose only argument is the struct named `params`."""
+
+    source: str
+    name: str
+    params: str = "Params"
+
+    def launch(
+        self,
+        constants: Constants,
+        params: Mapping[str, Any],
+        *,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        blocks_per_sm: int = 0,
+    ) -> Launch:
+        """The source sees `constants`, `THREADS` and `SHARED_BYTES` as `constexpr` values, and a dtype as a type."""
+        layout = structs.layout(self.source, self.params)
+        definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
+        prelude = '#pragma once\n#include "ptx/base.cuh"\n' + "".join(_define(*item) for item in definitions.items())
+        kernel = Kernel(self.source, self.name, prelude, layout.assertions())
+        return Launch(kernel, layout.pack(params), blocks, threads, shared_bytes, blocks_per_sm)
+
+
+def _define(name: str, value: bool | int | np.dtype) -> str:
+    if isinstance(value, np.dtype):
+        return f"using {name} = {_C_TYPES[value.name]};\n"
+    if isinstance(value, bool):
+        return f"constexpr bool {name} = {str(value).lower()};\n"
+    return f"constexpr int {name} = {value:d};\n"

@@ -1,0 +1,34 @@
+"""Reads the kernel sources that ship with the package."""
+
+import functools
+import pathlib
+import re
+
+from jaxattn._plan import Kernel
+
+CONSTANTS_HEADER = "constants.cuh"
+
+
+@functools.cache
+def directory() -> pathlib.Path:
+    """`kernels_cuda`: inside the package in a wheel, beside it in a checkout."""
+    package = pathlib.Path(__file__).resolve().parents[2]
+    inside = package / "kernels_cuda"
+    return inside if inside.is_dir() else package.parent / "kernels_cuda"
+
+
+@functools.cache
+def with_includes(path: str) -> dict[str, str]:
+    """The text of a source and of all that it includes, by path."""
+    text = (directory() / path).read_text(encoding="utf-8")
+    files = {path: text}
+    for included in re.findall(r'^#include "(.+?)"', text, re.MULTILINE):
+        if included != CONSTANTS_HEADER:
+            files |= with_includes(included)
+    return files
+
+
+def translation_unit(kernel: Kernel) -> tuple[str, dict[str, str]]:
+    """The main file that compiles a kernel, and every file that it needs."""
+    main = f'#include "{kernel.source}"\n{kernel.epilogue}'
+    return main, {CONSTANTS_HEADER: kernel.prelude, **with_includes(kernel.source)}

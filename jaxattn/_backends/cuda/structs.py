@@ -1,0 +1,100 @@
+"""Fills in a kernel's parameter struct from its declaration in the CUDA source, the only one there is.
+
+Such a struct holds plain fields: the scalars below, pointers, `TensorMap`s and other such structs.
+"""
+
+import dataclasses
+import functools
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxattn._backends.cuda import sources
+from jaxattn._plan import Params, Pointer, TensorMap
+
+_SCALARS = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
+_POINTER, _TENSOR_MAP = "pointer", "TensorMap"
+_SIZES_AND_ALIGNMENTS = {
+    _POINTER: (8, 8),
+    _TENSOR_MAP: (128, 64),
+    **{name: (struct.calcsize(code),) * 2 for name, code in _SCALARS.items()},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Field:
+    path: str
+    """Dotted, through nested structs."""
+    kind: str
+    offset: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    name: str
+    fields: tuple[_Field, ...]
+    size: int
+    alignment: int
+
+    def assertions(self) -> str:
+        """C++ that compiles only if the compiler lays the struct out in the same way."""
+        facts = [f"sizeof({self.name}) == {self.size}"]
+        facts += [f"offsetof({self.name}, {field.path}) == {field.offset}" for field in self.fields]
+        return "".join(f'static_assert({fact}, "the host lays out {self.name} differently");\n' for fact in facts)
+
+    def pack(self, values: Mapping[str, Any]) -> Params:
+        """Takes a value for each field: a mapping for a nested struct, None for an unused pointer or tensor map."""
+        flat = dict(_flatten(values))
+        if mismatched := flat.keys() ^ {field.path for field in self.fields}:
+            raise KeyError(f"the values for {self.name} and its fields differ in {sorted(mismatched)}")
+        data = bytearray(self.size)
+        pointers: dict[int, Pointer] = {}
+        tensor_maps: dict[int, TensorMap] = {}
+        for field in self.fields:
+            value = flat[field.path]
+            if field.kind in _SCALARS:
+                struct.pack_into("<" + _SCALARS[field.kind], data, field.offset, value)
+            elif field.kind == _POINTER and isinstance(value, Pointer):
+                pointers[field.offset] = value
+            elif field.kind == _TENSOR_MAP and isinstance(value, TensorMap):
+                tensor_maps[field.offset] = value
+            elif value is not None:
+                raise TypeError(f"{self.name}.{field.path} is a {field.kind}, but its value is {value!r}")
+        return Params(bytes(data), pointers, tensor_maps)
+
+
+@functools.cache
+def layout(source: str, name: str) -> Layout:
+    """The layout of a struct that `source` declares or includes."""
+    fields: list[_Field] = []
+    offset, alignment = 0, 1
+    for field_name, kind in _declarations(source, name):
+        nested = None if kind in _SIZES_AND_ALIGNMENTS else layout(source, kind)
+        size, needed = (nested.size, nested.alignment) if nested else _SIZES_AND_ALIGNMENTS[kind]
+        offset += -offset % needed
+        if nested:
+            fields += [_Field(f"{field_name}.{f.path}", f.kind, offset + f.offset) for f in nested.fields]
+        else:
+            fields.append(_Field(field_name, kind, offset))
+        offset, alignment = offset + size, max(alignment, needed)
+    return Layout(name, tuple(fields), offset + -offset % alignment, alignment)
+
+
+def _declarations(source: str, name: str) -> Iterator[tuple[str, str]]:
+    text = re.sub(r"//.*", "", "\n".join(sources.with_includes(source).values()))
+    found = re.search(rf"\bstruct {name} \{{([^{{}}]*)\}};", text)
+    if found is None:
+        raise LookupError(f"{source} declares no plain struct {name}")
+    for statement in found[1].split(";")[:-1]:
+        kind, declarators = re.split(r"(?<=\w)\b", statement.strip().removeprefix("const "), maxsplit=1)
+        for declarator in declarators.split(","):
+            yield declarator.strip("* \n"), _POINTER if "*" in declarator else kind
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,7 @@
+"""The `jax.numpy` implementation of every op."""
+
+from jaxattn._problems import Arrays, Call
+
+
+def run(call: Call, arrays: Arrays) -> Arrays:
+    raise NotImplementedError

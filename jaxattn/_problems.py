@@ -1,0 +1,198 @@
+"""What an op asks for: the static data that passes from the public functions to the back ends.
+
+Arrays travel beside a problem in a dict, by name. All arrays of a call have the same number of leading batch axes,
+followed by the axes that `Problem.axes` names. Any batch axis of any operand may have size 1 and is then broadcast.
+Results have the full batch shape; a gradient has the shape and dtype of its operand.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+Axes = tuple[str, ...]
+Arrays = dict[str, jax.Array]
+
+IMPLEMENTATIONS = ("cuda", "cuda_sm80", "metal", "xla")
+
+
+class Shaped(Protocol):
+    """An array, or a description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+Shapes = Mapping[str, Shaped]
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which sums over values of `dtype` are kept."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """The static options of one use of an op."""
+
+    op: ClassVar[str]
+    """The public function's name."""
+    differentiable_results: ClassVar[tuple[str, ...]]
+    """Any other result is only saved for the backward pass."""
+
+    implementation: str | None
+    precision: jax.lax.Precision
+    """Of float32 products. On a GPU anything but HIGHEST is TF32."""
+
+    def axes(self, name: str) -> Axes:
+        """The axes of an operand or result that follow the batch axes."""
+        raise NotImplementedError
+
+    def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
+        """The results of the forward pass, in order."""
+        raise NotImplementedError
+
+
+class Mode(enum.Enum):
+    FORWARD = "forward"
+    """Operands to results."""
+    BACKWARD = "backward"
+    """Operands, results, `d_out` and any other nonzero `d_<result>` to the `d_<operand>` that are wanted."""
+    TANGENT = "tangent"
+    """Operands, results and some `d_<operand>` to each differentiable `d_<result>`: forward mode."""
+
+
+def derivative(name: str) -> str:
+    """The name of an array's tangent or cotangent."""
+    return f"d_{name}"
+
+
+def primal(name: str) -> str:
+    """The inverse of `derivative`; other names are unchanged."""
+    return name.removeprefix("d_")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One pass over a problem, with the names of the arrays that go in and come out."""
+
+    problem: Problem
+    mode: Mode
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    mapped: int = 0
+    """How many of the leading batch axes `vmap` added. A gradient is never summed over those."""
+
+    def axes(self, name: str) -> Axes:
+        return self.problem.axes(primal(name))
+
+    def batch_shape(self, arrays: Shapes) -> tuple[int, ...]:
+        """The batch axes of all the inputs, broadcast together."""
+        first = self.inputs[0]
+        rank = len(arrays[first].shape) - len(self.axes(first))
+        return np.broadcast_shapes(*(arrays[name].shape[:rank] for name in self.inputs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Modifier:
+    """A user's `score_mod` or `mask_mod`, traced on scalars.
+
+    The jaxpr's constants are the arrays that the function captured; they travel as the operands named in `captured`.
+    """
+
+    jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
+    captured: tuple[str, ...]
+    fingerprint: str
+    """Equal only for jaxprs that compute the same function."""
+
+
+_ATTENTION_AXES: dict[str, Axes] = {
+    "query": ("q_len", "heads", "head_dim"),
+    "key": ("kv_len", "kv_heads", "head_dim"),
+    "value": ("kv_len", "kv_heads", "value_dim"),
+    "bias": ("heads", "q_len", "kv_len"),  # Each of the three may have size 1.
+    "mask": ("heads", "q_len", "kv_len"),  # Likewise; bool.
+    "scale": (),  # Only when traced; in the accumulator's dtype.
+    "q_offset": (),  # Only when not a Python int; int32.
+    "q_lengths": (),  # int32, clamped to 0 .. q_len.
+    "kv_lengths": (),  # int32, clamped to 0 .. kv_len.
+    "q_segments": ("q_len",),
+    "kv_segments": ("kv_len",),
+    "sinks": ("heads",),
+    # Modifiers and dropout read these rather than count for themselves, which would go wrong in a shard or under vmap.
+    "batch_index": (),
+    "head_index": ("heads",),
+    "dropout_seed": ("seed",),
+    "out": ("q_len", "heads", "value_dim"),
+    "lse": ("heads", "q_len"),
+    "lse_rest": ("heads", "q_len"),
+    "weights": ("heads", "q_len", "kv_len"),
+}
+
+MAX_OFFSET = 2**29
+"""Offsets and window sides lie within this of zero, so that sums of them and of positions fit in int32."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scores(Problem):
+    """What every op that scores queries against keys has in common."""
+
+    scale: float | None
+    """None when it is an operand."""
+    q_offset: int | None
+    """None when it is an operand."""
+    window: tuple[int | None, int | None]
+    """Position `p` sees keys `p - left .. p + right`; None is unbounded. Causality is `right == 0`."""
+
+    def axes(self, name: str) -> Axes:
+        return _ATTENTION_AXES[name]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attention(Scores):
+    """`dot_product_attention`.
+
+    Beside a huge bias, `lse` loses the logarithm of the row's sum to rounding. So with a bias or a `score_mod` there is
+    a third result, `lse_rest`, that holds what was lost: a weight is `exp((score - lse) - lse_rest)`.
+    """
+
+    op = "dot_product_attention"
+    differentiable_results = ("out", "lse")
+
+    soft_cap: float | None = None
+    score_mod: Modifier | None = None
+    mask_mod: Modifier | None = None
+    dropout_rate: float = 0.0
+    dropout_broadcast: bool = False
+    deterministic_grad: bool = True
+
+    def axes(self, name: str) -> Axes:
+        for modifier in (self.score_mod, self.mask_mod):
+            if modifier is not None and name in modifier.captured:
+                rank = modifier.jaxpr.constvars[modifier.captured.index(name)].aval.ndim  # type: ignore[attr-defined]
+                return tuple(f"{name}_{i}" for i in range(rank))
+        return super().axes(name)
+
+    def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
+        dtype = np.dtype(operands["query"].dtype)
+        results = {"out": dtype, "lse": accumulator_dtype(dtype)}
+        if "bias" in operands or self.score_mod is not None:
+            results["lse_rest"] = results["lse"]
+        return results
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionWithWeights(Scores):
+    """`attention_with_weights`."""
+
+    op = "attention_with_weights"
+    differentiable_results = ("out", "weights")
+
+    def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
+        return dict.fromkeys(("out", "weights"), np.dtype(operands["query"].dtype))
