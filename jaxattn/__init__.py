@@ -1,0 +1,12 @@
+"""Fast attention for JAX: CUDA kernels behind `jax.ffi`, with a `jax.numpy` fallback."""
+
+import pkgutil
+
+# Run from a checkout, these sources shadow an installed copy, which is where the compiled handler is.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jaxattn._transforms.explain import Choice, Explanation, explain
+
+__version__ = "0.1.0"
+
+__all__ = ["Choice", "Explanation", "explain"]

@@ -1,0 +1,65 @@
+"""Chooses the back end for a call. This happens at lowering, where platform and per-shard shapes are known."""
+
+import dataclasses
+import functools
+import warnings
+
+from jaxattn._backends import xla
+from jaxattn._backends.cuda import device, families, nvrtc
+from jaxattn._backends.target import Target
+from jaxattn._problems import Arrays, Call, Mode, Shapes
+
+# The kernels that each value of `implementation` may use, fastest first.
+_CANDIDATES = {
+    None: (families.HOPPER, families.PORTABLE),
+    "cuda": (families.HOPPER, families.PORTABLE),
+    "cuda_sm80": (families.PORTABLE,),
+    "metal": (),
+    "xla": (),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    kernels: families.Family | None
+    """None stands for `jax.numpy`."""
+    declined: dict[str, str]
+
+
+def target_for(platform: str) -> Target:
+    return device.current_target() if platform == "cuda" else Target(platform)
+
+
+def decide(call: Call, shapes: Shapes, target: Target) -> Decision:
+    """Raises if the caller named an implementation that cannot run the call."""
+    requested = call.problem.implementation
+    declined = {}
+    for family in _CANDIDATES[requested]:
+        reason = "forward mode has no kernel" if call.mode is Mode.TANGENT else family.decline(call, shapes, target)
+        if reason is None:
+            return Decision(family, declined)
+        declined[family.name] = reason
+    if requested not in (None, "xla"):
+        reasons = "; ".join(dict.fromkeys(declined.values())) or "this release has no such kernels"
+        raise ValueError(f"{call.problem.op}: implementation={requested!r} cannot run this call: {reasons}.")
+    return Decision(None, declined)
+
+
+def run(platform: str, call: Call, arrays: Arrays) -> Arrays:
+    target = target_for(platform)
+    decision = decide(call, arrays, target)
+    if decision.kernels is not None:
+        try:
+            return decision.kernels.run(call, arrays, target)
+        except nvrtc.CompileError as error:
+            if call.problem.implementation is not None:
+                raise
+            _warn_once(str(error))
+    elif target.fault in decision.declined.values():
+        _warn_once(target.fault)
+    return xla.run(call, arrays)
+
+
+@functools.cache
+def _warn_once(fault: str) -> None:
+    warnings.warn(f"jaxattn is using its slower jax.numpy implementation: {fault}", RuntimeWarning, stacklevel=1)
