@@ -1,0 +1,76 @@
+"""Splits a group of query heads over several blocks, so that few key heads still fill the GPU in the backward pass.
+
+A block that owns a tile of keys normally visits all the query heads that share them. With `count` parts it visits
+`heads_per_kv / count` of them, and writes float32 sums to `d_key_parts` and `d_value_parts`, which are laid out like
+`d_key` and `d_value` but with `kv_heads * count` heads. One more kernel adds those up.
+"""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jaxattn._backends.cuda.entry_point import EntryPoint
+from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._plan import Launch, Pointer
+
+_SUM = EntryPoint("common/sum_parts.cu", "jaxattn_sum_parts")
+_THREADS = 256
+# Writing one tile's float32 parts and reading them back takes about as long as this many queries do (H100, width 128).
+_PART_COST_QUERIES = 400
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadParts:
+    geometry: Geometry
+    count: int
+
+    @classmethod
+    def choose(cls, g: Geometry, *, block_kv: int, resident_blocks: int) -> "HeadParts":
+        """The split with the shortest estimated time, when the GPU holds `resident_blocks` blocks at once."""
+        left, right = g.problem.window
+        banded = left is not None and right is not None
+        longest = min(g.q_len, block_kv + (left or 0) + (right or 0)) if banded else g.q_len
+        triangular = g.has_edges and not banded
+
+        def time(count: int) -> float:
+            waves = g.batch * g.kv_heads * count * math.ceil(g.kv_len / block_kv) / resident_blocks
+            # Tiles of all lengths, longest first, pack closely; equal tiles go in whole waves.
+            in_tiles = max(waves / 2, 1) if triangular else math.ceil(waves)
+            return in_tiles * longest * g.heads_per_kv / count + (count > 1) * max(waves, 1) * _PART_COST_QUERIES
+
+        return cls(g, min((n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0), key=time))
+
+    def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The plan's extra outputs."""
+        if self.count == 1:
+            return {}
+        g = self.geometry
+        rows = (g.batch, g.kv_len, g.kv_heads * self.count)
+        return {
+            "d_key_parts": jax.ShapeDtypeStruct((*rows, g.head_dim), np.float32),
+            "d_value_parts": jax.ShapeDtypeStruct((*rows, g.value_dim), np.float32),
+        }
+
+    def pointer(self, name: str) -> Pointer | None:
+        """To `d_key_parts` or `d_value_parts`, if there are parts."""
+        return Pointer(name) if self.count > 1 else None
+
+    def steps(self) -> list[Launch]:
+        """What follows the kernel that wrote the parts."""
+        if self.count == 1:
+            return []
+        g = self.geometry
+        rows = g.batch * g.kv_len * g.kv_heads
+        params = {
+            "key_parts": Pointer("d_key_parts"),
+            "value_parts": Pointer("d_value_parts"),
+            "d_key": Pointer("d_key"),
+            "d_value": Pointer("d_value"),
+            "rows": rows,
+            "parts": self.count,
+        }
+        constants = {"Element": g.dtype, "HEAD_DIM": g.head_dim, "VALUE_DIM": g.value_dim}
+        blocks = math.ceil(rows * (g.head_dim + g.value_dim) / 4 / _THREADS)
+        return [_SUM.launch(constants, params, blocks=blocks, threads=_THREADS)]  # type: ignore[arg-type]

@@ -1,0 +1,24 @@
+"""The host's side of common/schedule.cuh."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    batch: int
+    heads: int
+    tiles_per_head: int
+    heads_per_section: int
+
+    @property
+    def tiles(self) -> int:
+        return self.batch * self.heads * self.tiles_per_head
+
+    def params(self) -> dict[str, int]:
+        all_heads = self.batch * self.heads
+        return {
+            "tiles_per_head": self.tiles_per_head,
+            "heads": self.heads,
+            "all_heads": all_heads,
+            "heads_per_section": min(max(self.heads_per_section, 1), all_heads),
+        }
