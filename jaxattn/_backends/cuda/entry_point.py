@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn._backends.cuda import structs
+from jaxattn._backends.cuda import sources, structs
 from jaxattn._plan import Kernel, Launch
 
 Constants = Mapping[str, bool | int | np.dtype]
@@ -35,7 +35,8 @@ class EntryPoint:
         """The source sees `constants`, `THREADS` and `SHARED_BYTES` as `constexpr` values, and a dtype as a type."""
         layout = structs.layout(self.source, self.params)
         definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
-        prelude = '#pragma once\n#include "ptx/base.cuh"\n' + "".join(_define(*item) for item in definitions.items())
+        prelude = f'#pragma once\n#include "{sources.BASE_HEADER}"\n'
+        prelude += "".join(_define(*item) for item in definitions.items())
         kernel = Kernel(self.source, self.name, prelude, layout.assertions())
         return Launch(kernel, layout.pack(params), blocks, threads, shared_bytes, blocks_per_sm)
 

@@ -7,6 +7,8 @@ import re
 from jaxattn._plan import Kernel
 
 CONSTANTS_HEADER = "constants.cuh"
+BASE_HEADER = "ptx/base.cuh"
+"""The constants include this, for the names of types."""
 
 
 @functools.cache
@@ -31,4 +33,4 @@ def with_includes(path: str) -> dict[str, str]:
 def translation_unit(kernel: Kernel) -> tuple[str, dict[str, str]]:
     """The main file that compiles a kernel, and every file that it needs."""
     main = f'#include "{kernel.source}"\n{kernel.epilogue}'
-    return main, {CONSTANTS_HEADER: kernel.prelude, **with_includes(kernel.source)}
+    return main, {CONSTANTS_HEADER: kernel.prelude, **with_includes(BASE_HEADER), **with_includes(kernel.source)}

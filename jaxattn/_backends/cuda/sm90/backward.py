@@ -1,0 +1,167 @@
+"""Plans Hopper's backward pass: a kernel for the statistics, then one for all gradients or, for wide heads, two."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn._backends.cuda.entry_point import EntryPoint
+from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.head_parts import HeadParts
+from jaxattn._backends.cuda.schedule import Schedule
+from jaxattn._backends.cuda.sm90 import tiles
+from jaxattn._backends.target import Gpu
+from jaxattn._plan import Launch, Plan, Pointer, Zero
+
+_PREPARE = EntryPoint("sm90/backward_prepare.cu", "jaxattn_sm90_backward_prepare")
+_FUSED = EntryPoint("sm90/backward_fused.cu", "jaxattn_sm90_backward_fused")
+_KEYS = EntryPoint("sm90/backward_keys.cu", "jaxattn_sm90_backward_keys")
+_QUERIES = EntryPoint("sm90/backward_queries.cu", "jaxattn_sm90_backward_queries")
+
+_PREPARE_ROWS, _PREPARE_THREADS = 64, 256
+_PADDING_ROWS = 128  # Every kernel's block of queries divides this.
+_TILE_COUNTERS = 2
+_MIB = 1 << 20
+
+
+def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
+    fused = tiles.fused_tiles(g.head_dim, g.value_dim)
+    key_tiles = fused or tiles.key_tiles()
+    parts = HeadParts.choose(g, block_kv=key_tiles.held_rows, resident_blocks=gpu.sm_count)
+    padded_queries = g.batch * g.heads * _padded_q_len(g)
+    counters = _TILE_COUNTERS + (padded_queries // fused.step_rows if fused else 0)
+    outputs = g.gradients() | parts.scratch()
+    outputs["statistics"] = jax.ShapeDtypeStruct((padded_queries, 8), jnp.bfloat16)
+    outputs["counters"] = jax.ShapeDtypeStruct((counters,), np.uint32)
+
+    steps: list[Zero | Launch] = [*_zero_unvisited(g, parts), _prepare(g, counters)]
+    if fused:
+        width = tiles.panels(g.head_dim) * tiles.PANEL_COLUMNS
+        outputs["dq_sum"] = jax.ShapeDtypeStruct((padded_queries, width), np.float32)
+        steps.append(_fused(g, gpu, fused, parts))
+    else:
+        steps += [_keys(g, gpu, key_tiles, parts), _queries(g, gpu)]
+    return Plan("flash_backward", g.inputs, outputs, steps + parts.steps())
+
+
+def _padded_q_len(g: Geometry) -> int:
+    return math.ceil(g.q_len / _PADDING_ROWS) * _PADDING_ROWS
+
+
+def _zero_unvisited(g: Geometry, parts: HeadParts) -> list[Zero]:
+    """The kernels write nothing for blocks of queries that see no key, or of keys that no query sees."""
+    (left, right), offset = g.problem.window, g.problem.q_offset
+    if offset is None:
+        blind_queries = unseen_keys = g.has_edges
+    else:
+        first, last = offset, offset + g.q_len - 1
+        blind_queries = (right is not None and first + right < 0) or (left is not None and last - left >= g.kv_len)
+        unseen_keys = (right is not None and last + right < g.kv_len - 1) or (left is not None and first - left > 0)
+    key_gradients = list(parts.scratch()) or ["d_key", "d_value"]
+    return [Zero(name) for name in ["d_query"] * blind_queries + key_gradients * unseen_keys]
+
+
+def _prepare(g: Geometry, counters: int) -> Launch:
+    params = {
+        **{name: Pointer(name) for name in ("out", "d_out", "lse", "statistics", "counters")},
+        "d_lse": g.optional("d_lse"),
+        "counter_count": counters,
+        "q_len": g.q_len,
+        "padded_q_len": _padded_q_len(g),
+        "heads": g.heads,
+        "scale": g.scale,
+    }
+    return _PREPARE.launch(
+        {"Element": g.dtype, "VALUE_DIM": g.value_dim, "BLOCK_Q": _PREPARE_ROWS},
+        params,
+        blocks=g.batch * g.heads * _padded_q_len(g) // _PREPARE_ROWS,
+        threads=_PREPARE_THREADS,
+    )
+
+
+def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> Launch:
+    members = g.heads_per_kv // parts.count
+    tiles_per_head = math.ceil(g.kv_len / t.held_rows)
+    # Going down, causal tiles all start at the last queries, and each must trail the one before by the time that a
+    # signal takes. Going up from the diagonal, the tile waited for is ahead from the outset, but the longest tiles are
+    # claimed last. That pays when every SM has several tiles to work through.
+    left, right = g.problem.window
+    tile_count = g.batch * g.kv_heads * parts.count * tiles_per_head
+    upward = left is None and right is not None and tile_count >= 8 * gpu.sm_count
+    section_bytes = 8 * _MIB if upward else 32 * _MIB if g.has_edges and members > 1 else 16 * _MIB
+    streamed_bytes = members * g.q_len * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
+    schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, section_bytes // streamed_bytes)
+    share_rows = t.step_rows // 2 if tiles.panels(g.head_dim) == 1 else t.step_rows
+    params = _holding_keys(g, t, parts) | {
+        "d_query": tiles.panel_map("d_query", g.inputs["query"], share_rows),
+        "dq_sum": Pointer("dq_sum"),
+        "upward": upward,
+    }
+    return _launch(_FUSED, g, gpu, t, schedule, params)
+
+
+def _keys(g: Geometry, gpu: Gpu, t: tiles.BackwardTiles, parts: HeadParts) -> Launch:
+    streamed_bytes = g.heads_per_kv // parts.count * g.q_len * 2 * (g.head_dim + g.value_dim)
+    tiles_per_head = math.ceil(g.kv_len / t.held_rows)
+    schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, 16 * _MIB // streamed_bytes)
+    return _launch(_KEYS, g, gpu, t, schedule, _holding_keys(g, t, parts))
+
+
+def _queries(g: Geometry, gpu: Gpu) -> Launch:
+    t = tiles.query_tiles(g.head_dim, g.value_dim)
+    kv_heads_per_section = max(1, 16 * _MIB // (g.kv_len * 2 * (g.head_dim + g.value_dim)))
+    schedule = Schedule(g.batch, g.heads, math.ceil(g.q_len / t.held_rows), kv_heads_per_section * g.heads_per_kv)
+    params = _tile_maps(g, t, held=("query", "d_out"), streamed=("key", "value")) | {
+        "d_query": tiles.panel_map("d_query", g.inputs["query"], tiles.WARP_ROWS),
+        "upward": True,  # The last queries see the most keys.
+    }
+    return _launch(_QUERIES, g, gpu, t, schedule, params)
+
+
+def _tile_maps(g: Geometry, t: tiles.BackwardTiles, held: tuple[str, str], streamed: tuple[str, str]) -> dict[str, Any]:
+    return {
+        f"{role}_{side}": tiles.panel_map(name, g.inputs[name], rows)
+        for role, names, rows in (("held", held, t.held_rows), ("streamed", streamed, t.step_rows))
+        for side, name in zip(("score", "value"), names, strict=True)
+    }
+
+
+def _holding_keys(g: Geometry, t: tiles.BackwardTiles, parts: HeadParts) -> dict[str, Any]:
+    return _tile_maps(g, t, held=("key", "value"), streamed=("query", "d_out")) | {
+        "d_key": tiles.panel_map("d_key", g.inputs["key"], tiles.WARP_ROWS),
+        "d_value": tiles.panel_map("d_value", g.inputs["value"], tiles.WARP_ROWS),
+        "d_key_parts": parts.pointer("d_key_parts"),
+        "d_value_parts": parts.pointer("d_value_parts"),
+        "parts": parts.count,
+        "members": g.heads_per_kv // parts.count,
+    }
+
+
+def _launch(
+    entry: EntryPoint, g: Geometry, gpu: Gpu, t: tiles.BackwardTiles, schedule: Schedule, params: dict[str, Any]
+) -> Launch:
+    defaults = {
+        **dict.fromkeys(("d_query", "d_key", "d_value", "d_key_parts", "d_value_parts", "dq_sum")),
+        "statistics": Pointer("statistics"),
+        "counters": Pointer("counters"),
+        "mask": g.mask_params(),
+        "schedule": schedule.params(),
+        "padded_q_len": _padded_q_len(g),
+        "heads": g.heads,
+        "heads_per_kv": g.heads_per_kv,
+        "parts": 1,
+        "members": 1,
+        "upward": False,
+        "scale": g.scale,
+        "scale_log2": g.scale_log2,
+    }
+    return entry.launch(
+        {**g.constants(), **t.constants()},
+        defaults | params,
+        blocks=schedule.tiles,
+        blocks_per_sm=1,
+        threads=3 * tiles.WARPGROUP_THREADS,
+        shared_bytes=gpu.shared_bytes,
+    )

@@ -1,0 +1,100 @@
+"""The Hopper kernels' tile sizes, tuned on an H100 SXM with 16,384 tokens at widths 64, 128 and 256.
+
+They depend on widths alone, so that a new length compiles no new kernel. The kernels assert that they fit.
+"""
+
+import dataclasses
+import math
+import os
+
+from jaxattn._backends.cuda.entry_point import Constants
+from jaxattn._plan import TensorMap
+from jaxattn._problems import Shaped
+
+PANEL_COLUMNS = 64
+WARP_ROWS = 16
+WARPGROUP_ROWS = 64
+WARPGROUP_THREADS = 128
+
+
+def panels(width: int) -> int:
+    return math.ceil(width / PANEL_COLUMNS)
+
+
+def panel_map(name: str, array: Shaped, rows: int) -> TensorMap:
+    """Moves `rows` rows of one panel of one head of a 16-bit [batch, length, heads, width] array."""
+    batch, length, heads, width = array.shape
+    strides_bytes = (2 * heads * width, 2 * width, 2 * length * heads * width)
+    return TensorMap(name, 2, (width, length, heads, batch), strides_bytes, (PANEL_COLUMNS, rows, 1, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tiles:
+    consumer_registers: int
+
+    def constants(self) -> Constants:
+        # A watchdog turns a deadlock into an error, but would also fire on a GPU that is merely shared.
+        watchdog = os.environ.get("JAXATTN_WATCHDOG") == "1"
+        return {name.upper(): value for name, value in dataclasses.asdict(self).items()} | {"WATCHDOG": watchdog}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForwardTiles(Tiles):
+    consumer_registers: int = 232
+    block_q: int = 128
+    block_kv: int = 128
+    q_stages: int = 2
+    out_panels: int = 2
+    """How many panels of its output a warp stages at a time."""
+    overlaps_values: bool = True
+    """Whether a block's softmax starts while the PV product of the block before runs."""
+    early_weights: int = 0
+    """How many weights a thread has spare registers to compute during that product."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BackwardTiles(Tiles):
+    consumer_registers: int = 240
+    holds_keys: bool
+    held_rows: int
+    step_rows: int = 64
+    value_stages: int = 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FusedTiles(BackwardTiles):
+    holds_keys: bool = True
+    held_rows: int = 128
+    out_panels: int = 2
+    delays_dq: bool = False
+
+
+def forward_tiles(head_dim: int, value_dim: int) -> ForwardTiles:
+    key_panels, value_panels = panels(head_dim), panels(value_dim)
+    if key_panels == value_panels == 1:
+        # The exponentials take as long as the products here, so a third warpgroup pays.
+        return ForwardTiles(block_q=192, consumer_registers=160, out_panels=1, overlaps_values=False)
+    if value_panels <= 2 and key_panels <= 2:
+        return ForwardTiles(early_weights=16)
+    if value_panels <= 2 and key_panels == 3:
+        return ForwardTiles(q_stages=1, out_panels=1, early_weights=16)
+    # 128 keys would overflow shared memory or, beside a wide output, the registers.
+    return ForwardTiles(block_kv=64, q_stages=1)
+
+
+def fused_tiles(head_dim: int, value_dim: int) -> FusedTiles | None:
+    """None where dK and dV of 64 keys do not fit one warpgroup's registers."""
+    widest = panels(max(head_dim, value_dim))
+    if widest == 1:
+        return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
+    return FusedTiles() if widest == 2 else None
+
+
+def key_tiles() -> BackwardTiles:
+    return BackwardTiles(holds_keys=True, held_rows=64)
+
+
+def query_tiles(head_dim: int, value_dim: int) -> BackwardTiles:
+    # With eight panels between them, a second buffer for V would overflow shared memory.
+    value_stages = 2 if panels(head_dim) + panels(value_dim) < 8 else 1
+    return BackwardTiles(holds_keys=False, held_rows=128, value_stages=value_stages)

@@ -1,0 +1,233 @@
+// The whole backward pass for widths up to 128, in five products a step. A tile is 128 keys; see backward.cuh.
+//
+//   warp 0        one thread claims tiles and loads
+//   warps 1, 2    the adders, and
+//   warp 3        the announcer, of dq_sum.cuh
+//   warps 4..11   two warpgroups, each with dK and dV of 64 keys. They exchange dS through shared memory, and each
+//                 multiplies all of it into a share of dQ.
+//
+// Barriers: those of backward.cuh and dq_sum.cuh; `full` for each of two dS buffers; named barriers 1 and 2 within a
+// warpgroup, 3 and 4 between the two.
+//
+// Left alone, the warpgroups would meet at dS and then do their arithmetic at the same time, with the tensor cores
+// idle. With DELAYS_DQ a step multiplies out the dS of the step before, so they need not meet. Where there are no
+// registers for that, the second warpgroup starts its products only after the first has.
+#include "sm90/dq_sum.cuh"
+
+static_assert(HOLDS_KEYS && HELD_ROWS == 2 * WARPGROUP_ROWS);
+
+// The two buffers need no `empty` barrier: a warp publishes one only when it has finished reading the other, and waits
+// for all to have published before it writes the other again.
+using DsTile = Tile<STEP_ROWS, HELD_ROWS>;  // Queries by keys; each warpgroup writes one panel.
+using DsRing = Ring<NewsRing, 2, DsTile::BYTES>;
+using OutRegion = Region<DsRing, OUT_PANELS * HELD_ROWS * ROW_BYTES>;
+
+struct FusedConsumer : Consumer {
+  using Share = float[SHARE_QUERIES / 2];
+  static constexpr int OPENING_ORDER = 3, DQ_ORDER = 4;
+
+  const int group = warp / 4;
+  DsRing exchange;
+  ShareBuffer share_buffer{group};
+  float dk[accumulators(HEAD_DIM)], dv[accumulators(VALUE_DIM)];
+
+  DEVICE FusedConsumer(const Params& p, int warp) : Consumer(p, warp) {}
+
+  DEVICE void follow(int barrier) const {
+    if (!DELAYS_DQ) sync_named(barrier, 2 * WARPGROUP_THREADS, group == 1);
+  }
+  DEVICE void lead(int barrier) const {
+    if (!DELAYS_DQ) arrive_named(barrier, 2 * WARPGROUP_THREADS, group == 0);
+  }
+
+  // Starts S^T and dP^T, and returns with P^T in `s` and dP^T still running.
+  DEVICE void open_step(Scores& s, Scores& dp, int block) {
+    rings.streamed_score.wait_full();
+    follow(OPENING_ORDER);
+    start_scores(s);
+    rings.streamed_value.wait_full();
+    start_dp(dp);
+    lead(OPENING_ORDER);
+    wgmma_wait<1>();
+    finish_scores(s, block);
+    exponentiate(s);
+  }
+
+  // Once dP^T has been waited for.
+  DEVICE void compute_ds(Rounded& ds, const Scores& weights, Scores& dp, bool is_last) {
+    pin(dp);
+    rings.held_value.release_if(is_last);
+#pragma unroll
+    for (int i = 0; i < STEP_ROWS / 2; ++i) dp[i] *= weights[i];
+    round_into(ds, dp);
+    pin(ds);
+  }
+
+  DEVICE void start_dv(Rounded& weights, bool keep) {
+    start_accumulating(dv, weights, rings.streamed_value_tile().over_rows(), keep);
+  }
+  DEVICE void finish_dv(Rounded& weights) {
+    pin(dv);
+    pin(weights);
+    rings.streamed_value.release();
+  }
+  DEVICE void start_dk(Rounded& ds, bool keep) {
+    start_accumulating(dk, ds, rings.streamed_score_tile().over_rows(), keep);
+  }
+  DEVICE void finish_dk(Rounded& ds) {
+    pin(dk);
+    pin(ds);
+    rings.streamed_score.release();
+  }
+
+  DEVICE void store_ds(const Rounded& ds) const { store_transposed(exchange.data() + group * DsTile::PANEL_BYTES, ds); }
+  DEVICE void publish_ds() const {
+    fence_async_shared();
+    sync_warp();
+    exchange.full().arrive(lane_index() == 0);
+  }
+  DEVICE DsTile receive_ds() {
+    const DsTile ds{exchange.data()};
+    exchange.wait_full();
+    exchange.advance();
+    return ds;
+  }
+
+  // Starts this warpgroup's share of dQ^T = K^T dS^T.
+  DEVICE void start_dq(Share& dq, DsTile ds) const {
+    start_product(dq, rings.held_score_tile().over_rows(share_panel(group)), ds.over_columns(share_row(group)));
+  }
+  DEVICE void hand_over(Share& dq, int block) { share_buffer.hand_over(dq, Turn::of(p, work, block), p.scale); }
+
+  DEVICE void step(const Cursor& cursor) {
+    Scores s, dp;
+    Rounded weights, ds;
+    Share dq;
+    open_step(s, dp, cursor.block);
+    round_into(weights, s);
+    start_dv(weights, true);
+    wgmma_wait<1>();
+    compute_ds(ds, s, dp, cursor.is_last());
+    store_ds(ds);
+    start_dk(ds, true);
+    publish_ds();
+    wgmma_wait<1>();
+    finish_dv(weights);
+    const DsTile all_ds = receive_ds();
+    follow(DQ_ORDER);
+    start_dq(dq, all_ds);
+    lead(DQ_ORDER);
+    wgmma_wait<1>();
+    finish_dk(ds);
+    wgmma_wait<0>();
+    rings.held_score.release_if(cursor.is_last());
+    hand_over(dq, cursor.block);
+  }
+
+  template <bool FIRST>
+  DEVICE void delayed_step(const Cursor& cursor, int block_before) {
+    Scores s, dp;
+    Rounded weights, ds;
+    open_step(s, dp, cursor.block);
+    // ptxas would hoist the wgmma wait above the exponentials. Waiting again on an open barrier stops it.
+    pin(s);
+    rings.streamed_score.wait_full();
+    wgmma_wait<0>();
+    compute_ds(ds, s, dp, cursor.is_last());
+    round_into(weights, s);
+    pin(weights);
+    if constexpr (FIRST) {
+      store_ds(ds);
+      publish_ds();
+      start_dv(weights, false);
+      start_dk(ds, false);
+    } else {
+      Share dq;
+      const DsTile ds_before = receive_ds();
+      store_ds(ds);
+      start_dq(dq, ds_before);
+      start_dv(weights, true);
+      start_dk(ds, true);
+      wgmma_wait<2>();
+      hand_over(dq, block_before);
+      exchange.full().arrive(lane_index() == 0);  // Publishes dS, under hand_over's fence.
+    }
+    wgmma_wait<1>();
+    finish_dv(weights);
+    wgmma_wait<0>();
+    finish_dk(ds);
+  }
+
+  DEVICE Staging<OUT_PANELS> staging() const {
+    return {OutRegion::address() + warp * OUT_PANELS * WARP_ROWS * ROW_BYTES};
+  }
+  DEVICE void write_dv() const { write_gradient<VALUE_DIM>(p.d_value, p.d_value_parts, staging(), dv, 1.f); }
+  DEVICE void write_dk() const { write_gradient<HEAD_DIM>(p.d_key, p.d_key_parts, staging(), dk, p.scale); }
+
+  DEVICE void run_tile() {
+    Cursor cursor(work);
+#pragma unroll 1
+    do step(cursor);  // A second copy of the step, even for the first, makes ptxas run out of registers.
+    while (cursor.advance(p));
+    write_dv();
+    write_dk();
+  }
+
+  DEVICE void run_delayed_tile() {
+    Cursor cursor(work);
+    int block_before = cursor.block;
+    delayed_step<true>(cursor, block_before);
+#pragma unroll 1
+    for (; cursor.advance(p); block_before = cursor.block) delayed_step<false>(cursor, block_before);
+    write_dv();
+    Share dq;
+    start_dq(dq, receive_ds());
+    wgmma_wait<0>();
+    rings.held_score.release_if(true);
+    write_dk();
+    hand_over(dq, block_before);
+  }
+
+  DEVICE void run() {
+    while (next_tile()) {
+      clear(dk);
+      clear(dv);
+      rings.held_score.wait_full();
+      rings.held_value.wait_full();
+      if constexpr (DELAYS_DQ) {
+        run_delayed_tile();
+      } else {
+        run_tile();
+      }
+      rings.held_score.advance();
+      rings.held_value.advance();
+    }
+    wait_stores_read();  // Shared memory must outlive the last store.
+  }
+};
+
+KERNEL(THREADS, 1) jaxattn_sm90_backward_fused(PARAMS(Params) p) {
+  const int warp = warp_uniform(thread_index() / 32);
+  if (thread_index() == 0) {
+    Rings::init(p, CONSUMER_WARPS + 2, CONSUMER_WARPS);
+    DsRing::init(CONSUMER_WARPS, 1);
+    init_dq_sum();
+    fence_barrier_init();
+  }
+  sync_block();
+
+  if (warp < 4) {
+    shrink_registers<producer_registers(CONSUMER_REGISTERS)>();
+    if (!elect_one()) return;
+    if (warp == 0) {
+      produce<true>(p);
+    } else if (warp < 3) {
+      add_shares(p, warp - 1);
+    } else {
+      announce_additions();
+    }
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    FusedConsumer(p, warp - 4).run();
+  }
+}

@@ -1,0 +1,68 @@
+// Runs before the backward pass on Hopper: computes each query's statistics, and zeroes the counters.
+//
+// A block takes BLOCK_Q queries of one head. A few neighbouring lanes share a query, 16 bytes each.
+//
+// Constants: Element, VALUE_DIM, BLOCK_Q.
+#include "common/math.cuh"
+#include "constants.cuh"
+#include "sm90/statistics.cuh"
+
+struct Params {
+  const Element *out, *d_out;  // [batch, q_len, heads, VALUE_DIM]
+  const float *lse, *d_lse;    // [batch, heads, q_len]; d_lse may be null.
+  Statistics* statistics;      // [batch, heads, padded_q_len]
+  u32* counters;
+  u32 counter_count;
+  int q_len, padded_q_len, heads;
+  float scale;
+};
+
+using Chunk = Vector<u32, 4>;
+constexpr int CHUNKS = VALUE_DIM / 8;
+constexpr int LANES = CHUNKS <= 4 ? 4 : CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : 32;
+constexpr int ROWS_PER_ROUND = THREADS / LANES, ROUNDS = BLOCK_Q / ROWS_PER_ROUND;
+static_assert(CHUNKS <= LANES && ROUNDS * ROWS_PER_ROUND == BLOCK_Q);
+
+DEVICE float dot_across_lanes(const Chunk& a, const Chunk& b) {
+  float sum = 0.f;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum = fmaf(unpack<Element>(a.at[i / 2], i % 2), unpack<Element>(b.at[i / 2], i % 2), sum);
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2) sum += shuffle_xor(sum, distance);
+  return sum;
+}
+
+KERNEL(THREADS, 2) jaxattn_sm90_backward_prepare(PARAMS(Params) p) {
+  const u32 blocks = p.padded_q_len / BLOCK_Q;
+  const u32 head = block_index() % p.heads, batch = block_index() / p.heads / blocks;
+  const int first_row = block_index() / p.heads % blocks * BLOCK_Q + thread_index() / LANES;
+  const int chunk = thread_index() % LANES;
+  const u64 flat_head = u64(batch) * p.heads + head;
+
+  // All the loads are issued before any is used.
+  Chunk out[ROUNDS] = {}, d_out[ROUNDS] = {};
+  float lse[ROUNDS], d_lse[ROUNDS] = {};
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int row = first_row + i * ROWS_PER_ROUND;
+    lse[i] = minus_infinity();
+    if (row >= p.q_len || chunk >= CHUNKS) continue;
+    const u64 at = ((u64(batch) * p.q_len + row) * p.heads + head) * CHUNKS + chunk;
+    out[i] = reinterpret_cast<const Chunk*>(p.out)[at];
+    d_out[i] = reinterpret_cast<const Chunk*>(p.d_out)[at];
+    lse[i] = p.lse[flat_head * p.q_len + row];
+    if (p.d_lse) d_lse[i] = p.d_lse[flat_head * p.q_len + row];
+  }
+  for (u64 i = u64(block_index()) * THREADS + thread_index(); i < p.counter_count; i += u64(block_count()) * THREADS) {
+    p.counters[i] = 0;
+  }
+
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const float delta = dot_across_lanes(out[i], d_out[i]) - d_lse[i];
+    const bool sees_keys = lse[i] != minus_infinity();  // Padding does not. Its weights must come out as zeros.
+    if (chunk != 0) continue;
+    p.statistics[flat_head * p.padded_q_len + first_row + i * ROWS_PER_ROUND] = {
+        Pieces::of(sees_keys ? -lse[i] / p.scale : -1e30f), Pieces::of(sees_keys ? -delta : 0.f)};
+  }
+}

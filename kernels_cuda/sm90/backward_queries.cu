@@ -1,0 +1,88 @@
+// dQ for widths above 128. A tile is 128 queries; see backward.cuh. Adding dQ up from the key tiles, as narrower heads
+// do, would move more bytes than recomputing S and dP costs.
+//
+//   warp 0        one thread claims tiles and loads
+//   warps 4..11   two warpgroups, each with dQ of 64 queries. It leaves through dO's buffer
+//
+// Barriers: those of backward.cuh; named barriers 1 and 2 within a warpgroup.
+#include "sm90/backward.cuh"
+
+static_assert(!HOLDS_KEYS && HELD_ROWS == 2 * WARPGROUP_ROWS);
+
+struct QueryConsumer : Consumer {
+  float score_term[2], value_term[2];  // Of this thread's two queries; the first in powers of two.
+  float dq[accumulators(HEAD_DIM)];
+
+  DEVICE QueryConsumer(const Params& p, int warp) : Consumer(p, warp) {}
+
+  DEVICE void read_statistics() {
+    const Statistics* rows = p.statistics + u64(work.batch * p.heads + work.head) * p.padded_q_len + first_row();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Statistics row = rows[lane_index() / 4 + 8 * r];
+      score_term[r] = row.score_term.joined() * p.scale_log2;
+      value_term[r] = row.value_term.joined();
+    }
+  }
+
+  DEVICE void step(int block) {
+    Scores s, dp;
+    Rounded ds;
+    rings.streamed_score.wait_full();
+    start_scores(s);
+    rings.streamed_value.wait_full();
+    start_dp(dp);
+    wgmma_wait<1>();
+    finish_scores(s, block);
+#pragma unroll
+    for (int i = 0; i < STEP_ROWS / 2; ++i) s[i] = fast_exp2(fmaf(s[i], p.scale_log2, score_term[i / 2 % 2]));
+    // ptxas would hoist the wgmma wait above the exponentials. Waiting again on an open barrier stops it.
+    pin(s);
+    rings.streamed_score.wait_full();
+    wgmma_wait<0>();
+    pin(dp);
+    rings.streamed_value.release();
+#pragma unroll
+    for (int i = 0; i < STEP_ROWS / 2; ++i) dp[i] = s[i] * (dp[i] + value_term[i / 2 % 2]);
+    round_into(ds, dp);
+    start_accumulating(dq, ds, rings.streamed_score_tile().over_rows());
+    wgmma_wait<0>();
+    pin(dq);
+    pin(ds);
+    rings.streamed_score.release();
+  }
+
+  DEVICE void run() {
+    while (next_tile()) {
+      read_statistics();
+      clear(dq);
+      rings.held_score.wait_full();
+      rings.held_value.wait_full();
+      Cursor cursor(work);
+#pragma unroll 1
+      do step(cursor.block);
+      while (cursor.advance(p));
+      rings.held_score.release();
+      write_through<HeldValueTile>(rings.held_value, 1 + warp / 4, [&](auto staging) {
+        staging.store(p.d_query, first_row(), work.head, work.batch, dq, {p.scale, p.scale});
+      });
+    }
+  }
+};
+
+KERNEL(THREADS, 1) jaxattn_sm90_backward_queries(PARAMS(Params) p) {
+  const int warp = warp_uniform(thread_index() / 32);
+  if (thread_index() == 0) {
+    Rings::init(p, CONSUMER_WARPS, CONSUMER_WARPS);
+    fence_barrier_init();
+  }
+  sync_block();
+
+  if (warp < 4) {
+    shrink_registers<producer_registers(CONSUMER_REGISTERS)>();
+    if (warp == 0 && elect_one()) produce<false>(p);
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    QueryConsumer(p, warp - 4).run();
+  }
+}
