@@ -5,8 +5,11 @@ import pkgutil
 # Run from a checkout, these sources shadow an installed copy, which is where the compiled handler is.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxattn._ops.attention import dot_product_attention
+from jaxattn._ops.merge import merge_attention
+from jaxattn._ops.weights import attention_with_weights
 from jaxattn._transforms.explain import Choice, Explanation, explain
 
 __version__ = "0.1.0"
 
-__all__ = ["Choice", "Explanation", "explain"]
+__all__ = ["Choice", "Explanation", "attention_with_weights", "dot_product_attention", "explain", "merge_attention"]

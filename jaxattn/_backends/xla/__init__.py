@@ -1,7 +1,32 @@
-"""The `jax.numpy` implementation of every op."""
+"""The `jax.numpy` implementation of every op. JAX can differentiate each pass again, forward and in reverse."""
 
-from jaxattn._problems import Arrays, Call
+import jax
+import jax.numpy as jnp
+
+from jaxattn._backends.xla import attention, weights
+from jaxattn._backends.xla.tiles import Grid
+from jaxattn._problems import Arrays, Attention, Call, Mode, Scores, derivative, primal
 
 
 def run(call: Call, arrays: Arrays) -> Arrays:
-    raise NotImplementedError
+    problem = call.problem
+    assert isinstance(problem, Scores)
+    op = attention if isinstance(problem, Attention) else weights
+    batch = call.batch_shape(arrays)
+
+    def grid(changed: Arrays) -> Grid:
+        return Grid(problem, arrays | changed, batch, *op.blocks(arrays["query"].shape[-3]))
+
+    # The program must not depend on the settings of whoever happens to lower it.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        if call.mode is Mode.FORWARD:
+            return op.forward(grid({}))
+        if call.mode is Mode.BACKWARD:
+            sums = op.backward(grid({}), [primal(name) for name in call.outputs])
+            return {derivative(name): x.astype(arrays[name].dtype) for name, x in sums.items()}
+        primals, tangents = {}, {}
+        for name in call.inputs:
+            if name != primal(name):  # Under vmap, either of the two may lack an axis that the other has.
+                primals[primal(name)], tangents[primal(name)] = jnp.broadcast_arrays(arrays[primal(name)], arrays[name])
+        _, moved = jax.jvp(lambda changed: op.forward(grid(changed)), (primals,), (tangents,))
+        return {name: moved[primal(name)] for name in call.outputs}

@@ -1,0 +1,139 @@
+"""`dot_product_attention`, tile by tile, with a running softmax. Memory is linear in both passes."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn._backends.xla import dropout, gradients, scores
+from jaxattn._backends.xla.tiles import Grid, Tile
+from jaxattn._problems import Arrays, Attention
+
+_BLOCK_Q, _BLOCK_KV = 256, 256
+
+_Running = tuple[jax.Array, jax.Array, jax.Array]
+"""For each row: its greatest score so far, and its sums of weights and of weighted values, relative to that."""
+
+
+def blocks(q_len: int) -> tuple[int | None, int | None]:
+    """Few queries take more keys at a time, so that a tile is still worth a step of the loop."""
+    return _BLOCK_Q, _BLOCK_KV * (max(_BLOCK_Q // max(q_len, 16), 1) if isinstance(q_len, int) else 1)
+
+
+def forward(grid: Grid) -> Arrays:
+    def attend(tile: Tile, running: _Running) -> _Running:
+        return scores.unless_hidden(tile, lambda: _absorb(tile, running), lambda: running)
+
+    def visit(rows: Tile, results: Arrays) -> Arrays:
+        parts = _finish(grid.over_keys(rows, attend, _begin(rows)))
+        return {name: rows.add(name, x, parts[name]) for name, x in results.items()}
+
+    out = grid.zeros(grid.q_len, grid.heads, grid.value_dim, dtype=grid.dtype)
+    lse = grid.zeros(grid.heads, grid.q_len)
+    empty = {"out": out, "lse": lse, "lse_rest": lse}
+    return grid.over_rows(visit, {name: empty[name] for name in grid.problem.result_dtypes(grid.arrays)})
+
+
+def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
+    everything = Tile(grid, {})
+    delta = _delta(everything)
+    from_tiles = [name for name in wanted if name != "sinks"]
+
+    def visit(tile: Tile, sums: Arrays) -> Arrays:
+        def nothing() -> Arrays:
+            return {name: grid.vary(jnp.zeros(x.shape, x.dtype)) for name, x in scores.load(tile, from_tiles).items()}
+
+        # The sums stay outside the conditional, which would copy them.
+        return gradients.add(tile, sums, scores.unless_hidden(tile, lambda: _terms(tile, delta, from_tiles), nothing))
+
+    sums = grid.over_rows(lambda rows, sums: grid.over_keys(rows, visit, sums), gradients.zeros(grid, from_tiles))
+    if "sinks" in wanted:
+        sinks = grid.arrays["sinks"]
+        terms = -(_weights(everything, sinks[..., None, None])[..., 0] * delta).sum(-1)
+        sums["sinks"] = terms.sum([i for i, size in enumerate(sinks.shape) if size == 1], keepdims=True)
+    return sums
+
+
+def _begin(rows: Tile) -> _Running:
+    grid = rows.grid
+    total = grid.zeros(grid.heads, rows.size("q_len"))
+    mixed = grid.zeros(grid.heads, rows.size("q_len"), grid.value_dim)
+    if "sinks" not in grid.arrays:
+        return total - jnp.inf, total, mixed
+    sinks = total + grid.arrays["sinks"][..., None]
+    peak = lax.stop_gradient(sinks)
+    if (real := rows.is_real("q_len")) is not None:
+        sinks = jnp.where(real[..., None, :], sinks, peak)  # No derivative passes through a padded row.
+    return peak, jnp.exp(sinks - _finite(peak)), mixed
+
+
+def _absorb(tile: Tile, running: _Running) -> _Running:
+    old_peak, total, mixed = running
+    s = scores.scores(tile, scores.load(tile, scores.score_operands(tile.grid)))
+    peak = jnp.maximum(old_peak, lax.stop_gradient(s).max(-1))
+    weights, decay = jnp.exp(s - _finite(peak)[..., None]), jnp.exp(old_peak - _finite(peak))
+    added = scores.mix_values(tile.grid, _drop(tile, weights), _value(tile))
+    return peak, decay * total + weights.sum(-1), decay[..., None] * mixed + added
+
+
+def _finish(running: _Running) -> Arrays:
+    peak, total, mixed = running
+    no_keys = jnp.isneginf(peak)
+    total = jnp.where(no_keys, 1, total)
+    lse = peak + jnp.log(total)
+    return {
+        "out": jnp.swapaxes(jnp.where(no_keys[..., None], 0, mixed / total[..., None]), -3, -2),
+        "lse": lse,
+        "lse_rest": lax.stop_gradient(jnp.where(no_keys, 0, (peak - lse) + jnp.log(total))),
+    }
+
+
+def _cotangent(tile: Tile, name: str) -> jax.Array:
+    """`d_out` or `d_lse`, without the rows that are padding or see nothing: those may hold NaN."""
+    counts = ~jnp.isneginf(tile.take("lse"))
+    if (real := tile.is_real("q_len")) is not None:
+        counts &= real[..., None, :]
+    counts = counts if name == "d_lse" else jnp.swapaxes(counts, -1, -2)[..., None]
+    return jnp.where(counts, scores.load(tile, [name])[name], 0)
+
+
+def _delta(tile: Tile) -> jax.Array:
+    """`[..., H, T]`: what the softmax's derivative subtracts from the cotangent of each weight in a row."""
+    delta = jnp.swapaxes((_cotangent(tile, "d_out") * scores.load(tile, ["out"])["out"]).sum(-1), -1, -2)
+    return delta - _cotangent(tile, "d_lse") if "d_lse" in tile.grid.arrays else delta
+
+
+def _terms(tile: Tile, delta: jax.Array, wanted: Sequence[str]) -> Arrays:
+    s, pullback = gradients.score_pullback(tile, wanted)
+    weights, d_out = _weights(tile, s), _cotangent(tile, "d_out")
+    d_weights = _drop(tile, scores.dot_keys(tile.grid, d_out, _value(tile)))
+    terms = pullback(weights * (d_weights - tile.take("lse", delta)[..., None]))
+    if "value" in wanted:
+        terms["value"] = gradients.of_value(tile, _drop(tile, weights), d_out)
+    return terms
+
+
+def _weights(tile: Tile, s: jax.Array) -> jax.Array:
+    s = s - _finite(tile.take("lse"))[..., None]
+    return jnp.exp(s - tile.take("lse_rest")[..., None] if "lse_rest" in tile.grid.arrays else s)
+
+
+def _value(tile: Tile) -> jax.Array:
+    return scores.without_padding(tile, "value", scores.load(tile, ["value"])["value"])
+
+
+def _drop(tile: Tile, x: jax.Array) -> jax.Array:
+    problem = tile.grid.problem
+    assert isinstance(problem, Attention)
+    if not problem.dropout_rate:
+        return x
+    batch, head, q_pos, kv_pos = scores.counters(tile)
+    seed = tile.grid.arrays["dropout_seed"][..., None, None, None, :]
+    row = [q_pos] if problem.dropout_broadcast else [batch, head, q_pos]
+    return jnp.where(dropout.keeps(seed, problem.dropout_rate, row, kv_pos), x * (1 / (1 - problem.dropout_rate)), 0)
+
+
+def _finite(peak: jax.Array) -> jax.Array:
+    """What to subtract from a row's scores: minus infinity less itself would be NaN."""
+    return jnp.where(jnp.isneginf(peak), 0, peak)

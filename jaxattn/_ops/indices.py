@@ -1,0 +1,112 @@
+"""Brings lengths, offsets, windows and segment ids of any integer type into int32, with their meaning unchanged."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn._ops import arguments
+from jaxattn._ops.arguments import Array, BadType, BadValue, describe
+from jaxattn._problems import MAX_OFFSET
+
+Window = tuple[int | None, int | None]
+Offset = int | Array
+
+_FAR = MAX_OFFSET // 4
+"""While no sequence is longer than this, all edges that lie farther from the diagonal hide the same keys."""
+
+MAX_POSITION = 2 * _FAR
+"""The largest offset that modifiers and dropout are shown."""
+
+
+def clamp(x: Any, low: int, high: int, shift: int = 0) -> Any:
+    """`x + shift` clipped to `low .. high` without overflow: an int for an int, and int32 for an array."""
+    if isinstance(x, int):
+        return min(max(x + shift, low), high)
+    if isinstance(x, np.ndarray):
+        return np.asarray(np.clip(x.astype(object) + shift, low, high), np.int32)
+    x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
+    info = jnp.iinfo(x.dtype)
+    first, last = (x.dtype.type(clamp(bound - shift, info.min, info.max)) for bound in (low, high))
+    return (jnp.clip(x, first, last) - first).astype(np.int32) + clamp(int(first), low, high, shift)
+
+
+def lengths(x: Array, limit: int) -> jax.Array:
+    # The limit may be a symbolic size.
+    return jnp.minimum(clamp(x, 0, np.iinfo(np.int32).max), limit)
+
+
+def window(size: Any, is_causal: bool) -> Window:
+    sides = tuple(size) if isinstance(size, tuple | list) or getattr(size, "ndim", 0) == 1 else (size, size)
+    if len(sides) != 2 or any(side is not None and arguments.static_int(side) is None for side in sides):
+        raise BadType(
+            "local_window_size must be an int or a pair (left, right) of ints or None, known while tracing, "
+            f"but is {describe(size)}."
+        )
+    left, right = map(arguments.static_int, sides)
+    if min(left or 0, right or 0) < 0:
+        raise BadValue(f"local_window_size must not be negative (None is unbounded), but is {size}.")
+    return left, 0 if is_causal else right
+
+
+def within_range(offset: Offset, sides: Window, longest: int, positions_are_read: bool) -> tuple[Offset, Window]:
+    """An offset and a window within `MAX_OFFSET` that hide the same keys from sequences no longer than `longest`."""
+    left, right = sides
+    widest = max(left or 0, right or 0)
+    if sides == (None, None) and not positions_are_read:
+        return 0, sides
+    if isinstance(offset, int) and abs(offset) <= MAX_POSITION and widest <= MAX_OFFSET:
+        return offset, sides
+    if isinstance(longest, int) and longest > _FAR:
+        raise BadValue(
+            f"with a sequence of {longest} tokens, q_offset must be an int within {MAX_POSITION} of zero and "
+            f"local_window_size at most {MAX_OFFSET}, but they are {describe(offset)} and {sides}."
+        )
+    if positions_are_read:
+        if isinstance(offset, int) and abs(offset) > MAX_POSITION:
+            raise BadValue(
+                f"with a modifier or dropout, q_offset must be within {MAX_POSITION} of zero, but is {offset}."
+            )
+        left, right = (side and min(side, MAX_OFFSET) for side in sides)
+        return clamp(offset, -MAX_POSITION, MAX_POSITION), (left, right)
+    if widest <= _FAR:
+        return clamp(offset, -MAX_OFFSET, MAX_OFFSET), sides
+    # Only the edges matter, so the offset moves to one of them.
+    first, last = clamp(offset, -_FAR, _FAR, -(left or 0)), clamp(offset, -_FAR, _FAR, right or 0)
+    if left is None or right is None:
+        return (last, (None, 0)) if left is None else (first, (0, None))
+    width = min(left + right, 2 * _FAR)
+    return last + (first > -_FAR) * (first + width - last), (width, 0)
+
+
+def segments(q_ids: Array, kv_ids: Array) -> tuple[jax.Array, jax.Array]:
+    """Ids of one signed dtype that are equal exactly where the given ones are."""
+    if _too_wide(q_ids):
+        return _ranks(q_ids, kv_ids)
+    if _too_wide(kv_ids):
+        return _ranks(kv_ids, q_ids)[::-1]
+    q_ids, kv_ids = jnp.asarray(q_ids), jnp.asarray(kv_ids)
+    dtype = np.dtype(np.int64 if 8 in (q_ids.dtype.itemsize, kv_ids.dtype.itemsize) else np.int32)
+    q_signed, kv_signed = q_ids.astype(dtype), kv_ids.astype(dtype)
+    if q_ids.dtype != kv_ids.dtype and f"u{dtype}" in (q_ids.dtype.name, kv_ids.dtype.name):
+        # One side's negative ids have wrapped around, so no negative id has a match.
+        return jnp.where(q_signed < 0, -1, q_signed), jnp.where(kv_signed < 0, -2, kv_signed)
+    return q_signed, kv_signed
+
+
+def _too_wide(ids: Array) -> bool:
+    """Whether JAX would change any of these host values."""
+    return isinstance(ids, np.ndarray) and bool((ids.astype(jax.dtypes.canonicalize_dtype(ids.dtype)) != ids).any())
+
+
+def _ranks(host: Array, other: Array) -> tuple[jax.Array, jax.Array]:
+    """Numbers the distinct ids of `host` that the dtype of `other` can hold. The rest match nothing."""
+    info = jnp.iinfo(other.dtype)
+    shared = [value for value in np.unique(host).tolist() if info.min <= value <= info.max] or [0]
+    rank_of = {value: rank for rank, value in enumerate(shared)}
+    host_ranks = np.reshape([rank_of.get(value, -1) for value in host.ravel().tolist()], host.shape)
+    xp = other.__array_namespace__()
+    table = xp.asarray(np.array(shared, other.dtype))
+    ranks = xp.minimum(xp.searchsorted(table, other), len(shared) - 1)
+    return jnp.asarray(host_ranks, np.int32), jnp.asarray(xp.where(table[ranks] == other, ranks, -2), np.int32)

@@ -1,0 +1,79 @@
+"""`merge_attention`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxattn._ops import arguments
+from jaxattn._ops.arguments import BadType, BadValue, describe
+from jaxattn._problems import accumulator_dtype
+
+
+def merge_attention(
+    outs: ArrayLike | Sequence[ArrayLike], lses: ArrayLike | Sequence[ArrayLike], *, axis: int = 0
+) -> tuple[jax.Array, jax.Array]:
+    """Joins the results of attending to disjoint sets of keys into the result of attending to them all.
+
+    It is differentiable. Where a part's `lse` is `-inf` its output is not read. Give sinks to one part only.
+
+    Args:
+      outs: The parts' outputs, each `[..., T, H, Dv]`: a list or tuple of them, or one array stacked along `axis`.
+      lses: Their residuals, each `[..., T, H]`, given likewise.
+      axis: Where the parts are stacked in both arrays. A negative one counts from the end of `outs`.
+
+    Returns:
+      `out [..., T, H, Dv]` in the dtype of `outs`, and `lse [..., T, H]` in float32 (float64 for float64).
+
+    Raises:
+      ValueError, TypeError: For a bad argument.
+
+    Example:
+      >>> query, kv = jnp.ones((4, 2, 8)), jnp.ones((6, 2, 8))
+      >>> parts = [dot_product_attention(query, half, half, return_residual=True) for half in (kv[:3], kv[3:])]
+      >>> out, lse = merge_attention(*zip(*parts))
+      >>> out.shape, lse.shape
+      ((4, 2, 8), (4, 2))
+    """
+    with arguments.errors_from("merge_attention"):
+        if (number := arguments.static_int(axis)) is None:
+            raise BadType(f"axis must be an int, but is {describe(axis)}.")
+        outs, lses = _parts("outs", outs), _parts("lses", lses)
+        rank = outs[0].ndim + 1 if isinstance(outs, list) else outs.ndim
+        if not -rank <= number < rank or number % rank == rank - 1:
+            raise BadValue(f"axis must be an axis of the stacked outs other than the last of {rank}, but is {axis}.")
+        axis = number % rank
+        out, lse = (jnp.stack(x, min(axis, x[0].ndim)) if isinstance(x, list) else x for x in (outs, lses))
+        if lse.shape != out.shape[:-1]:
+            raise BadValue(
+                f"stacked, lses must have the shape of outs without its last axis, {out.shape[:-1]}, "
+                f"but has {lse.shape}."
+            )
+    return _merge(out, lse, axis)
+
+
+def _parts(name: str, given: Any) -> Any:
+    """One stacked array, or a list of arrays that can be stacked."""
+    if not isinstance(given, list | tuple):
+        return arguments.floats(name, given)
+    parts = [arguments.floats(name, x) for x in given]
+    if len(kinds := dict.fromkeys(f"{x.dtype}{list(x.shape)}" for x in parts)) != 1:
+        raise BadValue(f"{name} must hold arrays of one shape and dtype, but holds {', '.join(kinds) or 'none'}.")
+    return parts
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _merge(outs: jax.Array, lses: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    accumulator = accumulator_dtype(outs.dtype)
+    lses = lses.astype(accumulator)
+    peak = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)
+    empty, no_keys = jnp.isneginf(lses), jnp.isneginf(peak).squeeze(axis)
+    shares = jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, lses - peak)))
+    # Dividing by the sum, not subtracting the merged lse, keeps the shares right beside a huge bias.
+    total = jnp.where(no_keys, 1, shares.sum(axis))
+    out = (shares[..., None] * jnp.where(empty[..., None], 0, outs.astype(accumulator))).sum(axis) / total[..., None]
+    return out.astype(outs.dtype), peak.squeeze(axis) + jnp.log(total)
