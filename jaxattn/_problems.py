@@ -103,7 +103,8 @@ class Call:
 class Modifier:
     """A user's `score_mod` or `mask_mod`, traced on scalars.
 
-    The jaxpr's constants are the arrays that the function captured; they travel as the operands named in `captured`.
+    The jaxpr takes the arrays that the function captured, then the scalars. Those arrays travel as the operands named
+    in `captured`.
     """
 
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
@@ -123,12 +124,12 @@ _ATTENTION_AXES: dict[str, Axes] = {
     "q_lengths": (),  # int32, clamped to 0 .. q_len.
     "kv_lengths": (),  # int32, clamped to 0 .. kv_len.
     "q_segments": ("q_len",),
-    "kv_segments": ("kv_len",),
-    "sinks": ("heads",),
+    "kv_segments": ("kv_len",),  # In the same dtype.
+    "sinks": ("heads",),  # In the accumulator's dtype.
     # Modifiers and dropout read these rather than count for themselves, which would go wrong in a shard or under vmap.
     "batch_index": (),
     "head_index": ("heads",),
-    "dropout_seed": ("seed",),
+    "dropout_seed": ("seed",),  # Two uint32.
     "out": ("q_len", "heads", "value_dim"),
     "lse": ("heads", "q_len"),
     "lse_rest": ("heads", "q_len"),
@@ -175,7 +176,7 @@ class Attention(Scores):
     def axes(self, name: str) -> Axes:
         for modifier in (self.score_mod, self.mask_mod):
             if modifier is not None and name in modifier.captured:
-                rank = modifier.jaxpr.constvars[modifier.captured.index(name)].aval.ndim  # type: ignore[attr-defined]
+                rank = modifier.jaxpr.invars[modifier.captured.index(name)].aval.ndim  # type: ignore[attr-defined]
                 return tuple(f"{name}_{i}" for i in range(rank))
         return super().axes(name)
 

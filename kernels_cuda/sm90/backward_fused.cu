@@ -129,9 +129,7 @@ struct FusedConsumer : Consumer {
     Scores s, dp;
     Rounded weights, ds;
     open_step(s, dp, cursor.block);
-    // ptxas would hoist the wgmma wait above the exponentials. Waiting again on an open barrier stops it.
-    pin(s);
-    rings.streamed_score.wait_full();
+    rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
     compute_ds(ds, s, dp, cursor.is_last());
     round_into(weights, s);

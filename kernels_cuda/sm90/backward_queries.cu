@@ -36,9 +36,7 @@ struct QueryConsumer : Consumer {
     finish_scores(s, block);
 #pragma unroll
     for (int i = 0; i < STEP_ROWS / 2; ++i) s[i] = fast_exp2(fmaf(s[i], p.scale_log2, score_term[i / 2 % 2]));
-    // ptxas would hoist the wgmma wait above the exponentials. Waiting again on an open barrier stops it.
-    pin(s);
-    rings.streamed_score.wait_full();
+    rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
     pin(dp);
     rings.streamed_value.release();

@@ -202,9 +202,7 @@ struct Consumer {
     if constexpr (EARLY_WEIGHTS > 0) {
 #pragma unroll
       for (int i = 0; i < EARLY_WEIGHTS; ++i) early[i] = weight(i);
-      // ptxas would hoist the wgmma wait above them. Waiting again on an open barrier starts a new basic block.
-      pin(early);
-      values.wait_full();
+      values.finish_first(early);
     }
     finish_values();
     round_and_sum(weights, added, [&](int i) { return i < EARLY_WEIGHTS ? early[i] : weight(i); });
@@ -256,6 +254,7 @@ struct Consumer {
     pass_turn();
     finish_scores<OVERLAPS_VALUES ? 1 : 0>(work.blocks.end - 1);
     first_softmax();
+    if (OVERLAPS_VALUES) values.finish_first(scores);
     finish_values();
     round_into(weights, scores);
     write(tile, rows);

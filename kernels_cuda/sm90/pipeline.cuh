@@ -93,6 +93,13 @@ struct Ring {
     release_if(true);
     advance();
   }
+  // Keeps the arithmetic that makes `x` ahead of a wgmma wait that follows. ptxas hoists such a wait to the top of its
+  // basic block; waiting again on a barrier that is open costs little and starts a new block.
+  template <int N>
+  DEVICE void finish_first(float (&x)[N]) const {
+    pin(x);
+    wait_full();
+  }
 
  private:
   DEVICE u32 slot() const { return shared_base() + Before::HEADER_END + stage * SLOT_BYTES; }
