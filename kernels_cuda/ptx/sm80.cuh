@@ -5,6 +5,18 @@
 
 #include "ptx/base.cuh"
 
+// Returns `x`, an integer of 32 bits or a pointer, and emits nothing. The compiler cannot see where the result comes
+// from, so it does not compute what derives from it ahead of a loop, in registers that the loop needs.
+template <typename T>
+DEVICE T opaque(T x) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(x));
+  } else {
+    asm volatile("" : "+r"(x));
+  }
+  return x;
+}
+
 // ---------------------------------------------------------------- tensor cores
 //
 // Both products add A B to the 16 x 8 matrix C, of which a lane holds the four floats at `c`:
