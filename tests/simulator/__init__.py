@@ -1,0 +1,109 @@
+"""Runs the CUDA kernels, unchanged, on the CPU. docs/simulator.md says what is modelled.
+
+with simulator.installed(arch=90):
+    jaxattn.dot_product_attention(query, key, value, implementation="cuda")
+"""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator
+from unittest import mock
+
+import jax
+
+from jaxattn._backends.cuda import compiler, families, handler
+from jaxattn._backends.target import Gpu, Target
+from jaxattn._transforms import dispatch
+from tests.simulator import build, runtime
+
+__all__ = ["available", "installed"]
+
+_SIMULATED = ("cuda", "cuda_sm80")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Machine:
+    gpu: Gpu
+    seed: int
+    variant: object
+
+    @property
+    def target(self) -> Target:
+        return Target(f"sm_{self.gpu.arch}", self.gpu)
+
+
+# Part of the key of JAX's caches, so a function that was compiled for one machine is compiled again for another.
+_machine = jax.make_user_context(None)
+_lowering_for: contextvars.ContextVar[_Machine | None] = contextvars.ContextVar("lowering_for", default=None)
+_real_decide, _real_images = dispatch.decide, compiler.images
+
+
+def available() -> bool:
+    """Whether this machine can build and run the simulator."""
+    return sys.platform == "linux" and build.compiler() is not None
+
+
+@contextlib.contextmanager
+def installed(arch: int = 90, sm_count: int = 3, *, seed: int = 0, variant: object = None) -> Iterator[None]:
+    """Makes calls that name "cuda" or "cuda_sm80" run simulated when they are lowered for the CPU, in all threads.
+
+    A fault in a kernel is raised as a `jax.errors.JaxRuntimeError` when the result is used. The contexts nest.
+
+    Args:
+      arch: The compute capability to plan for, without its dot.
+      sm_count: Few, so that persistent blocks take several tiles each.
+      seed: Of the order in which warps run.
+      variant: Any hashable value. JAX reuses nothing that it compiled under another, which a test needs if it patches
+        a kernel's text or a planner.
+    """
+    _register()
+    outer = _machine.get_global()
+    _machine.set_global(_Machine(Gpu(arch, sm_count), seed, variant))
+    try:
+        with mock.patch.object(dispatch, "decide", _decide), mock.patch.object(compiler, "images", _images):
+            yield
+    finally:
+        _machine.set_global(outer)
+
+
+@functools.cache
+def _register() -> None:
+    for name in handler.TARGETS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(runtime.library().SimulatorExecute), platform="cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class _SimulatedFamily:
+    family: families.Family
+    machine: _Machine
+
+    @property
+    def name(self) -> str:
+        return self.family.name
+
+    def run(self, call, arrays, target):
+        token = _lowering_for.set(self.machine)
+        try:
+            return self.family.run(call, arrays, self.machine.target)
+        finally:
+            _lowering_for.reset(token)
+
+
+def _decide(call, shapes, target):
+    if target.name != "cpu" or call.problem.implementation not in _SIMULATED:
+        return _real_decide(call, shapes, target)
+    machine = _machine.get_global()
+    decision = _real_decide(call, shapes, machine.target)
+    return dataclasses.replace(decision, kernels=_SimulatedFamily(decision.kernels, machine))
+
+
+def _images(kernels, arch):
+    if (machine := _lowering_for.get()) is None:
+        return _real_images(kernels, arch)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        images = pool.map(lambda kernel: runtime.image(kernel, machine.gpu, machine.seed), kernels)
+        return dict(zip(kernels, images, strict=True))

@@ -1,0 +1,264 @@
+#include "core/scheduler.h"
+
+#include <signal.h>
+
+#include <algorithm>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "core/backtrace.h"
+
+namespace simulator {
+namespace {
+
+constexpr int kMeanTurnsPerDraw = 256;
+// A loop may poll several things in turn, or give up after some tries, before it gets anywhere.
+constexpr int kIdleRoundsForDeadlock = 64;
+constexpr int kMostWaitsReported = 16;
+
+}  // namespace
+
+// Turns a crash in a fiber into a fault. Any other crash goes to whichever handler was there before.
+struct CrashHandler {
+  static inline struct sigaction previous[NSIG];
+
+  static void Install() {
+    static std::once_flag once;
+    std::call_once(once, [] {
+      struct sigaction action = {};
+      action.sa_sigaction = Handle;
+      action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+      for (int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigaction(signal, &action, &previous[signal]);
+    });
+    // A fiber that has overflowed its stack has no room for the handler.
+    stack_t alternate;
+    if (sigaltstack(nullptr, &alternate) == 0 && (alternate.ss_flags & SS_DISABLE)) {
+      static thread_local const Stack stack;
+      alternate = {};
+      alternate.ss_sp = stack.bottom();
+      alternate.ss_size = stack.top() - stack.bottom();
+      sigaltstack(&alternate, nullptr);
+    }
+  }
+
+  static void Handle(int signal, siginfo_t* info, [[maybe_unused]] void* context) {
+    Scheduler* scheduler = Scheduler::current_;
+    if (!scheduler || !scheduler->fiber_) {
+      sigaction(signal, &previous[signal], nullptr);
+      raise(signal);
+      return;
+    }
+    scheduler->signal_ = signal;
+    scheduler->bad_address_ = info->si_addr;
+#ifdef __x86_64__
+    const greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
+    scheduler->bad_instruction_ = reinterpret_cast<void*>(registers[REG_RIP]);
+    scheduler->fiber_->frame = reinterpret_cast<void*>(registers[REG_RBP]);
+#else
+    scheduler->fiber_->frame = nullptr;
+#endif
+    siglongjmp(scheduler->escape_, 1);
+  }
+};
+
+void Event::Signal() {
+  for (Gang* gang : waiting_) {
+    for (uint32_t rest = gang->live; rest; rest &= rest - 1) {
+      Fiber& fiber = gang->lanes[__builtin_ctz(rest)];
+      if (fiber.event != this) continue;
+      fiber.event = nullptr;
+      gang->yielded |= 1u << fiber.lane;
+    }
+  }
+  waiting_.clear();
+}
+
+Group::Group(uint32_t index, int threads)
+    : index(index), fibers(threads), gangs((threads + kLanes - 1) / kLanes), live_gangs(gangs.size()) {
+  for (int i = 0; i < threads; ++i) {
+    Fiber& fiber = fibers[i];
+    Gang& gang = gangs[i / kLanes];
+    fiber.gang = &gang, fiber.group = this, fiber.lane = i % kLanes, fiber.index = i;
+    gang.lanes = &fibers[i - fiber.lane];
+    gang.ready = gang.live |= 1u << fiber.lane;
+  }
+}
+
+void Scheduler::Run(uint32_t groups, uint32_t resident,
+                    const std::function<std::unique_ptr<Group>(uint32_t)>& make_group) {
+  CrashHandler::Install();
+  struct Scope {
+    ~Scope() { current_ = nullptr; }
+  } scope;
+  current_ = this;
+  if (sigsetjmp(escape_, 1)) {
+    current_ = nullptr;
+    throw std::runtime_error(DescribeFault());
+  }
+  for (uint32_t started = 0; started < groups || !groups_.empty();) {
+    while (started < groups && groups_.size() < resident) Admit(make_group(started++));
+    Gang* gang = Choose();
+    if (!gang) {
+      if (++idle_rounds_ > kIdleRoundsForDeadlock || !WakePollers()) throw std::runtime_error(DescribeDeadlock());
+      continue;
+    }
+    gang->ready |= std::exchange(gang->yielded, 0);
+    lanes_descend_ = gang->priority & 1;
+    main_.SwitchTo(NextLane(*gang).continuation);
+    fiber_ = nullptr;
+    if (Group* group = gang->lanes->group; group->live_gangs == 0) Retire(group);
+  }
+}
+
+void Scheduler::Admit(std::unique_ptr<Group> group) {
+  for (Fiber& fiber : group->fibers) fiber.continuation.Prepare(FiberMain, fiber.stack.bottom(), fiber.stack.top());
+  for (Gang& gang : group->gangs) gang.priority = random_();
+  groups_.push_back(std::move(group));
+}
+
+void Scheduler::Retire(Group* group) {
+  groups_.erase(std::find_if(groups_.begin(), groups_.end(), [&](const auto& other) { return other.get() == group; }));
+}
+
+Gang* Scheduler::Choose() {
+  const bool draw = random_() % kMeanTurnsPerDraw == 0;
+  Gang* best = nullptr;
+  for (const auto& group : groups_) {
+    for (Gang& gang : group->gangs) {
+      if (draw) gang.priority = random_();
+      if ((gang.ready | gang.yielded) && (!best || gang.priority > best->priority)) best = &gang;
+    }
+  }
+  return best;
+}
+
+bool Scheduler::WakePollers() {
+  bool any = false;
+  for (const auto& group : groups_) {
+    for (Gang& gang : group->gangs) {
+      gang.ready |= gang.polling;
+      any |= gang.polling != 0;
+    }
+  }
+  return any;
+}
+
+Fiber& Scheduler::NextLane(Gang& gang) {
+  const int lane = lanes_descend_ ? kLanes - 1 - __builtin_clz(gang.ready) : __builtin_ctz(gang.ready);
+  gang.ready &= ~(1u << lane);
+  return *(fiber_ = &gang.lanes[lane]);
+}
+
+void Scheduler::Suspend() {
+  Fiber& self = *fiber_;
+  self.frame = __builtin_frame_address(0);
+  self.continuation.SwitchTo(self.gang->ready ? NextLane(*self.gang).continuation : main_);
+}
+
+void Scheduler::FiberMain() {
+  Scheduler& self = Current();
+  Fiber& fiber = *self.fiber_;
+  Gang& gang = *fiber.gang;
+  fiber.group->RunThread();
+  gang.live &= ~(1u << fiber.lane);
+  self.NoteProgress();
+  if (gang.live == 0) {
+    --fiber.group->live_gangs;
+    fiber.group->GangExited();
+  } else if (gang.met == gang.live) {  // The rest were waiting for this lane; one of them finishes the meeting.
+    gang.ready |= gang.met & -gang.met;
+    gang.met &= gang.met - 1;
+    gang.meeting_reopened = true;
+  }
+  self.Suspend();
+}
+
+// True in the lane that is to carry out the operation.
+bool Scheduler::AwaitGang(const char* name) {
+  Gang& gang = *fiber_->gang;
+  const uint32_t bit = 1u << fiber_->lane;
+  if (gang.met && gang.meeting != name) {
+    Fail(Text("divergence: this lane is at ", name, " while others of its warp are at ", gang.meeting));
+  }
+  gang.meeting = name;
+  if ((gang.met | bit) != gang.live) {
+    gang.met |= bit;
+    Suspend();
+    if (!std::exchange(gang.meeting_reopened, false)) return false;
+  }
+  for (uint32_t gone = ~gang.live; gone; gone &= gone - 1) gang.operands[__builtin_ctz(gone)] = nullptr;
+  return true;
+}
+
+void Scheduler::Yield() {
+  fiber_->gang->yielded |= 1u << fiber_->lane;
+  Suspend();
+}
+
+void Scheduler::Wait(Event& event) {
+  fiber_->event = &event;
+  auto& waiting = event.waiting_;
+  if (std::find(waiting.rbegin(), waiting.rend(), fiber_->gang) == waiting.rend()) waiting.push_back(fiber_->gang);
+  Suspend();
+}
+
+bool Scheduler::Poll(Event& event) {
+  Fiber& self = *fiber_;
+  Gang& gang = *self.gang;
+  gang.polling |= 1u << self.lane;
+  Wait(event);
+  gang.polling &= ~(1u << self.lane);
+  gang.yielded &= ~(1u << self.lane);  // Set if the signal came after the poll had been given up.
+  if (!std::exchange(self.event, nullptr)) return true;
+  // The event may outlive this gang, so the last of its lanes to give up takes it off the list.
+  for (uint32_t rest = gang.live; rest; rest &= rest - 1) {
+    if (gang.lanes[__builtin_ctz(rest)].event == &event) return false;
+  }
+  event.waiting_.erase(std::find(event.waiting_.begin(), event.waiting_.end(), &gang));
+  return false;
+}
+
+void Scheduler::Fail(const std::string& cause) {
+  cause_ = cause;
+  fiber_->frame = __builtin_frame_address(0);
+  siglongjmp(escape_, 1);
+}
+
+std::string Scheduler::DescribeFault() const {
+  std::string cause = cause_;
+  if (signal_ == SIGFPE) {
+    cause = "integer division by zero";
+  } else if (signal_ == SIGILL) {
+    cause = "undefined behaviour, which the compiler turned into an illegal instruction";
+  } else if (signal_) {
+    cause = "out-of-bounds access to global memory, at " + memory_.Describe(bad_address_);
+  }
+  return Text("block ", fiber_->group->index, ", thread ", fiber_->index, ": ", cause,
+              Backtrace(kernel_, bad_instruction_, fiber_->frame, fiber_->stack));
+}
+
+std::string Scheduler::DescribeDeadlock() const {
+  const auto waits_for = [](const Fiber& fiber) -> std::string {
+    if (!(fiber.gang->live >> fiber.lane & 1)) return "";
+    return fiber.event ? fiber.event->Describe() : Text("the rest of the warp, at ", fiber.gang->meeting);
+  };
+  std::string report = "deadlock";
+  int reported = 0;
+  for (const auto& group : groups_) {
+    const std::vector<Fiber>& fibers = group->fibers;
+    for (size_t first = 0, end = 0; first < fibers.size(); first = end) {
+      const std::string what = waits_for(fibers[first]);
+      while (end < fibers.size() && waits_for(fibers[end]) == what) ++end;
+      if (what.empty()) continue;
+      if (++reported > kMostWaitsReported) return report + "\n  and more";
+      report +=
+          Text("\n  block ", group->index, ", ",
+               end - first == 1 ? Text("thread ", first, " waits") : Text("threads ", first, " to ", end - 1, " wait"),
+               " for ", what, Backtrace(kernel_, nullptr, fibers[first].frame, fibers[first].stack));
+    }
+  }
+  return report;
+}
+
+}  // namespace simulator
