@@ -1,8 +1,4 @@
-"""Runs the CUDA kernels, unchanged, on the CPU. docs/simulator.md says what is modelled.
-
-with simulator.installed(arch=90):
-    jaxattn.dot_product_attention(query, key, value, implementation="cuda")
-"""
+"""Runs the CUDA kernels, unchanged, on the CPU. docs/simulator.md says how to use it and what is modelled."""
 
 import concurrent.futures
 import contextlib
@@ -15,7 +11,7 @@ from unittest import mock
 
 import jax
 
-from jaxattn._backends.cuda import compiler, families, handler
+from jaxattn._backends.cuda import compiler, families, handler, sources
 from jaxattn._backends.target import Gpu, Target
 from jaxattn._transforms import dispatch
 from tests.simulator import build, runtime
@@ -104,6 +100,9 @@ def _decide(call, shapes, target):
 def _images(kernels, arch):
     if (machine := _lowering_for.get()) is None:
         return _real_images(kernels, arch)
+
+    def image(kernel):
+        return runtime.image(build.kernel_library(*sources.translation_unit(kernel)), machine.gpu, machine.seed)
+
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        images = pool.map(lambda kernel: runtime.image(kernel, machine.gpu, machine.seed), kernels)
-        return dict(zip(kernels, images, strict=True))
+        return dict(zip(kernels, pool.map(image, kernels), strict=True))

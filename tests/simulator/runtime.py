@@ -4,13 +4,12 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxattn._backends.cuda import sources
 from jaxattn._backends.target import Gpu
-from jaxattn._plan import Kernel
 from tests.simulator import build
 
 
@@ -21,10 +20,9 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def image(kernel: Kernel, gpu: Gpu, seed: int = 0) -> bytes:
+def image(kernel_library: os.PathLike, gpu: Gpu, seed: int = 0) -> bytes:
     """What the fake driver takes for a cubin. See `Image` in cuda/driver.h."""
-    path = build.kernel_library(*sources.translation_unit(kernel))
-    return f"{gpu.arch} {gpu.sm_count} {gpu.shared_bytes} {seed} {path}".encode()
+    return f"{gpu.arch} {gpu.sm_count} {gpu.shared_bytes} {seed} {kernel_library}".encode()
 
 
 class Context(ctypes.Structure):

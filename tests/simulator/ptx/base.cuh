@@ -93,6 +93,9 @@ DEVICE auto max(A a, B b) {
 }
 DEVICE float fmaxf(float a, float b) { return max(a, b); }
 DEVICE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE double fmax(double a, double b) { return max(a, b); }
+DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+extern "C" double exp(double x);
 
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
