@@ -1,0 +1,8 @@
+"""`python -m jaxattn`."""
+
+import sys
+
+from jaxattn._cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

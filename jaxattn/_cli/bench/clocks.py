@@ -1,0 +1,58 @@
+"""Three ways to time a compiled program. Each gives seconds per call."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+_CALLS = 6
+_REST_SECONDS = 0.05
+_BURST_SECONDS = 0.05
+_WARM_UP_SECONDS, _SUSTAINED_SECONDS = 0.5, 1.0
+
+
+def kernel_times(program: Any, args: Sequence[Any]) -> list[float]:
+    """For each of a few calls in a row, the sum of its kernels' times on an NVIDIA GPU.
+
+    CUPTI stays attached and slows all later launches, so any wall clock must be read before this is first used.
+    """
+    from jax.experimental.mosaic.gpu import profiler  # It takes seconds to import.
+
+    time.sleep(_REST_SECONDS)  # So that no program inherits the power state of the one before.
+    _, milliseconds = profiler.Cupti(finalize=False).measure(program, iterations=_CALLS)(*args)
+    if not milliseconds:
+        raise RuntimeError("CUPTI saw no kernel; is another profiler attached?")
+    return [ms / 1e3 for ms in milliseconds]
+
+
+def wall_times(program: Any, args: Sequence[Any]) -> list[float]:
+    """The wall clock of a few single calls: fewer if they are slow."""
+    times = [_burst(program, args, 1)]
+    while len(times) < _CALLS and sum(times) < 10 * _BURST_SECONDS:
+        times.append(_burst(program, args, 1))
+    return times
+
+
+def sustained_time(program: Any, args: Sequence[Any]) -> float:
+    """The wall clock of calls without a pause, once the device has had time to reach its power limit."""
+    calls = 1
+    while _burst(program, args, calls) < _BURST_SECONDS:
+        calls *= 2
+
+    def run_for(seconds: float) -> float:
+        bursts = [_burst(program, args, calls)]
+        while sum(bursts) < seconds:
+            bursts.append(_burst(program, args, calls))
+        return sum(bursts) / (len(bursts) * calls)
+
+    run_for(_WARM_UP_SECONDS)
+    return run_for(_SUSTAINED_SECONDS)
+
+
+def _burst(program: Any, args: Sequence[Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        results = program(*args)
+    jax.block_until_ready(results)
+    return time.perf_counter() - start

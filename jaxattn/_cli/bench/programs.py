@@ -1,0 +1,99 @@
+"""Describes the programs that a race runs, so that all can be compiled side by side before anything is timed."""
+
+import concurrent.futures
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn._cli import console, machine
+from jaxattn._cli.bench.workload import TRAIN, Contender, Operand, Workload
+
+Arrays = list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    function: Callable[..., Any]
+    static: tuple[Any, ...]
+    """The function's first arguments."""
+    arguments: tuple[Operand | tuple[Operand, ...], ...]
+    """The rest. A tuple stands for a list of arrays."""
+    device: Any
+    is_timed: bool = False
+
+    def compile(self) -> Any:
+        sharding = jax.sharding.SingleDeviceSharding(self.device)
+
+        def abstract(x: Operand | tuple[Operand, ...]) -> Any:
+            if isinstance(x, tuple):
+                return list(map(abstract, x))
+            return jax.ShapeDtypeStruct(x.shape, jnp.dtype(x.dtype), sharding=sharding)
+
+        lowered = jax.jit(lambda *xs: self.function(*self.static, *xs)).lower(*map(abstract, self.arguments))
+        return lowered.compile(None if self.is_timed else machine.UNTUNED)
+
+
+class Library:
+    """Compiles programs. Asking for one that failed raises its error."""
+
+    def __init__(self, programs: Iterable[Program]) -> None:
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            self._futures = {program: pool.submit(program.compile) for program in dict.fromkeys(programs)}
+            total = len(self._futures)
+            for done, _ in enumerate(concurrent.futures.as_completed(self._futures.values()), 1):
+                if done % 10 == 1 or done == total:
+                    console.progress(done, total, "compiling")
+
+    def __getitem__(self, program: Program) -> Any:
+        return self._futures[program].result()
+
+
+def arguments(workload: Workload, mode: str) -> tuple[tuple[Operand, ...], ...]:
+    return (workload.operands, workload.results) if mode == TRAIN else (workload.operands,)
+
+
+def outputs(workload: Workload, mode: str) -> tuple[Operand, ...]:
+    return workload.results + workload.operands if mode == TRAIN else workload.results
+
+
+def timed(workload: Workload, contender: Contender, mode: str, device: Any) -> Program:
+    function = Contender.train if mode == TRAIN else Contender.forward
+    return Program(function, (contender,), arguments(workload, mode), device, is_timed=True)
+
+
+def generator(operand: Operand, device: Any) -> Program:
+    """From a seed and a deviation to the array."""
+    return Program(_normal, (operand,), (Operand((), "int32"), Operand((), "float32")), device)
+
+
+def distance(operand: Operand, device: Any) -> Program:
+    """From two such arrays to the relative distance between them."""
+    return Program(_distance, (), (operand, operand), device)
+
+
+def errors(workload: Workload, device: Any) -> Program:
+    """From training's arguments and outputs to the relative error of each output."""
+    return Program(_errors, (workload.exact,), (*arguments(workload, TRAIN), outputs(workload, TRAIN)), device)
+
+
+def _normal(operand: Operand, seed: jax.Array, deviation: jax.Array) -> jax.Array:
+    values = jax.random.normal(jax.random.key(seed, impl="rbg"), operand.shape, jnp.float32)
+    return (deviation * values).astype(operand.dtype)
+
+
+def _distance(found: jax.Array, exact: jax.Array) -> jax.Array:
+    found, exact = found.astype(jnp.float32), exact.astype(jnp.float32)
+    return jnp.sqrt(jnp.square(found - exact).sum() / jnp.square(exact).sum())
+
+
+def _errors(exact: Contender, operands: Arrays, cotangents: Arrays, found: Arrays) -> Arrays:
+    """Looks at two heads of one sequence, whose scores fit in memory. Heads must not be grouped."""
+    operands, cotangents, found = jax.tree.map(
+        lambda x: x[:1, :, :2].astype(jnp.float32), (operands, cotangents, found)
+    )
+    with jax.default_matmul_precision("highest"):
+        return list(map(_distance, found, exact.train(operands, cotangents)))

@@ -1,0 +1,65 @@
+"""What a timed case is made of. All of it is hashable, so that cases share equal programs and inputs."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+FORWARD, TRAIN = "forward", "train"
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """An array of random normal values."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    deviation: float = dataclasses.field(default=1.0, compare=False)  # No program depends on it.
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A function from a case's operands to its results, with the keyword arguments to give it."""
+
+    name: str
+    function: Callable[..., Any]
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def where(self, **options: Any) -> "Contender":
+        return dataclasses.replace(self, options=(*self.options, *options.items()))
+
+    def forward(self, operands: list[jax.Array]) -> list[jax.Array]:
+        return jax.tree.leaves(self.function(*operands, **dict(self.options)))
+
+    def train(self, operands: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+        """The results, then the gradients. Random cotangents stand in for a loss, whose kernels would be counted."""
+        results, pull_back = jax.vjp(self.forward, operands)
+        return results + pull_back(cotangents)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """One problem, and the two contenders that solve it."""
+
+    ours: Contender
+    peer: Contender
+    operands: tuple[Operand, ...]
+    results: tuple[Operand, ...]
+    flops: float | None
+    """Of the forward pass. None if memory sets the pace, and the rate is in bytes."""
+    exact: Contender | None = None
+    """If given, training also reports each contender's error against this one in float32."""
+
+    def work(self, mode: str) -> tuple[float, str]:
+        """An amount, and the unit that it has when divided by seconds."""
+        if self.flops is not None:
+            return self.flops * (3.5 if mode == TRAIN else 1) / 1e12, "TFLOP/s"
+        # The backward pass reads every array again, and moves a gradient or cotangent of the same size.
+        return sum(x.bytes for x in self.operands + self.results) * (3 if mode == TRAIN else 1) / 1e9, "GB/s"

@@ -1,0 +1,188 @@
+"""Compare every available implementation with a float64 reference.
+
+Prints max|error| / max|reference|, the worst over outputs and gradients, and exits with 1 on a miss. A kernel that
+cannot be built or launched is a miss, and so is a GPU whose kernels cannot be used.
+"""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxattn
+from jaxattn._backends.target import Target
+from jaxattn._cli import console, machine, reference
+from jaxattn._problems import IMPLEMENTATIONS
+
+_BATCH = 2
+_GRADIENTS = ("d_query", "d_key", "d_value")
+
+Results = dict[str, jax.Array]
+
+
+def _attention(*operands: jax.Array, **options: Any) -> Results:
+    return {"out": jaxattn.dot_product_attention(*operands, **options)}
+
+
+def _merge(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> Results:
+    """Attends to each half of the keys and merges, so that `lse` and its gradient are checked too."""
+    halves = zip(jnp.split(key, 2, axis=1), jnp.split(value, 2, axis=1), strict=True)
+    parts = [jaxattn.dot_product_attention(query, k, v, return_residual=True, **options) for k, v in halves]
+    return {"out": jaxattn.merge_attention([out for out, _ in parts], [lse for _, lse in parts])[0]}
+
+
+def _weights(*operands: jax.Array, **options: Any) -> Results:
+    return dict(zip(("out", "weights"), jaxattn.attention_with_weights(*operands, **options), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    op: Callable[..., Results]
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    is_causal: bool = False
+
+    def __str__(self) -> str:
+        shape = f"H={self.heads}/{self.kv_heads} T={self.q_len} S={self.kv_len} D={self.head_dim}"
+        return f"{self.op.__name__.lstrip('_')} {shape}{' causal' * self.is_causal}"
+
+    def inputs(self, dtype: str) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+        """Query, key and value, and a cotangent for each result."""
+        rng = np.random.default_rng(0)
+
+        def uniform(*shape: int) -> np.ndarray:
+            return rng.uniform(-1, 1, (_BATCH, *shape)).astype(jnp.dtype(dtype))
+
+        rows, columns = (self.q_len, self.heads, self.head_dim), (self.kv_len, self.kv_heads, self.head_dim)
+        cotangents = {"out": uniform(*rows)}
+        if self.op is _weights:
+            cotangents["weights"] = uniform(self.heads, self.q_len, self.kv_len)
+        return [uniform(*rows), uniform(*columns), uniform(*columns)], cotangents
+
+
+CASES = (
+    Case(_attention, 4, 2, 1, 1, 32),
+    Case(_attention, 4, 2, 1, 17, 32),
+    Case(_attention, 4, 2, 1, 128, 32),
+    Case(_attention, 8, 2, 1, 512, 64),
+    Case(_attention, 4, 2, 16, 128, 32, is_causal=True),
+    Case(_attention, 4, 2, 16, 128, 32),
+    Case(_attention, 4, 4, 16, 64, 64, is_causal=True),
+    Case(_attention, 4, 2, 48, 48, 32, is_causal=True),
+    Case(_attention, 6, 3, 40, 40, 64, is_causal=True),
+    Case(_attention, 2, 1, 512, 512, 128, is_causal=True),
+    Case(_merge, 4, 2, 48, 200, 64),
+    Case(_weights, 4, 2, 70, 75, 64, is_causal=True),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    dtype: str
+    precision: str
+    gate: float
+
+
+def _formats(target: Target) -> dict[str, Format]:
+    # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
+    default_gate = {"cpu": 1e-5, "tpu": 2e-2}.get(target.name, 2e-3)
+    return {
+        "bfloat16": Format("bfloat16", "default", 2e-2),
+        "float16": Format("float16", "default", 2e-3),
+        "float32": Format("float32", "default", default_gate),
+        "float32-highest": Format("float32", "highest", 1e-5),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    cell: str
+    miss: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--implementation", nargs="+", choices=IMPLEMENTATIONS, help="check only these; one that cannot run is a miss"
+    )
+    parser.add_argument("--dtype", nargs="+", choices=list(_formats(Target("cpu"))), help="check only these")
+
+
+def run(args: argparse.Namespace) -> int:
+    target = machine.target()
+    obstacles = machine.obstacles(target)
+    kernels = ["cuda", "cuda_sm80"] if machine.should_have_kernels(target) else []
+    expected = list(dict.fromkeys(args.implementation or [*kernels, "xla"]))
+    implementations = [name for name in expected if obstacles[name] is None]
+    misses = [f"{name} cannot run: {obstacles[name]}" for name in expected if obstacles[name] is not None]
+    formats = {name: x for name, x in _formats(target).items() if name in (args.dtype or [name])}
+
+    trials = list(itertools.product(implementations, formats, CASES))
+    outcomes: dict[tuple[str, str, Case], Outcome] = {}
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda trial: _try(trial[0], formats[trial[1]], trial[2], target), trials)
+        for (implementation, dtype, case), outcome in zip(trials, results, strict=True):
+            outcomes[implementation, dtype, case] = outcome
+            if outcome.miss:
+                misses.append(f"{implementation}, {dtype}, {case}: {outcome.miss}")
+            if case == CASES[-1]:
+                console.progress(len(outcomes), len(trials), f"{implementation}, {dtype}")
+
+    print(f"max|error| / max|reference| over outputs and gradients, on {machine.device_name()}")
+    for implementation in implementations:
+        rows = [[implementation, *formats], ["  gate", *(f"{x.gate:.1e}" for x in formats.values())]]
+        rows += [[f"  {case}", *(outcomes[implementation, dtype, case].cell for dtype in formats)] for case in CASES]
+        print("\n" + console.table(rows, right=range(1, len(formats) + 1)))
+    print()
+    for miss in misses:
+        print(f"MISS {miss}")
+    print(f"FAILED: {len(misses)} missed" if misses else f"PASSED: all {len(trials)} within their gates")
+    return 1 if misses else 0
+
+
+def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcome:
+    def step(operands: list[jax.Array], cotangents: Results) -> Results:
+        options = {"is_causal": case.is_causal, "precision": fmt.precision, "implementation": implementation}
+        results, pull_back = jax.vjp(lambda *xs: case.op(*xs, **options), *operands)
+        return results | dict(zip(_GRADIENTS, pull_back(cotangents), strict=True))
+
+    operands, cotangents = case.inputs(fmt.dtype)
+    program = jax.jit(step)
+    try:
+        compiled = program.lower(operands, cotangents).compile(machine.UNTUNED)
+        found = jax.device_get(compiled(operands, cotangents))
+        if implementation == "cuda" and _suits_hopper(case, fmt, target):
+            # Otherwise the portable kernels would pass in their place.
+            for choice in jaxattn.explain(program, operands, cotangents, target=target.name):
+                if "cuda" in choice.declined:
+                    return Outcome("declined", f"the Hopper kernels declined: {choice.declined['cuda']}")
+    except Exception as error:  # Whatever stops one trial, the others still have something to say.
+        return Outcome("error", console.describe(error))
+
+    query, key, value = operands
+    exact = reference.attention(query, key, value, *cotangents.values(), is_causal=case.is_causal)
+    errors = {name: _error(x, exact[name]) for name, x in found.items()}
+    over = [f"{name} is off by {error:.1e}" for name, error in errors.items() if error > fmt.gate]
+    return Outcome(f"{'MISS ' * bool(over)}{max(errors.values()):.1e}", ", ".join(over) or None)
+
+
+def _suits_hopper(case: Case, fmt: Format, target: Target) -> bool:
+    return machine.has_hopper_kernels(target) and fmt.dtype != "float32" and case.op is not _weights
+
+
+def _error(found: np.ndarray, exact: np.ndarray) -> float:
+    """Infinite for a NaN or a wrong shape. Absolute where the reference is zero, as `d_query` is with one key."""
+    found = found.astype(np.float64)
+    if found.shape != exact.shape or not np.isfinite(found).all():
+        return math.inf
+    return float(np.abs(found - exact).max() / (np.abs(exact).max() or 1))

@@ -1,0 +1,60 @@
+"""What this machine offers: its device, its software, and the implementations that can run."""
+
+import importlib.metadata
+import platform
+import re
+from typing import Any
+
+import jax
+
+import jaxattn
+from jaxattn._backends.cuda import device, families, nvrtc
+from jaxattn._backends.target import Target
+from jaxattn._transforms import dispatch
+
+# For programs that are not timed. Tuning products on the GPU takes longer than all the rest of a compilation.
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+
+_OTHER_PACKAGES = r"jax-cuda\d+-plugin|cuda-bindings|nvidia-cudnn-cu\d+"
+
+
+def target() -> Target:
+    """What calls on JAX's default device are lowered for."""
+    backend = jax.default_backend()
+    return dispatch.target_for("cuda" if backend == "gpu" and device.present_gpu() else backend)
+
+
+def should_have_kernels(target: Target) -> bool:
+    """Whether the hardware suits the CUDA kernels, whatever the state of the installation."""
+    return target.gpu is not None and target.gpu.arch in families.PORTABLE.archs
+
+
+def obstacles(target: Target) -> dict[str, str | None]:
+    """For each implementation, why it cannot run here, or None."""
+    if target.gpu is None:
+        cuda: str | None = f"it needs an NVIDIA GPU, and JAX's default device is a {target.name.upper()}"
+    elif not should_have_kernels(target):
+        cuda = f"{families.PORTABLE.needs}, and the GPU is {target.name}"
+    else:
+        cuda = target.fault
+    return {"cuda": cuda, "cuda_sm80": cuda, "metal": "this release has no Metal kernels", "xla": None}
+
+
+def has_hopper_kernels(target: Target) -> bool:
+    return target.gpu is not None and target.gpu.arch in families.HOPPER.archs
+
+
+def device_name() -> str:
+    return jax.local_devices()[0].device_kind
+
+
+def versions() -> dict[str, str]:
+    found = {"jaxattn": jaxattn.__version__, "python": platform.python_version()}
+    found |= {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")}
+    for package in importlib.metadata.distributions():
+        name = (package.metadata["Name"] or "").replace("_", "-")
+        if re.fullmatch(_OTHER_PACKAGES, name):
+            found[name] = package.version
+    if nvrtc.fault() is None:
+        found["NVRTC"] = ".".join(map(str, nvrtc.version()))
+    return found
