@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
-from jaxattn._backends.cuda import sm90
+from jaxattn._backends.cuda import sm80, sm90
 from jaxattn._backends.target import Gpu, Target
 from jaxattn._problems import Arrays, Attention, Call, Problem, Shapes
 
@@ -42,4 +42,4 @@ class Family:
 
 
 HOPPER = Family("cuda", range(90, 91), "the Hopper kernels need sm_90", {Attention: sm90})
-PORTABLE = Family("cuda_sm80", range(80, 1000), "the portable kernels need sm_80 or later", {})
+PORTABLE = Family("cuda_sm80", range(80, 1000), "the portable kernels need sm_80 or later", {Attention: sm80})
