@@ -1,0 +1,83 @@
+"""Faults planted in the product's own kernels, all of which the simulator must catch."""
+
+import re
+from typing import NamedTuple
+
+import jax
+import pytest
+
+from jaxattn._backends.cuda import sources
+from tests import compare, simulator
+
+pytestmark = pytest.mark.skipif(not simulator.available(), reason="the simulator needs Linux and a C++ compiler")
+
+WRONG_ANSWER = r"\d+ of \d+ miss"
+
+
+class Fault(NamedTuple):
+    file: str
+    sound: str
+    """A regular expression."""
+    faulty: str
+    report: str
+
+
+HOPPER = {
+    "dropped block barrier": Fault("sm90/forward.cu", r"sync_block\(\);", "", "no mbarrier has been initialised"),
+    "dropped warpgroup barrier": Fault("sm90/dq_sum.cuh", r"sync_named\(.*?\);", "", f"race|{WRONG_ANSWER}"),
+    "dropped wait for a load": Fault("sm90/forward.cu", r"keys\.wait_full\(\);", "", "race|one arrival too many"),
+    "dropped wait for a buffer": Fault("sm90/forward.cu", r"keys\.wait_empty\(\);", "", "race|deadlock|too many"),
+    "dropped wait for a product": Fault("sm90/forward.cu", r"wgmma_wait<0>\(\);", "", "race|a wgmma is pending"),
+    "dropped wait for a store": Fault("sm90/dq_sum.cuh", r"wait_stores_written\(\);", "", WRONG_ANSWER),
+    "dropped wait for another block": Fault("sm90/dq_sum.cuh", r"load_acquire\(", "1 || load_acquire(", WRONG_ANSWER),
+    "dropped proxy fence": Fault("sm90/tile.cuh", r"fence_async_shared\(\);", "", "no fence_async_shared"),
+    "tail overrun": Fault("sm90/backward_prepare.cu", r"row >= p\.q_len", "row > p.q_len", "out-of-bounds access"),
+    "wrong swizzle": Fault("sm90/tile.cuh", r"row & 7", "row & 3", WRONG_ANSWER),
+    "wrong swizzle in a descriptor": Fault("sm90/tile.cuh", r"1u << 30", "2u << 30", f"race|{WRONG_ANSWER}"),
+    "deadlock in a block": Fault("sm90/forward.cu", r"values\.release\(\);", "values.advance();", "deadlock.*mbarrier"),
+    "deadlock between blocks": Fault("sm90/dq_sum.cuh", r"increment_release\(.*?\);", "", "deadlock.*counter"),
+}
+PORTABLE = {
+    "dropped barrier": Fault("sm80/tile.cuh", r"sync_named\(.*?\);", "", f"race|{WRONG_ANSWER}"),
+    "dropped wait": Fault("sm80/tile.cuh", r"wait_copies<0>\(\);", "", "race.*in flight"),
+    "wait for too few groups": Fault("sm80/tile.cuh", r"wait_copies<0>", "wait_copies<1>", "race.*in flight"),
+    "tail overrun in a load": Fault("sm80/tile.cuh", r"< source\.rows_left", "<= source.rows_left", "out-of-bounds"),
+    "tail overrun in a store": Fault("sm80/product.cuh", r"< to\.count", "<= to.count", "out-of-bounds"),
+    # These tiles have padding in place of a swizzle. What can go wrong is the same: a lane names the wrong chunk.
+    "wrong chunk": Fault("sm80/product.cuh", r"lane % 16, lane / 16\)", "lane % 16, lane / 16 ^ 1)", WRONG_ANSWER),
+    "deadlock": Fault("sm80/tile.cuh", r"sync_named\(1,", "sync_named(1 + thread_index() / 32 % 2,", "deadlock"),
+}
+FAULTS = {"cuda": HOPPER, "cuda_sm80": PORTABLE}
+
+
+def check(implementation, variant=None):
+    """Several tiles for each block, several steps for each tile, and a tail."""
+    arrays = compare.inputs(batch=(1,), q_len=420, heads=2, kv_heads=2, head_dim=128, dtype="bfloat16")
+    with simulator.installed(variant=variant), jax.default_device(jax.devices("cpu")[0]):
+        compare.check(implementation, *arrays, is_causal=True)
+
+
+@pytest.mark.parametrize("implementation", FAULTS)
+def test_the_sound_kernels_pass(implementation):
+    check(implementation)
+
+
+@pytest.mark.parametrize(("implementation", "name"), [(family, name) for family in FAULTS for name in FAULTS[family]])
+def test_a_planted_fault_is_caught(implementation, name, monkeypatch):
+    fault, translation_unit, patches = FAULTS[implementation][name], sources.translation_unit, []
+
+    def patched(kernel):
+        main, files = translation_unit(kernel)
+        if fault.file in files:
+            files[fault.file], count = re.subn(fault.sound, fault.faulty, files[fault.file])
+            patches.append(count)
+        return main, files
+
+    monkeypatch.setattr(sources, "translation_unit", patched)
+    caught = ""
+    try:
+        check(implementation, variant=fault)
+    except (AssertionError, jax.errors.JaxRuntimeError) as error:
+        caught = str(error)
+    assert patches and all(patches), f"{fault.file} no longer holds {fault.sound}; plant this fault elsewhere"
+    assert re.search(fault.report, caught, re.DOTALL), caught or "the fault went unnoticed"
