@@ -74,7 +74,7 @@ def scores(tile: Tile, parts: Arrays) -> jax.Array:
 
 
 def counters(tile: Tile) -> list[Any]:
-    """Batch item, head, query position and key position, each with the rank of the scores. The first two may be None."""
+    """Batch item, head, query position and key position, with the rank of the scores. The first two may be None."""
     grid = tile.grid
     offset = grid.per_item("q_offset", grid.problem.q_offset, trailing=3)
     return [

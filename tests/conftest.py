@@ -1,0 +1,73 @@
+"""Devices, and the fixtures that run one test on every implementation."""
+
+import contextlib
+import os
+import tempfile
+
+# Several workers share one GPU, and tuning each of the tests' small products would take longer than running them.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+pytest.register_assert_rewrite("tests.compare", "tests.support")
+
+from tests import simulator, support  # noqa: E402
+
+# Even without a database, hypothesis would keep a cache in the working directory.
+_hypothesis_home = tempfile.TemporaryDirectory()
+hypothesis.configuration.set_hypothesis_home_dir(_hypothesis_home.name)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.add_cleanup(_hypothesis_home.cleanup)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not support.has_gpu():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_executables():
+    """Each CPU executable holds memory mappings, and a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["xla", "cuda", "cuda_sm80"])
+def implementation(request):
+    """Each implementation's name. Without a GPU, calls that name a kernel run in the simulator."""
+    simulated = support.is_simulated(request.param)
+    if simulated and not simulator.available():
+        pytest.skip("needs a CUDA device or the simulator")
+    with simulator.installed() if simulated else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
+def dtype(request, implementation):
+    """Each dtype. Building a simulated kernel takes seconds, so those get one here and the rest in test_dense.py."""
+    if support.is_simulated(implementation) and request.param != "bfloat16":
+        pytest.skip("simulated in bfloat16 only")
+    return request.param
+
+
+@pytest.fixture
+def attend(implementation):
+    """`dot_product_attention` on each implementation."""
+    return support.bind(implementation)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,169 @@
+"""Plain attention in NumPy, with gradients derived by hand. It shares no code with jaxattn.
+
+In float64 it is the reference. In any other `Arithmetic` it shows how much error that arithmetic costs by itself.
+"""
+
+import dataclasses
+import functools
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """A program that keeps its arrays in the dtype `name`, or in float32 with "tf32" products."""
+
+    name: str
+
+    @property
+    def eps(self):
+        return 2.0**-10 if self.name == "tf32" else float(ml_dtypes.finfo(self.name).eps)
+
+    def widen(self, x):
+        return np.asarray(x).astype(np.float64 if self.name == "float64" else np.float32)
+
+    def store(self, x):
+        return self.widen(x if self.name == "tf32" else x.astype(self.name))
+
+    def matmul(self, a, b):
+        if self.name == "tf32":
+            a, b = (((self.widen(x).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) for x in (a, b))
+        return self.store(a @ b)
+
+
+def _transpose(x):
+    return np.swapaxes(x, -1, -2)
+
+
+def _sum_to(x, shape):
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(i for i, size in enumerate(padded) if size == 1), keepdims=True).reshape(shape)
+
+
+class Attention:
+    """Takes `dot_product_attention`'s arguments, and holds `out`, `lse` and `weights`.
+
+    Modifiers get whole arrays. `score_mod_slope` is the derivative of `score_mod` in the score, with the same
+    arguments. `dropout_keeps` is the pattern, which only the implementation can choose.
+    """
+
+    def __init__(
+        self,
+        query,
+        key,
+        value,
+        bias=None,
+        mask=None,
+        *,
+        scale=None,
+        is_causal=False,
+        query_seq_lengths=None,
+        key_value_seq_lengths=None,
+        local_window_size=None,
+        q_offset=0,
+        segment_ids=None,
+        soft_cap=None,
+        sinks=None,
+        score_mod=None,
+        score_mod_slope=None,
+        mask_mod=None,
+        dropout_rate=0.0,
+        dropout_keeps=True,
+        arithmetic="float64",
+    ):
+        self._math = math = Arithmetic(arithmetic)
+        *batch, q_len, heads, head_dim = query.shape
+        kv_len, self._kv_heads = key.shape[-3:-1]
+        self._shapes = {name: np.shape(x) for name, x in (("bias", bias), ("sinks", sinks)) if x is not None}
+
+        def per_item(x, default):
+            return np.asarray(default if x is None else x).astype(np.int64)[..., None, None, None]
+
+        i, j = np.arange(q_len)[:, None], np.arange(kv_len)
+        q_lengths = per_item(query_seq_lengths, q_len).clip(0, q_len)
+        kv_lengths = per_item(key_value_seq_lengths, kv_len).clip(0, kv_len)
+        p = i + (kv_lengths - q_lengths if isinstance(q_offset, str) else per_item(q_offset, 0))
+        counters = (per_item(np.arange(np.prod(batch)).reshape(batch), 0), np.arange(heads)[:, None, None], p, j)
+        self._real_rows = i < q_lengths
+
+        tests = [self._real_rows, j < kv_lengths]
+        left, right = local_window_size if isinstance(local_window_size, tuple) else (local_window_size,) * 2
+        tests += [j <= p] if is_causal else []
+        tests += [] if left is None else [j >= p - left]
+        tests += [] if right is None else [j <= p + right]
+        tests += [] if mask is None else [np.asarray(mask) != 0]
+        tests += [] if mask_mod is None else [mask_mod(*counters)]
+        if segment_ids is not None:
+            q_ids, kv_ids = map(np.asarray, segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2)
+            tests.append(q_ids[..., None, :, None] == kv_ids[..., None, None, :])
+        visible = functools.reduce(np.logical_and, tests)
+
+        def by_head(x, real):
+            return np.where(real, np.swapaxes(math.widen(x), -2, -3).repeat(heads // x.shape[-2], -3), 0)
+
+        self._q = by_head(query, self._real_rows)
+        self._k, self._v = (by_head(x, j[:, None] < kv_lengths) for x in (key, value))
+        self._scale = head_dim**-0.5 if scale is None else float(scale)
+        self._products = math.matmul(self._q, _transpose(self._k))
+        scores, self._slope = math.store(self._scale * self._products), 1.0
+        if soft_cap is not None:
+            squashed = np.tanh(scores / soft_cap)
+            scores, self._slope = math.store(soft_cap * squashed), 1 - squashed**2
+        if score_mod is not None:
+            self._slope = self._slope * math.widen(score_mod_slope(scores, *counters))
+            scores = math.store(score_mod(scores, *counters))
+        if bias is not None:
+            scores = scores + math.widen(bias)
+        scores = np.where(visible, scores, -np.inf)
+
+        sink = math.widen(-np.inf if sinks is None else sinks)[..., None, None]
+        peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+        self._empty_rows = np.isneginf(peak)
+        shift = np.where(self._empty_rows, 0, peak)
+        terms, sink_term = np.exp(scores - shift), np.exp(sink - shift)
+        total = np.where(self._empty_rows, 1, terms.sum(-1, keepdims=True) + sink_term)
+        self._sink_weight = sink_term / total
+        self._kept = math.widen(np.asarray(dropout_keeps) / (1 - dropout_rate))
+        self.weights = math.store(terms / total)
+        self.lse = _transpose((peak + np.log(total))[..., 0])
+        self.out = np.swapaxes(math.matmul(math.store(self.weights * self._kept), self._v), -2, -3)
+
+    def gradients(self, out, lse=None, weights=None):
+        """By argument name, given the results' cotangents. "scores" is that of the scores after `score_mod`."""
+        math = self._math
+        d_out, d_lse, d_given = self._cotangents(out, lse, weights)
+        d_weights = math.matmul(d_out, _transpose(self._v)) * self._kept + d_given
+        shared = d_lse - (self.weights * d_weights).sum(-1, keepdims=True)
+        return self._pull_back(math.store(self.weights * (d_weights + shared)), shared, d_out, lambda x: x)
+
+    def gradient_sizes(self, out, lse=None, weights=None):
+        """How large each gradient would be if none of its terms cancelled."""
+        d_out, d_lse, d_given = self._cotangents(out, lse, weights)
+        d_weights = np.sqrt(d_out**2 @ _transpose(self._v) ** 2) * self._kept + abs(d_given)
+        shared = abs(d_lse) + (self.weights * d_weights).sum(-1, keepdims=True)
+        return self._pull_back(self.weights * (d_weights + shared), shared, d_out, abs)
+
+    def _cotangents(self, out, lse, weights):
+        widen, counts = self._math.widen, self._real_rows & ~self._empty_rows
+        d_lse = 0 if lse is None else np.where(counts, _transpose(widen(lse))[..., None], 0)
+        return np.where(counts, np.swapaxes(widen(out), -2, -3), 0), d_lse, 0 if weights is None else widen(weights)
+
+    def _pull_back(self, d_scores, shared, d_out, signed):
+        math = self._math
+
+        def by_kv_head(x):
+            grouped = x.reshape(*x.shape[:-3], self._kv_heads, x.shape[-3] // self._kv_heads, *x.shape[-2:])
+            return np.swapaxes(math.store(grouped.sum(-3)), -2, -3)
+
+        d_scaled = d_scores * signed(self._slope)
+        d_products = math.store(d_scaled * signed(self._scale))
+        gradients = {
+            "query": np.swapaxes(math.matmul(d_products, signed(self._k)), -2, -3),
+            "key": by_kv_head(math.matmul(_transpose(d_products), signed(self._q))),
+            "value": by_kv_head(math.matmul(_transpose(math.store(self.weights * self._kept)), signed(d_out))),
+            "scale": (d_scaled * signed(self._products)).sum(),
+            "scores": d_scores,
+        }
+        terms = {"bias": d_scores, "sinks": (self._sink_weight * shared).sum((-1, -2))}
+        return gradients | {name: _sum_to(terms[name], shape) for name, shape in self._shapes.items()}
