@@ -191,7 +191,7 @@ struct Consumer {
     start_scores();
     start_values();
     pass_turn();
-    finish_scores<OVERLAPS_VALUES ? 1 : 0>(block);
+    finish_scores<1>(block);
 
     auto weight = [&](int i) { return softmax.weight(scores, i, p.scale_log2); };
     float factor[2] = {1.f, 1.f}, added[2];
@@ -252,9 +252,9 @@ struct Consumer {
     start_scores();
     start_values();
     pass_turn();
-    finish_scores<OVERLAPS_VALUES ? 1 : 0>(work.blocks.end - 1);
+    finish_scores<1>(work.blocks.end - 1);
     first_softmax();
-    if (OVERLAPS_VALUES) values.finish_first(scores);
+    values.finish_first(scores);
     finish_values();
     round_into(weights, scores);
     write(tile, rows);

@@ -17,8 +17,8 @@ from jaxattn._plan import Launch, Pointer
 
 _SUM = EntryPoint("common/sum_parts.cu", "jaxattn_sum_parts")
 _THREADS = 256
-# Writing one tile's float32 parts and reading them back takes about as long as this many queries do (H100, width 128).
-_PART_COST_QUERIES = 400
+# A tile that is split off costs about as much as this many queries do (fitted on an H100: width 128, 32/1 heads).
+_PART_COST_QUERIES = 800
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,8 @@ class HeadParts:
 
         def time(count: int) -> float:
             waves = g.batch * g.kv_heads * count * math.ceil(g.kv_len / block_kv) / resident_blocks
-            # Tiles of all lengths, longest first, pack closely; equal tiles go in whole waves.
-            in_tiles = max(waves / 2, 1) if triangular else math.ceil(waves)
+            # Tiles of all lengths pack closely, but for half a long one at the end; equal tiles go in whole waves.
+            in_tiles = max((waves + 1) / 2, 1) if triangular else math.ceil(waves)
             return in_tiles * longest * g.heads_per_kv / count + (count > 1) * max(waves, 1) * _PART_COST_QUERIES
 
         return cls(g, min((n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0), key=time))

@@ -81,15 +81,21 @@ def _prepare(g: Geometry, counters: int) -> Launch:
     )
 
 
+def _goes_upward(g: Geometry, gpu: Gpu, tile_count: int) -> bool:
+    """Whether key tiles start at their diagonal.
+
+    Going down, causal tiles all start at the last queries, and each must trail the one before by the time that a signal
+    takes. Going up, the tile waited for is ahead from the outset, but the longest tiles are claimed last. That pays
+    when every SM has several tiles to work through, and never when a tile takes several heads (H100: twice the time).
+    """
+    left, right = g.problem.window
+    return left is None and right is not None and tile_count >= 4 * gpu.sm_count
+
+
 def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> Launch:
     members = g.heads_per_kv // parts.count
     tiles_per_head = math.ceil(g.kv_len / t.held_rows)
-    # Going down, causal tiles all start at the last queries, and each must trail the one before by the time that a
-    # signal takes. Going up from the diagonal, the tile waited for is ahead from the outset, but the longest tiles are
-    # claimed last. That pays when every SM has several tiles to work through.
-    left, right = g.problem.window
-    tile_count = g.batch * g.kv_heads * parts.count * tiles_per_head
-    upward = left is None and right is not None and tile_count >= 8 * gpu.sm_count
+    upward = members == 1 and _goes_upward(g, gpu, g.batch * g.heads * tiles_per_head)
     section_bytes = 8 * _MIB if upward else 32 * _MIB if g.has_edges and members > 1 else 16 * _MIB
     streamed_bytes = members * g.q_len * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
     schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, section_bytes // streamed_bytes)

@@ -30,7 +30,7 @@ def panel_map(name: str, array: Shaped, rows: int) -> TensorMap:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiles:
-    consumer_registers: int
+    consumer_registers: int = 240
 
     def constants(self) -> Constants:
         # A watchdog turns a deadlock into an error, but would also fire on a GPU that is merely shared.
@@ -40,21 +40,17 @@ class Tiles:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ForwardTiles(Tiles):
-    consumer_registers: int = 232
     block_q: int = 128
     block_kv: int = 128
     q_stages: int = 2
     out_panels: int = 2
     """How many panels of its output a warp stages at a time."""
-    overlaps_values: bool = True
-    """Whether a block's softmax starts while the PV product of the block before runs."""
     early_weights: int = 0
-    """How many weights a thread has spare registers to compute during that product."""
+    """How many weights a thread has spare registers to compute while the PV product of the block before runs."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardTiles(Tiles):
-    consumer_registers: int = 240
     holds_keys: bool
     held_rows: int
     step_rows: int = 64
@@ -73,11 +69,11 @@ def forward_tiles(head_dim: int, value_dim: int) -> ForwardTiles:
     key_panels, value_panels = panels(head_dim), panels(value_dim)
     if key_panels == value_panels == 1:
         # The exponentials take as long as the products here, so a third warpgroup pays.
-        return ForwardTiles(block_q=192, consumer_registers=160, out_panels=1, overlaps_values=False)
+        return ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
     if value_panels <= 2 and key_panels <= 2:
-        return ForwardTiles(early_weights=16)
+        return ForwardTiles(early_weights=32)
     if value_panels <= 2 and key_panels == 3:
-        return ForwardTiles(q_stages=1, out_panels=1, early_weights=16)
+        return ForwardTiles(q_stages=1, out_panels=1, early_weights=32)
     # 128 keys would overflow shared memory or, beside a wide output, the registers.
     return ForwardTiles(block_kv=64, q_stages=1)
 
