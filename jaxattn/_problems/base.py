@@ -1,0 +1,93 @@
+"""Problems and calls in general."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
+
+import jax
+import numpy as np
+
+Axes = tuple[str, ...]
+Arrays = dict[str, jax.Array]
+
+IMPLEMENTATIONS = ("cuda", "cuda_sm80", "metal", "xla")
+
+
+class Shaped(Protocol):
+    """An array, or a description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+Shapes = Mapping[str, Shaped]
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which sums over values of `dtype` are kept."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """The static options of one use of an op."""
+
+    op: ClassVar[str]
+    """The public function's name."""
+    differentiable_results: ClassVar[tuple[str, ...]]
+    """Any other result is only saved for the backward pass."""
+
+    implementation: str | None
+    precision: jax.lax.Precision
+    """Of float32 products. On a GPU anything but HIGHEST is TF32."""
+
+    def axes(self, name: str) -> Axes:
+        """The axes of an operand or result that follow the batch axes."""
+        raise NotImplementedError
+
+    def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
+        """The results of the forward pass, in order."""
+        raise NotImplementedError
+
+
+class Mode(enum.Enum):
+    FORWARD = "forward"
+    """Operands to results."""
+    BACKWARD = "backward"
+    """Operands, results, `d_out` and any other nonzero `d_<result>` to the `d_<operand>` that are wanted."""
+    TANGENT = "tangent"
+    """Operands, results and some `d_<operand>` to each differentiable `d_<result>`: forward mode."""
+
+
+def derivative(name: str) -> str:
+    """The name of an array's tangent or cotangent."""
+    return f"d_{name}"
+
+
+def primal(name: str) -> str:
+    """The inverse of `derivative`; other names are unchanged."""
+    return name.removeprefix("d_")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One pass over a problem, with the names of the arrays that go in and come out."""
+
+    problem: Problem
+    mode: Mode
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    mapped: int = 0
+    """How many of the leading batch axes `vmap` added. A gradient is never summed over those."""
+
+    def axes(self, name: str) -> Axes:
+        return self.problem.axes(primal(name))
+
+    def batch_shape(self, arrays: Shapes) -> tuple[int, ...]:
+        """The batch axes of all the inputs, broadcast together."""
+        first = self.inputs[0]
+        rank = len(arrays[first].shape) - len(self.axes(first))
+        return np.broadcast_shapes(*(arrays[name].shape[:rank] for name in self.inputs))
