@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
-from jaxattn._backends.cuda import sm80, sm90
+from jaxattn._backends.cuda import sm80, sm90, weights
 from jaxattn._backends.target import Gpu, Target
-from jaxattn._problems import Arrays, Attention, Call, Problem, Shapes
+from jaxattn._problems import Arrays, Attention, AttentionWithWeights, Call, Problem, Shapes
 
 
 class Planner(Protocol):
@@ -42,4 +42,9 @@ class Family:
 
 
 HOPPER = Family("cuda", range(90, 91), "the Hopper kernels need sm_90", {Attention: sm90})
-PORTABLE = Family("cuda_sm80", range(80, 1000), "the portable kernels need sm_80 or later", {Attention: sm80})
+PORTABLE = Family(
+    "cuda_sm80",
+    range(80, 1000),
+    "the portable kernels need sm_80 or later",
+    {Attention: sm80, AttentionWithWeights: weights},
+)

@@ -1,0 +1,51 @@
+// result = the sum over its terms of scale * coefficients vectors, where the coefficients are [q_len, kv_len].
+//
+// With the weights or the scores' gradient as coefficients, this gives the output and the gradients of query, key and
+// value. A block owns BLOCK_ROWS x BLOCK_COLUMNS of one result, WARP_ROWS for each warp, and adds up all its terms in
+// order. It skips coefficients that causality makes zero.
+//
+// Constants: PER_KEY (the result has a row for each key, so the coefficients are transposed).
+#include "weights/patch.cuh"
+#include "weights/scoring.cuh"
+
+struct Params {
+  Array coefficients, vectors, result;
+  Terms terms;
+  Scoring scoring;
+};
+
+using Coefficients = Operand<BLOCK_ROWS, BLOCK_COLUMNS, PER_KEY>;
+using Vectors = Operand<BLOCK_COLUMNS, BLOCK_COLUMNS, true>;
+static_assert(Coefficients::Storage::BYTES + Vectors::Storage::BYTES == SHARED_BYTES && STAGES_BYTES <= SHARED_BYTES,
+              "the planner counts shared memory differently");
+
+KERNEL(THREADS, BLOCKS_PER_SM) weights_mix(PARAMS(Params) p) {
+  // Neighbouring blocks take the same coefficients, so that only one of them reads those from DRAM.
+  const u32 across = ceil_div(p.result.columns, BLOCK_COLUMNS), down = ceil_div(p.result.rows, BLOCK_ROWS);
+  const int column = block_index() % across * BLOCK_COLUMNS;
+  const int row = block_index() / across % down * BLOCK_ROWS;
+  const int number = block_index() / across / down;
+  const Span rows{row, row + BLOCK_ROWS};
+  const Coefficients a{{shared_base()}};
+  const Vectors b{{a.tile.end()}};
+
+  Patch total{};
+  for (int term = 0; term < p.terms.count; ++term) {
+    const int pair = pair_of(p.terms, number, term);
+    const auto coefficients = Matrix<Element>::of(p.coefficients, pair), vectors = Matrix<Element>::of(p.vectors, pair);
+    const Mask mask = mask_of(p.scoring, pair);
+    const Span blocks = (PER_KEY ? mask.queries_seeing(rows) : mask.keys_seen_by(rows)).blocks(BLOCK_COLUMNS);
+    Patch sum{};
+    for (int block = blocks.begin; block < blocks.end; ++block) {
+      a.start_load(coefficients, row, block * BLOCK_COLUMNS);
+      b.start_load(vectors, column, block * BLOCK_COLUMNS);
+      finish_loads();
+      sync_block();
+      sum.add_product(a, b);
+      sync_block();
+    }
+    const Real scale = scale_of(p.scoring, pair);
+    total.for_each([&](Real& x, int i) { x += scale * sum.at[i]; });
+  }
+  total.store(own_stage(shared_base()), Matrix<Element>::numbered(p.result, number).from(row + warp_row(), column));
+}
