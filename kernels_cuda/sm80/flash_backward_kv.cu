@@ -27,10 +27,10 @@ struct Params {
 constexpr int PAIRS = THREADS / 64;
 constexpr int WARP_ROWS = BLOCK_KV / PAIRS;
 
-using KeyTile = Tile<BLOCK_KV, HEAD_DIM>;
-using ValueTile = Tile<BLOCK_KV, VALUE_DIM>;
-using QueryTile = Tile<BLOCK_Q, HEAD_DIM>;
-using CotangentTile = Tile<BLOCK_Q, VALUE_DIM>;
+using KeyTile = LoadedTile<BLOCK_KV, HEAD_DIM>;
+using ValueTile = LoadedTile<BLOCK_KV, VALUE_DIM>;
+using QueryTile = LoadedTile<BLOCK_Q, HEAD_DIM>;
+using CotangentTile = LoadedTile<BLOCK_Q, VALUE_DIM>;
 using Products = Accumulator<WARP_ROWS, BLOCK_Q>;
 using Weights = Factor<WARP_ROWS, BLOCK_Q>;
 
@@ -42,8 +42,8 @@ struct Shared {
   static constexpr int COTANGENTS = QUERIES + 2 * QueryTile::BYTES;
   static constexpr int WEIGHTS = COTANGENTS + CotangentTile::BYTES;
   static constexpr int REFERENCES = WEIGHTS + BLOCK_KV * BLOCK_Q * sizeof(Element);
-  static constexpr int DELTAS = REFERENCES + BLOCK_Q * sizeof(float);
-  static_assert(DELTAS + BLOCK_Q * sizeof(float) == SHARED_BYTES, "the planner counts shared memory differently");
+  static constexpr int MINUS_DELTAS = REFERENCES + BLOCK_Q * sizeof(float);
+  static_assert(MINUS_DELTAS + BLOCK_Q * sizeof(float) == SHARED_BYTES, "the planner counts shared memory differently");
 
   u32 base;
   int warp_row;
@@ -53,7 +53,7 @@ struct Shared {
   DEVICE QueryTile queries(u32 step) const { return {base + QUERIES + step % 2 * QueryTile::BYTES}; }
   DEVICE CotangentTile cotangents() const { return {base + COTANGENTS}; }
 
-  // The reference or delta of the query in the lane's column c.
+  // One of the RowTerms of the query in the lane's column c.
   DEVICE float of_column(int array, int c) const {
     return load_shared<Vector<float, 2>>(base + 4 * lane_column() + (array + c / 2 * 32)).at[c % 2];
   }
@@ -99,8 +99,8 @@ struct ValueWarp {
     scores.hide_transposed(products, key, query);
     products.for_each([&](float& x, int, int c) { x = scores.weight(x, shared.of_column(Shared::REFERENCES, c)); });
     const Weights weights = Weights::of(products);
-    shared.put(weights);
     add_product(gradient, weights, shared.cotangents());
+    shared.put(weights);
   }
 
   DEVICE void finish(const Shared&, u32) {}
@@ -118,7 +118,7 @@ struct KeyWarp {
   }
 
   DEVICE void second_half(const Shared& shared, const Scores&, int, int) {
-    d_weights.for_each([&](float& x, int, int c) { x = -shared.of_column(Shared::DELTAS, c); });
+    d_weights.for_each([&](float& x, int, int c) { x = shared.of_column(Shared::MINUS_DELTAS, c); });
     add_product_transposed(d_weights, shared.values(), shared.warp_row, shared.cotangents());
   }
 
@@ -142,7 +142,7 @@ struct QueryReaders {
     static_assert(BLOCK_Q <= THREADS, "there must be a thread for each query");
     if (const int row = thread_index(); row < BLOCK_Q) {
       copy_async<4>(shared.base + 4 * row + Shared::REFERENCES, &terms->reference, row < rows);
-      copy_async<4>(shared.base + 4 * row + Shared::DELTAS, &terms->delta, row < rows);
+      copy_async<4>(shared.base + 4 * row + Shared::MINUS_DELTAS, &terms->minus_delta, row < rows);
     }
     terms += BLOCK_Q;
   }
@@ -161,13 +161,13 @@ DEVICE void walk(Warp& warp, const Params& p, const Place& place, int first_key,
   QueryReaders readers = QueryReaders::of(p, place.batch, head, block * BLOCK_Q);
   shared.keys().load(head_rows<HEAD_DIM>(p.key, place.batch, kv_len, kv_head, p.kv_heads).from(first_key));
   shared.values().load(head_rows<VALUE_DIM>(p.value, place.batch, kv_len, kv_head, p.kv_heads).from(first_key));
-  shared.queries(0).load_next(readers.queries);
+  shared.queries(0).load_next(readers.queries, q_len - block * BLOCK_Q);
   await_tiles(shared.keys(), shared.values(), shared.queries(0));
 
   u32 step = 0;
   while (head < end_head) {
     const int query = block * BLOCK_Q;
-    shared.cotangents().load_next(readers.cotangents);
+    shared.cotangents().load_next(readers.cotangents, q_len - query);
     readers.load_next_terms(shared, q_len - query);
     warp.first_half(shared, step);
     await_tiles(shared.cotangents());
@@ -177,7 +177,7 @@ DEVICE void walk(Warp& warp, const Params& p, const Place& place, int first_key,
       block = blocks.begin;
       readers = QueryReaders::of(p, place.batch, ++head, block * BLOCK_Q);
     }
-    if (head < end_head) shared.queries(step).load_next(readers.queries);
+    if (head < end_head) shared.queries(step).load_next(readers.queries, q_len - block * BLOCK_Q);
     warp.second_half(shared, scores, first_key + shared.warp_row, query);
     await_tiles(shared.queries(step));
   }

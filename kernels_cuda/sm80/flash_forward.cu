@@ -3,22 +3,17 @@
 // A block takes BLOCK_Q queries of one head and walks over the keys that they see, BLOCK_KV at a time. Each warp has
 // WARP_ROWS of the queries, and keeps their scores and output in registers. All warps copy; the only barriers are
 // those of the KeyStream.
-#include "common/schedule.cuh"
 #include "sm80/key_stream.cuh"
-#include "sm80/scores.cuh"
+#include "sm80/query_block.cuh"
 
 struct Params {
   const Element *query, *key, *value;
   Element* out;
   float* lse;
-  ScoreParams scores;
-  Schedule schedule;
-  int heads, kv_heads, heads_per_kv;
+  QueryBlockParams work;
 };
 
-constexpr int WARP_ROWS = BLOCK_Q / (THREADS / 32);
-
-using QueryTile = Tile<BLOCK_Q, HEAD_DIM>;
+using QueryTile = LoadedTile<BLOCK_Q, HEAD_DIM>;
 using Stream = KeyStream<HEAD_DIM, VALUE_DIM>;
 using Products = Accumulator<WARP_ROWS, BLOCK_KV>;
 using Output = Accumulator<WARP_ROWS, Tile<BLOCK_KV, VALUE_DIM>::COLUMNS>;
@@ -66,15 +61,15 @@ class Softmax {
     });
   }
 
-  // Divides `out` by the sums, and writes the lse of the warp's first `rows` rows.
-  DEVICE void finish(Output& out, float* lse, int rows) const {
+  // Divides `out` by the sums, and writes `lse`.
+  DEVICE void finish(Output& out, Rows<float, 1> lse) const {
     float factor[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
       const float sum = quad_sum(sum_[r]);
       factor[r] = sum == 0 ? 0 : fast_reciprocal(sum);
       const int row = lane_row() + 8 * r;
-      if (lane_column() == 0 && row < rows) lse[row] = (reference_[r] + fast_log2(sum)) * LN_2;
+      if (lane_column() == 0 && row < lse.count) *lse.row(row) = (reference_[r] + fast_log2(sum)) * LN_2;
     }
     out.for_each([&](float& x, int r, int) { x *= factor[r]; });
   }
@@ -85,19 +80,14 @@ class Softmax {
 };
 
 KERNEL(THREADS, BLOCKS_PER_SM) flash_forward(PARAMS(Params) p) {
-  const int q_len = p.scores.mask.q_len, kv_len = p.scores.mask.kv_len;
-  const Place place = place_of(p.schedule, block_index());
-  const int kv_head = floor_div(place.head, p.heads_per_kv);
-  const int first_query = (HAS_RIGHT_EDGE ? p.schedule.tiles_per_head - 1 - place.rank : place.rank) * BLOCK_Q;
+  const QueryBlock own = QueryBlock::own(p.work);
+  const Scores scores = Scores::of(p.work.scores, own.batch);
+  const Span blocks = own.key_blocks(scores);
   const int warp_row = warp_uniform(thread_index() / 32) * WARP_ROWS;
-  const int warp_query = first_query + warp_row;
-  const Scores scores = Scores::of(p.scores, place.batch);
-  const Span blocks = scores.mask.keys_seen_by({first_query, first_query + BLOCK_Q}).blocks(BLOCK_KV);
 
   const QueryTile q{shared_base()};
-  q.load(head_rows<HEAD_DIM>(p.query, place.batch, q_len, place.head, p.heads).from(first_query));
-  Stream stream(q.end(), head_rows<HEAD_DIM>(p.key, place.batch, kv_len, kv_head, p.kv_heads),
-                head_rows<VALUE_DIM>(p.value, place.batch, kv_len, kv_head, p.kv_heads), blocks);
+  q.load(own.query_rows<HEAD_DIM>(p.query));
+  Stream stream(q.end(), own.key_rows<HEAD_DIM>(p.key), own.key_rows<VALUE_DIM>(p.value), blocks);
   await_tiles(q);
 
   Output out{};
@@ -106,11 +96,12 @@ KERNEL(THREADS, BLOCKS_PER_SM) flash_forward(PARAMS(Params) p) {
     Products products{};
     add_product_transposed(products, q, warp_row, stream.await_first(block));
     const auto v = stream.await_second(block);
-    scores.hide(products, warp_query, block * BLOCK_KV);
+    scores.hide(products, own.first_query + warp_row, block * BLOCK_KV);
     softmax.step(scores, products, out);
     add_product(out, Factor<WARP_ROWS, BLOCK_KV>::of(products), v);
   }
 
-  softmax.finish(out, p.lse + (i64(place.batch) * p.heads + place.head) * q_len + warp_query, q_len - warp_query);
-  out.store(head_rows<VALUE_DIM>(p.out, place.batch, q_len, place.head, p.heads).from(warp_query));
+  const QueryBlock done = QueryBlock::own(p.work);
+  softmax.finish(out, done.query_scalars(p.lse).from(warp_row));
+  out.store(done.query_rows<VALUE_DIM>(p.out).from(warp_row));
 }

@@ -12,8 +12,8 @@
 template <int FIRST_WIDTH, int SECOND_WIDTH>
 class KeyStream {
   static_assert(STAGES == 1 || STAGES == 2, "a stream has one stage or two");
-  using First = Tile<BLOCK_KV, FIRST_WIDTH>;
-  using Second = Tile<BLOCK_KV, SECOND_WIDTH>;
+  using First = LoadedTile<BLOCK_KV, FIRST_WIDTH>;
+  using Second = LoadedTile<BLOCK_KV, SECOND_WIDTH>;
   static constexpr int STAGE_BYTES = First::BYTES + Second::BYTES;
 
  public:
@@ -25,6 +25,7 @@ class KeyStream {
       : address_(address),
         first_(first.from(blocks.begin * BLOCK_KV)),
         second_(second.from(blocks.begin * BLOCK_KV)),
+        rows_(first.count),
         end_(blocks.end) {
     if (!blocks.empty()) load_ahead(blocks.begin);
   }
@@ -34,7 +35,7 @@ class KeyStream {
   DEVICE First await_first(int block) {
     if constexpr (STAGES == 1) {
       await_tiles(first_tile(block));
-      second_tile(block).load_next(second_);
+      second_tile(block).load_next(second_, rows_from(block));
     } else {
       await_tiles(first_tile(block), second_tile(block));
     }
@@ -48,16 +49,17 @@ class KeyStream {
   }
 
  private:
+  DEVICE int rows_from(int block) const { return rows_ - block * BLOCK_KV; }
   DEVICE First first_tile(int block) const { return {address_ + u32(block) % STAGES * STAGE_BYTES}; }
   DEVICE Second second_tile(int block) const { return {first_tile(block).end()}; }
 
   DEVICE void load_ahead(int block) {
-    first_tile(block).load_next(first_);
-    if constexpr (STAGES == 2) second_tile(block).load_next(second_);
+    first_tile(block).load_next(first_, rows_from(block));
+    if constexpr (STAGES == 2) second_tile(block).load_next(second_, rows_from(block));
   }
 
   u32 address_;
   Reader<FIRST_WIDTH> first_;
   Reader<SECOND_WIDTH> second_;
-  int end_;
+  int rows_, end_;
 };

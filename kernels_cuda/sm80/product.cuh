@@ -140,9 +140,9 @@ DEVICE void multiply_step(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 // c += A B^T, where A is the ROWS rows of `a` from `first_row` on.
-template <int ROWS, int A_ROWS, int B_ROWS, int WIDTH>
-DEVICE void add_product_transposed(Accumulator<ROWS, B_ROWS>& c, Tile<A_ROWS, WIDTH> a, int first_row,
-                                   Tile<B_ROWS, WIDTH> b) {
+template <int ROWS, int A_ROWS, int B_ROWS, int WIDTH, bool SWIZZLED>
+DEVICE void add_product_transposed(Accumulator<ROWS, B_ROWS>& c, Tile<A_ROWS, WIDTH, SWIZZLED> a, int first_row,
+                                   Tile<B_ROWS, WIDTH, SWIZZLED> b) {
   constexpr int BANDS = ROWS / 16, CHUNKS = Tile<B_ROWS, WIDTH>::CHUNKS;
   // Unrolled in full, the three products of true float32 take long to compile and spill.
   [[maybe_unused]] constexpr int UNROLLED = TRUE_FLOAT32 ? 2 : CHUNKS / 2;
@@ -152,11 +152,11 @@ DEVICE void add_product_transposed(Accumulator<ROWS, B_ROWS>& c, Tile<A_ROWS, WI
   for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
     u32 left[BANDS][4];
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) load_matrices(left[band], a_lane + a.offset(16 * band, chunk));
+    for (int band = 0; band < BANDS; ++band) load_matrices(left[band], a.moved(a_lane, 16 * band, chunk));
 #pragma unroll
     for (int row = 0; row < B_ROWS; row += 16) {
       u32 right[4];
-      load_matrices(right, b_lane + b.offset(row, chunk));
+      load_matrices(right, b.moved(b_lane, row, chunk));
 #pragma unroll
       for (int band = 0; band < BANDS; ++band) {
         multiply_step(&c.at[band][row / 2], left[band], right[0], right[1]);
@@ -167,11 +167,11 @@ DEVICE void add_product_transposed(Accumulator<ROWS, B_ROWS>& c, Tile<A_ROWS, WI
 }
 
 // c += A B.
-template <int ROWS, int COLUMNS, int B_ROWS, int WIDTH>
-DEVICE void add_product(Accumulator<ROWS, COLUMNS>& c, const Factor<ROWS, B_ROWS>& a, Tile<B_ROWS, WIDTH> b) {
+template <int ROWS, int COLUMNS, int B_ROWS, int WIDTH, bool SWIZZLED>
+DEVICE void add_product(Accumulator<ROWS, COLUMNS>& c, const Factor<ROWS, B_ROWS>& a, Tile<B_ROWS, WIDTH, SWIZZLED> b) {
   static_assert(COLUMNS == Tile<B_ROWS, WIDTH>::COLUMNS, "the accumulator must be as wide as the zero-filled tile");
   const u32 lane = lane_index();
-  const u32 b_lane = IS_FLOAT32 ? b.at(lane_column(), 0) + 4 * lane_row() : b.at(lane % 16, lane / 16);
+  const u32 b_lane = IS_FLOAT32 ? b.at(lane_column(), lane / 16) + lane_row() % 4 * 4 : b.at(lane % 16, lane / 16);
 #pragma unroll
   for (int row = 0; row < B_ROWS; row += STEP) {
 #pragma unroll
@@ -179,9 +179,9 @@ DEVICE void add_product(Accumulator<ROWS, COLUMNS>& c, const Factor<ROWS, B_ROWS
       u32 right[4];
       if constexpr (IS_FLOAT32) {  // ldmatrix cannot transpose 32-bit elements.
 #pragma unroll
-        for (int i = 0; i < 2; ++i) right[i] = load_shared<u32>(b_lane + b.offset(row + i, column / CHUNK_ELEMENTS));
+        for (int i = 0; i < 2; ++i) right[i] = load_shared<u32>(b.moved(b_lane, row + i, column / CHUNK_ELEMENTS));
       } else {
-        load_matrices_transposed(right, b_lane + b.offset(row, column / CHUNK_ELEMENTS));
+        load_matrices_transposed(right, b.moved(b_lane, row, column / CHUNK_ELEMENTS));
       }
 #pragma unroll
       for (int band = 0; band < ROWS / 16; ++band) {

@@ -11,9 +11,9 @@ struct ScoreParams {
   float scale, scale_log2;
 };
 
-// What the backward pass subtracts in a query's row: from exponents, and from the weights' gradient.
+// What the backward pass subtracts from the exponents in a query's row, and what it adds to the weights' gradient.
 struct alignas(8) RowTerms {
-  float reference, delta;
+  float reference, minus_delta;
 };
 
 // The scores of one batch item.

@@ -51,64 +51,81 @@ template <int WIDTH>
 struct Reader {
   const Element* next;
   i64 stride;
-  int rows_left;
 
   DEVICE Reader(Rows<const Element, WIDTH> rows)
-      : next(rows.row(own_row()) + own_chunk() * CHUNK_ELEMENTS),
-        stride(rows.stride),
-        rows_left(rows.count - own_row()) {}
+      : next(rows.row(own_row()) + own_chunk() * CHUNK_ELEMENTS), stride(rows.stride) {}
 };
 
-// ROWS x WIDTH elements in shared memory.
+// ROWS x WIDTH elements in shared memory. A row is filled with zeros up to an even number of chunks, since a product
+// sums over two at a time.
 //
-// A row is filled with zeros up to an even number of chunks, since a product sums over two at a time. One unused chunk
-// follows, which puts any eight consecutive rows in different banks. Unlike a swizzle, that suits every width and
-// leaves each address a constant away from one register.
-template <int ROWS, int WIDTH>
+// ldmatrix wants a chunk of eight consecutive rows in eight different banks. So either an unused chunk follows each
+// row, or the tile is SWIZZLED: it starts at a multiple of 128 bytes, and chunk c of row r lies at c ^ (r % 8).
+template <int ROWS, int WIDTH, bool SWIZZLED = false>
 struct Tile {
   static_assert(ROWS % 16 == 0 && WIDTH % CHUNK_ELEMENTS == 0, "a tile is made of 16 rows and whole chunks at a time");
   static constexpr int COLUMNS = round_up(WIDTH, 2 * CHUNK_ELEMENTS);
   static constexpr int CHUNKS = COLUMNS / CHUNK_ELEMENTS;
-  static constexpr int ROW_BYTES = (CHUNKS + 1) * CHUNK_BYTES;
+  static constexpr int ROW_BYTES = (SWIZZLED ? CHUNKS : CHUNKS + 1) * CHUNK_BYTES;
   static constexpr int BYTES = ROWS * ROW_BYTES;
 
   u32 address;
 
-  // Callers add a constant `offset` to the `at` of their lane. Given the sums of rows and of chunks instead, the
-  // compiler keeps each address in a register of its own.
-  static constexpr u32 offset(int row, int chunk) { return row * ROW_BYTES + chunk * CHUNK_BYTES; }
-  DEVICE u32 at(int row, int chunk) const { return address + offset(row, chunk); }
+  DEVICE u32 at(int row, int chunk) const {
+    return address + row * ROW_BYTES + (SWIZZLED ? chunk ^ (row & 7) : chunk) * CHUNK_BYTES;
+  }
+  // Goes a constant distance from an address that `at` gave, which the compiler does in far fewer registers than it
+  // needs for `at` of the sums. Neither sum may carry within its lowest three bits.
+  static DEVICE u32 moved(u32 from, int rows, int chunks) {
+    if constexpr (!SWIZZLED) return from + (rows * ROW_BYTES + chunks * CHUNK_BYTES);
+    return (from ^ (chunks ^ rows) % 8 * CHUNK_BYTES) + (rows * ROW_BYTES + chunks / 8 * 8 * CHUNK_BYTES);
+  }
   DEVICE u32 end() const { return address + BYTES; }
 
-  // All threads of the block start to copy the next ROWS of `source`. Rows that it lacks become zeros.
-  DEVICE void load_next(Reader<WIDTH>& source) const {
+  // All threads of the block start to copy the next ROWS of `source`. If only `rows` are left, zeros follow.
+  DEVICE void load_next(Reader<WIDTH>& source, int rows) const {
+    const int own_rows = rows - own_row();
     const u32 to = opaque(at(own_row(), own_chunk()));
 #pragma unroll
     for (int row = 0; row < ROWS; row += ROWS_PER_PASS) {
       for_own_chunks(row, [&](int chunk) {
         const bool in_row = COLUMNS == WIDTH || own_chunk() < WIDTH / CHUNK_ELEMENTS - chunk;
-        copy_async<CHUNK_BYTES>(to + offset(row, chunk), source.next + chunk * CHUNK_ELEMENTS,
-                                in_row && row < source.rows_left);
+        copy_async<CHUNK_BYTES>(moved(to, row, chunk), source.next + chunk * CHUNK_ELEMENTS, in_row && row < own_rows);
       });
       source.next = opaque(source.next + min(ROWS_PER_PASS, ROWS - row) * source.stride);
     }
-    source.rows_left -= ROWS;
   }
-  DEVICE void load(Reader<WIDTH> source) const { load_next(source); }
+  DEVICE void load(Rows<const Element, WIDTH> source) const {
+    Reader<WIDTH> reader(source);
+    load_next(reader, source.count);
+  }
 
   // Every thread calls this between its wait for a load and the barrier. The tensor cores would truncate floats to
   // TF32, which biases every product; rounding here does it once for all warps.
   DEVICE void finish_load() const {
     if constexpr (IS_TF32) {
+      // A load cannot pass a store to shared memory, so a few passes' loads come first.
+      constexpr int PER_PASS = ceil_div(CHUNKS, LANES_PER_ROW), PASSES = ceil_div(4, PER_PASS);
+      const u32 own = at(own_row(), own_chunk());
 #pragma unroll
-      for (int row = 0; row < ROWS; row += ROWS_PER_PASS) {
-        for_own_chunks(row, [&](int chunk) {
-          const u32 own = at(own_row(), own_chunk()) + offset(row, chunk);
-          auto x = load_shared<Vector<float, 4>>(own);
+      for (int first = 0; first < ROWS; first += PASSES * ROWS_PER_PASS) {
+        Vector<float, 4> x[PASSES][PER_PASS];
 #pragma unroll
-          for (int i = 0; i < 4; ++i) x.at[i] = float_of(round_tf32(x.at[i]));
-          store_shared(own, x);
-        });
+        for (int pass = 0; pass < PASSES; ++pass) {
+          const int row = first + pass * ROWS_PER_PASS;
+          for_own_chunks(row, [&](int chunk) {
+            x[pass][chunk / LANES_PER_ROW] = load_shared<Vector<float, 4>>(moved(own, row, chunk));
+          });
+        }
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+          const int row = first + pass * ROWS_PER_PASS;
+          for_own_chunks(row, [&](int chunk) {
+            const auto& [a, b, c, d] = x[pass][chunk / LANES_PER_ROW].at;
+            store_shared(moved(own, row, chunk),
+                         Vector<u32, 4>{{round_tf32(a), round_tf32(b), round_tf32(c), round_tf32(d)}});
+          });
+        }
       }
     }
   }
@@ -117,13 +134,18 @@ struct Tile {
   // Visits the chunks that this thread copies in the pass that starts at `row`, by their distance from its first.
   template <typename Visit>
   static DEVICE void for_own_chunks(int row, Visit visit) {
-    if (row + ROWS_PER_PASS > ROWS && own_row() >= ROWS - row) return;
+    if (row >= ROWS || (row + ROWS_PER_PASS > ROWS && own_row() >= ROWS - row)) return;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += LANES_PER_ROW) {
       if (chunk + LANES_PER_ROW <= CHUNKS || own_chunk() < CHUNKS - chunk) visit(chunk);
     }
   }
 };
+
+// The layout that `load` fills fastest. Copies whose cache lines straddle 128 bytes of shared memory cost the flash
+// kernels 3 to 8% (H100, width 128), but only rows of whole lines can avoid that.
+template <int ROWS, int WIDTH>
+using LoadedTile = Tile<ROWS, WIDTH, WIDTH * sizeof(Element) % 128 == 0>;
 
 // Waits for every copy that the block has started, which are those into `tiles`. It is a barrier too.
 template <typename... Tiles>

@@ -36,12 +36,13 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
         **common,
         **_pointers("d_key", "d_value"),
         **{name: parts.pointer(name) for name in ("d_key_parts", "d_value_parts")},
+        "heads": g.heads,
         "parts": parts.count,
         "heads_per_part": heads_per_part,
     }
     section = _heads_per_section(g, g.q_len * heads_per_part)
     schedule = Schedule(g.batch, g.kv_heads * parts.count, math.ceil(g.kv_len / tiles.block_kv), section)
-    d_key_and_value = _launch(Pass.BACKWARD_KV, g, tiles, schedule, params)
+    d_key_and_value = _launch(Pass.BACKWARD_KV, g, tiles, schedule.tiles, params | _work(g, schedule))
 
     row_terms = jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, 2), np.float32)
     outputs = {**g.gradients(), "row_terms": row_terms, **parts.scratch()}
@@ -52,14 +53,20 @@ def _over_queries(kernel: Pass, g: Geometry, gpu: Gpu, buffers: Mapping[str, Poi
     tiles = choose(kernel, g, gpu)
     section = _heads_per_section(g, g.kv_len) * g.heads_per_kv
     schedule = Schedule(g.batch, g.heads, math.ceil(g.q_len / tiles.block_q), section)
-    return _launch(kernel, g, tiles, schedule, {**buffers, "heads_per_kv": g.heads_per_kv})
+    work = {**_work(g, schedule), "heads_per_kv": g.heads_per_kv}
+    return _launch(kernel, g, tiles, schedule.tiles, {**buffers, "work": work})
+
+
+def _work(g: Geometry, schedule: Schedule) -> dict[str, Any]:
+    scores = {"mask": g.mask_params(), "scale": g.scale, "scale_log2": g.scale_log2}
+    return {"scores": scores, "schedule": schedule.params(), "kv_heads": g.kv_heads}
 
 
 def _heads_per_section(g: Geometry, streamed_rows: int) -> int:
     return max(_SECTION_BYTES // (streamed_rows * (g.head_dim + g.value_dim) * g.dtype.itemsize), 1)
 
 
-def _launch(kernel: Pass, g: Geometry, tiles: Tiles, schedule: Schedule, params: Mapping[str, Any]) -> Launch:
+def _launch(kernel: Pass, g: Geometry, tiles: Tiles, blocks: int, params: Mapping[str, Any]) -> Launch:
     constants = {
         **g.constants(),
         "TRUE_FLOAT32": is_true_float32(g),
@@ -68,11 +75,10 @@ def _launch(kernel: Pass, g: Geometry, tiles: Tiles, schedule: Schedule, params:
         "STAGES": tiles.stages,
         "BLOCKS_PER_SM": tiles.min_blocks,
     }
-    scores = {"mask": g.mask_params(), "scale": g.scale, "scale_log2": g.scale_log2}
     return EntryPoint(f"sm80/{kernel.value}.cu", kernel.value).launch(
         constants,
-        {**params, "scores": scores, "schedule": schedule.params(), "heads": g.heads, "kv_heads": g.kv_heads},
-        blocks=schedule.tiles,
+        params,
+        blocks=blocks,
         threads=32 * tiles.warps,
         shared_bytes=shared_bytes(kernel, tiles, g),
     )

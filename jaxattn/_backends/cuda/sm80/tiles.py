@@ -32,9 +32,10 @@ class Tiles:
 
 
 def tile_bytes(rows: int, width: int, dtype: np.dtype) -> int:
-    """`Tile<rows, width>::BYTES` of sm80/tile.cuh."""
+    """`LoadedTile<rows, width>::BYTES` of sm80/tile.cuh."""
     row_bytes = width * dtype.itemsize
-    return rows * (row_bytes + -row_bytes % (2 * _CHUNK_BYTES) + _CHUNK_BYTES)
+    padding = -row_bytes % (2 * _CHUNK_BYTES) + _CHUNK_BYTES if row_bytes % 128 else 0
+    return rows * (row_bytes + padding)
 
 
 def shared_bytes(kernel: Pass, tiles: Tiles, g: Geometry) -> int:
