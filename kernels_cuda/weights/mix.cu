@@ -19,7 +19,7 @@ using Vectors = Operand<BLOCK_COLUMNS, BLOCK_COLUMNS, true>;
 static_assert(Coefficients::Storage::BYTES + Vectors::Storage::BYTES == SHARED_BYTES && STAGES_BYTES <= SHARED_BYTES,
               "the planner counts shared memory differently");
 
-KERNEL(THREADS, BLOCKS_PER_SM) weights_mix(PARAMS(Params) p) {
+KERNEL(THREADS, 2) weights_mix(PARAMS(Params) p) {
   // Neighbouring blocks take the same coefficients, so that only one of them reads those from DRAM.
   const u32 across = ceil_div(p.result.columns, BLOCK_COLUMNS), down = ceil_div(p.result.rows, BLOCK_ROWS);
   const int column = block_index() % across * BLOCK_COLUMNS;

@@ -43,7 +43,7 @@ class Pulls {
   Stage stage_;
 };
 
-KERNEL(THREADS, BLOCKS_PER_SM) weights_score_gradient(PARAMS(Params) p) {
+KERNEL(THREADS, 2) weights_score_gradient(PARAMS(Params) p) {
   const Band band = Band::of_block(p.scoring);
   const Stage stage = own_stage(shared_base() + OPERANDS_BYTES);
   Pulls pulls(p, band, stage);

@@ -52,7 +52,7 @@ class Scores {
   }
 
  private:
-  // A bit for each element of a patch. Read along with the bias instead, the mask would not fit in the registers.
+  // A bit for each element of a patch, so that the mask can be read ahead of the product in one register.
   DEVICE u32 kept_bits(int query, int key) const {
     const auto mask = Matrix<u8>::of(p_.mask, band_.pair);
     u32 bits = 0;
@@ -68,7 +68,7 @@ class Scores {
   Real scale_;
 };
 
-KERNEL(THREADS, BLOCKS_PER_SM) weights_softmax(PARAMS(Params) p) {
+KERNEL(THREADS, 2) weights_softmax(PARAMS(Params) p) {
   const Band band = Band::of_block(p.scoring);
   Scores scores(p, band);
 

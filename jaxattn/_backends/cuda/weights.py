@@ -31,7 +31,6 @@ class _Tiles:
     rows: int
     columns: int
     max_depth: int
-    blocks_per_sm: int
 
     @property
     def threads(self) -> int:
@@ -40,12 +39,12 @@ class _Tiles:
 
 # By the element's size. The largest kernel of each, with two stages, stays under 99 KB of shared memory.
 _TILES = {
-    2: _Tiles(rows=128, columns=64, max_depth=128, blocks_per_sm=2),
-    4: _Tiles(rows=64, columns=64, max_depth=64, blocks_per_sm=2),
-    8: _Tiles(rows=64, columns=32, max_depth=32, blocks_per_sm=2),
+    2: _Tiles(rows=128, columns=64, max_depth=128),
+    4: _Tiles(rows=64, columns=64, max_depth=64),
+    8: _Tiles(rows=64, columns=32, max_depth=32),
 }
 # A bias, a mask or the scale's gradient would spill from the 128 registers that a thread has in two blocks of 128 rows.
-_ROOMY_TILES = _TILES | {2: _Tiles(rows=64, columns=64, max_depth=128, blocks_per_sm=3)}
+_ROOMY_TILES = _TILES | {2: _Tiles(rows=64, columns=64, max_depth=128)}
 
 
 def decline(call: Call, shapes: Shapes, gpu: Gpu) -> str | None:
@@ -219,7 +218,6 @@ class _Planner:
             "HAS_LEFT_EDGE": left is not None,
             "HAS_RIGHT_EDGE": right is not None,
             "BLOCK_COLUMNS": tiles.columns,
-            "BLOCKS_PER_SM": tiles.blocks_per_sm,
         }
 
     def _tile_bytes(self, rows: int, columns: int) -> int:
