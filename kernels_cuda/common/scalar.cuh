@@ -194,6 +194,12 @@ DEVICE T divide(T a, T b) {
   return select(q == q, q, rough);
 }
 
+// Corrected likewise.
+DEVICE float sqrt(float x) {
+  const float rough = fast_sqrt(x), root = fmaf(fmaf(-rough, rough, x), 0.5f * fast_reciprocal(rough), rough);
+  return select(root == root, root, rough);
+}
+
 DEVICE float exp(float x) { return fast_exp2(x * LOG2_E); }
 DEVICE float expm1(float x) {
   const float series = x + x * x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120 + x * (1.f / 720)))));

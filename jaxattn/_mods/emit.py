@@ -1,0 +1,86 @@
+"""Turns a modifier into C functions of scalars, for a kernel to include.
+
+The code is a list of constants, each one operation or one call into common/scalar.cuh: no branch, loop, pointer or
+lambda. It reads the modifier's n-th captured array through `captured.template read<T>(first_slot + n, index)`, where
+`T` is the array's storage type and `index` is row-major and in bounds whatever the arguments are.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxattn._mods import emit_arrays, emit_jaxpr, emit_scalars, tracing
+from jaxattn._mods.emit_scalars import FLOAT32, INT32, Scalar, Unsupported
+from jaxattn._problems import Modifier
+
+__all__ = ["Code", "Unsupported", "mask_mod_code", "score_mod_code"]
+
+_HEADER = '#include "common/scalar.cuh"\n'
+_COUNTERS = tuple(Scalar(INT32, name) for name in ("batch", "head", "q_pos", "kv_pos"))
+_SCORE_AND_COUNTERS = (Scalar(FLOAT32, "score"), *_COUNTERS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    text: str
+    reads: frozenset[str]
+    """The parameters on which the results depend, of score, batch, head, q_pos and kv_pos."""
+
+
+@functools.lru_cache(maxsize=256)
+def score_mod_code(modifier: Modifier, first_slot: int) -> Code:
+    """Defines `score_mod`, and `score_mod_with_slope`, which also gives the derivative with respect to the score."""
+    parameters = _SCORE_AND_COUNTERS
+    result = _result(modifier.jaxpr, first_slot, parameters)
+    slope = _result(_slope_jaxpr(modifier), first_slot, parameters)
+    text = _function("score_mod", parameters, result) + _function("score_mod_with_slope", parameters, result, slope)
+    return Code(_HEADER + text, _reads(parameters, result, slope))
+
+
+@functools.lru_cache(maxsize=256)
+def mask_mod_code(modifier: Modifier, first_slot: int) -> Code:
+    """Defines `mask_mod`."""
+    result = _result(modifier.jaxpr, first_slot, _COUNTERS)
+    return Code(_HEADER + _function("mask_mod", _COUNTERS, result), _reads(_COUNTERS, result))
+
+
+def _result(program: core.Jaxpr | core.ClosedJaxpr, first_slot: int, parameters: Sequence[Scalar]) -> Scalar:
+    avals: list[Any] = [x.aval for x in getattr(program, "jaxpr", program).invars[: -len(parameters)]]
+    arrays = [emit_arrays.captured(slot, aval.shape, aval.dtype) for slot, aval in enumerate(avals, first_slot)]
+    (result,) = emit_jaxpr.evaluate(program, [*arrays, *map(emit_arrays.single, parameters)])
+    return result.at(())
+
+
+def _slope_jaxpr(modifier: Modifier) -> core.ClosedJaxpr:
+    count = len(modifier.captured)
+
+    def slope(*args: jax.Array) -> jax.Array:
+        def of_score(score: jax.Array) -> jax.Array:
+            return tracing.evaluate(modifier, *args[:count], score, *args[count + 1 :])
+
+        return jax.jvp(of_score, (args[count],), (jnp.ones_like(args[count]),))[1]
+
+    try:
+        return jax.make_jaxpr(slope)(*(x.aval for x in modifier.jaxpr.invars))
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise Unsupported(f"a function that jax.jvp refuses ({error})") from error
+
+
+def _function(name: str, parameters: Sequence[Scalar], result: Scalar, slope: Scalar | None = None) -> str:
+    declared = ["const Captured& captured", *(f"{emit_scalars.c_type(x.dtype)} {x.template}" for x in parameters)]
+    lines, names = emit_scalars.statements([result] if slope is None else [result, slope])
+    if slope is not None:
+        declared.append("float& slope")
+        lines.append(f"slope = {names[1]};")
+    body = "".join(f"  {line}\n" for line in (*lines, f"return {names[0]};"))
+    signature = f"DEVICE {emit_scalars.c_type(result.dtype)} {name}({', '.join(declared)})"
+    return f"\ntemplate <typename Captured>\n{signature} {{\n{body}}}\n"
+
+
+def _reads(parameters: Sequence[Scalar], *results: Scalar) -> frozenset[str]:
+    return frozenset(x.template for x in emit_scalars.in_order(results) if x in parameters)
