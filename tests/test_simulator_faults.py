@@ -1,11 +1,13 @@
 """Faults planted in the product's own kernels, all of which the simulator must catch."""
 
+import functools
 import re
 from typing import NamedTuple
 
 import jax
 import pytest
 
+import jaxattn
 from jaxattn._backends.cuda import sources
 from tests import compare, simulator
 
@@ -41,7 +43,7 @@ PORTABLE = {
     "dropped barrier": Fault("sm80/tile.cuh", r"sync_named\(.*?\);", "", f"race|{WRONG_ANSWER}"),
     "dropped wait": Fault("sm80/tile.cuh", r"wait_copies<0>\(\);", "", "race.*in flight"),
     "wait for too few groups": Fault("sm80/tile.cuh", r"wait_copies<0>", "wait_copies<1>", "race.*in flight"),
-    "tail overrun in a load": Fault("sm80/tile.cuh", r"< source\.rows_left", "<= source.rows_left", "out-of-bounds"),
+    "tail overrun in a load": Fault("sm80/tile.cuh", r"row < own_rows", "row <= own_rows", "out-of-bounds"),
     "tail overrun in a store": Fault("sm80/product.cuh", r"< to\.count", "<= to.count", "out-of-bounds"),
     # These tiles have padding in place of a swizzle. What can go wrong is the same: a lane names the wrong chunk.
     "wrong chunk": Fault("sm80/product.cuh", r"lane % 16, lane / 16\)", "lane % 16, lane / 16 ^ 1)", WRONG_ANSWER),
@@ -50,16 +52,39 @@ PORTABLE = {
 FAULTS = {"cuda": HOPPER, "cuda_sm80": PORTABLE}
 
 
-def check(implementation, variant=None):
+def inputs(head_dim=128):
     """Several tiles for each block, several steps for each tile, and a tail."""
-    arrays = compare.inputs(batch=(1,), q_len=420, heads=2, kv_heads=2, head_dim=128, dtype="bfloat16")
+    return compare.inputs(batch=(1,), q_len=420, heads=2, kv_heads=2, head_dim=head_dim, dtype="bfloat16")
+
+
+def check(implementation, variant=None):
     with simulator.installed(variant=variant), jax.default_device(jax.devices("cpu")[0]):
-        compare.check(implementation, *arrays, is_causal=True)
+        compare.check(implementation, *inputs(), is_causal=True)
 
 
 @pytest.mark.parametrize("implementation", FAULTS)
 def test_the_sound_kernels_pass(implementation):
     check(implementation)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("implementation", FAULTS)
+def test_the_sound_kernels_give_the_same_bits_whichever_warps_run_ahead(implementation, head_dim):
+    arrays = jax.device_put(inputs(head_dim), jax.devices("cpu")[0])
+    attend = functools.partial(jaxattn.dot_product_attention, is_causal=True, implementation=implementation)
+
+    @jax.jit
+    def results(*arrays):
+        out, pullback = jax.vjp(attend, *arrays)
+        return out, pullback(out)
+
+    def under(seed):
+        with simulator.installed(seed=seed):
+            return results(*arrays)
+
+    first = under(0)
+    for seed in (1, 2):
+        compare.assert_same_bits(under(seed), first)
 
 
 @pytest.mark.parametrize(("implementation", "name"), [(family, name) for family in FAULTS for name in FAULTS[family]])

@@ -116,6 +116,19 @@ FAULTS = {
         _PRODUCT + "start(); a[0] = p.flag; wgmma_wait<0>(); pin(a);",
         "race: these registers were written",
     ),
+    "another warp's wgmma still running": (
+        """float d[8];
+           const u64 tile = wgmma_descriptor<8>(data >> 4);
+           Wgmma<bf16, 16>::from_shared<false, false>(d, tile, tile + 128, false);
+           wgmma_commit();
+           if (p.flag) sync_block();
+           if (p.flag && thread >= 32) sync_named(1, 64);
+           wgmma_wait<0>();
+           if (!p.flag) sync_block();
+           if (thread == 0) store_shared(data, 0);
+           if (p.flag && thread < 32) sync_named(1, 64);""",
+        "race: .* between the issue of a wgmma",
+    ),
     "wgmma never waited for": (_PRODUCT + "start(); if (!p.flag) wgmma_wait<0>();", "exits while a wgmma is pending"),
     "named barrier miscounted": (
         "sync_named(3, 64 + 32 * p.flag);",

@@ -49,7 +49,8 @@ void Continuation::SwitchTo(Continuation& next) { SwitchStacks(&stack_pointer_, 
 
 namespace {
 
-constexpr size_t kStackBytes = 192 << 10, kStackGuardBytes = 64 << 10;
+constexpr size_t kStackBytes = 128 << 10;
+constexpr size_t kStacksPerMapping = 128;  // A process may have only so many mappings.
 
 struct StackPool {
   std::mutex mutex;
@@ -62,11 +63,11 @@ StackPool& stack_pool = *new StackPool;  // Never destroyed: XLA's threads may o
 Stack::Stack() {
   const std::lock_guard lock(stack_pool.mutex);
   if (stack_pool.spare.empty()) {
-    bottom_ = MapBetweenGuards(kStackBytes, kStackGuardBytes);
-  } else {
-    bottom_ = stack_pool.spare.back();
-    stack_pool.spare.pop_back();
+    char* stacks = MapBetweenGuards(kStacksPerMapping * kStackBytes, kStackBytes);
+    for (size_t i = 0; i < kStacksPerMapping; ++i) stack_pool.spare.push_back(stacks + i * kStackBytes);
   }
+  bottom_ = stack_pool.spare.back();
+  stack_pool.spare.pop_back();
 }
 
 Stack::~Stack() {

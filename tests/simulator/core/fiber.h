@@ -26,7 +26,7 @@ class Continuation {
 #endif
 };
 
-// Has a guard page below it. Mapping is slow, so stacks come from a pool.
+// From a pool, because mapping is slow. A kernel's frames are small and never recursive, so there is no guard page.
 class Stack {
  public:
   Stack();

@@ -23,6 +23,7 @@ char* MapBetweenGuards(size_t bytes, size_t guard_bytes) {
   if (all == MAP_FAILED || mprotect(static_cast<char*>(all) + guard_bytes, bytes, PROT_READ | PROT_WRITE) != 0) {
     throw std::runtime_error(Text("the simulator cannot map ", bytes, " bytes"));
   }
+  madvise(all, bytes + 2 * guard_bytes, MADV_NOHUGEPAGE);  // Little of a stack is ever touched.
   return static_cast<char*>(all) + guard_bytes;
 }
 

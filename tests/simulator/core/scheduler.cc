@@ -28,18 +28,9 @@ struct CrashHandler {
     std::call_once(once, [] {
       struct sigaction action = {};
       action.sa_sigaction = Handle;
-      action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+      action.sa_flags = SA_SIGINFO;
       for (int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigaction(signal, &action, &previous[signal]);
     });
-    // A fiber that has overflowed its stack has no room for the handler.
-    stack_t alternate;
-    if (sigaltstack(nullptr, &alternate) == 0 && (alternate.ss_flags & SS_DISABLE)) {
-      static thread_local const Stack stack;
-      alternate = {};
-      alternate.ss_sp = stack.bottom();
-      alternate.ss_size = stack.top() - stack.bottom();
-      sigaltstack(&alternate, nullptr);
-    }
   }
 
   static void Handle(int signal, siginfo_t* info, [[maybe_unused]] void* context) {

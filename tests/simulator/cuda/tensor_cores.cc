@@ -130,10 +130,12 @@ void FinishWgmma(Thread* const* lanes, size_t index) {
     GatherA(op.format, [&](int l) { return lanes[l]->wgmmas[index].a_at_issue; }, a);
   } else {
     const SharedOperand source(op.a, op.transpose_a, issued_at);
-    for (int half = 0; half < 2; ++half) {
-      source.Read(ThisFiber().index / kLanes % 4 * 2 + half, narrow);
+    // Nothing promises that a warp reads only its own rows, so all 64 must stay as they are.
+    for (int core = 0; core < 8; ++core) {
+      source.Read(core, narrow);
+      if (core / 2 != ThisFiber().index / kLanes % 4) continue;
       Widen<kDepth * 8>(op.format, narrow[0], reinterpret_cast<float*>(wide));
-      for (int i = 0; i < 8 * kDepth; ++i) a[8 * half + i % 8][i / 8] = wide[i / 8][i % 8];
+      for (int i = 0; i < 8 * kDepth; ++i) a[core % 2 * 8 + i % 8][i / 8] = wide[i / 8][i % 8];
     }
   }
   const SharedOperand source(op.b, op.transpose_b, issued_at);

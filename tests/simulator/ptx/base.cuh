@@ -97,8 +97,8 @@ DEVICE double fmax(double a, double b) { return max(a, b); }
 DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 extern "C" double exp(double x);
 
-DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
-DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE u32 bits_of(float x) { return reinterpret_cast<u32&>(x); }
+DEVICE float float_of(u32 bits) { return reinterpret_cast<float&>(bits); }
 DEVICE float minus_infinity() { return -__builtin_inff(); }
 
 DEVICE float fast_exp2(float x) { return sim::Exp2(x); }
