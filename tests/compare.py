@@ -125,17 +125,20 @@ def _is_array(x):
     return all(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(x) or [None])
 
 
-def differentiate(fn, arguments, cotangents):
-    """Runs `fn(**arguments)` under jit with its arrays traced. Returns its results and all float arrays' gradients."""
-    arrays = {name: x for name, x in arguments.items() if _is_array(x)}
-    floats = [name for name, x in arrays.items() if not isinstance(x, tuple) and jnp.issubdtype(x.dtype, jnp.floating)]
+def differentiated(fn, arguments):
+    """A function of arguments like these and of cotangents, which gives `fn`'s results and its float arrays' gradients.
+
+    It runs under jit. Arrays are traced, and all other arguments are fixed.
+    """
+    traced = [name for name, x in arguments.items() if _is_array(x)]
+    floats = [name for name in traced if jnp.issubdtype(getattr(arguments[name], "dtype", int), jnp.floating)]
 
     @jax.jit
     def run(arrays, cotangents):
         results, pullback = jax.vjp(lambda xs: fn(**arguments | arrays | xs), {name: arrays[name] for name in floats})
         return results, pullback(cotangents)[0]
 
-    return run(arrays, cotangents)
+    return lambda given, cotangents: run({name: given[name] for name in traced}, cotangents)
 
 
 def cotangents_for(query, key, value, *names):
@@ -175,7 +178,7 @@ def check_weights(implementation, query, key, value, *, results=("out", "weights
 
 
 def _check(call, implementation, arguments, cotangents, for_oracle=None):
-    results, gradients = differentiate(call, arguments, cotangents)
+    results, gradients = differentiated(call, arguments)(arguments, cotangents)
     expected = Expected(**arguments | (for_oracle or {}), implementation=implementation)
     expected.check_results(**results)
     assert {name: x.dtype for name, x in gradients.items()} == {name: arguments[name].dtype for name in gradients}

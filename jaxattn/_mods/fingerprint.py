@@ -68,7 +68,7 @@ def _jaxpr_words(jaxpr: core.Jaxpr) -> Iterator[str]:
 def _words(value: Any) -> Iterator[str]:
     yield type(value).__name__
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        yield from _jaxpr_words(getattr(value, "jaxpr", value))
+        yield from _jaxpr_words(value.jaxpr if isinstance(value, core.ClosedJaxpr) else value)
         yield from _words(list(getattr(value, "consts", ())))
     elif isinstance(value, tuple | list):
         yield str(len(value))

@@ -23,9 +23,10 @@ def trace(functions: Mapping[str, Signature], beside: Arrays) -> tuple[dict[str,
     """
     axes = varying_axes(beside.values())
     while True:
-        modifiers, captured = {}, {}
+        modifiers: dict[str, Modifier] = {}
+        captured: Arrays = {}
         for name, (fn, dtypes) in functions.items():
-            jaxpr, arrays = _hoist(_stage(fn, [vary(jnp.zeros((), dtype), axes) for dtype in dtypes]))
+            jaxpr, arrays = _hoist(_stage(fn, dtypes, axes))
             names = tuple(f"{name}_{i}" for i in range(len(arrays)))
             modifiers[name] = Modifier(jaxpr, names, fingerprint(jaxpr))
             captured.update(zip(names, arrays, strict=True))
@@ -49,13 +50,16 @@ def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
-def _stage(fn: Callable[..., jax.Array], scalars: Sequence[jax.Array]) -> core.ClosedJaxpr:
+def _stage(fn: Callable[..., jax.Array], dtypes: Sequence[np.dtype], axes: frozenset[Any]) -> core.ClosedJaxpr:
     # make_jaxpr caches on the function's identity, and would return what a closure held last time.
     def fresh(*args: jax.Array) -> jax.Array:
         with jax.disable_jit():  # Inlines nested calls, and so lays bare the arrays that they capture.
             return fn(*args)
 
-    return jax.make_jaxpr(fresh)(*scalars)
+    # Each equation remembers the mesh that it was traced under, but Explicit axes are Manual by the time it runs.
+    mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh if mesh.manual_axes else jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(fresh)(*(vary(jnp.zeros((), dtype), axes) for dtype in dtypes))
 
 
 def _hoist(closed: core.ClosedJaxpr) -> tuple[core.Jaxpr, list[jax.Array]]:

@@ -10,15 +10,16 @@ from jaxattn._backends.xla import dropout, gradients, scores
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._problems import Arrays, Attention
 
-_BLOCK_Q, _BLOCK_KV = 256, 256
-
 _Running = tuple[jax.Array, jax.Array, jax.Array]
 """For each row: its greatest score so far, and its sums of weights and of weighted values, relative to that."""
 
 
 def blocks(q_len: int) -> tuple[int | None, int | None]:
-    """Few queries take more keys at a time, so that a tile is still worth a step of the loop."""
-    return _BLOCK_Q, _BLOCK_KV * (max(_BLOCK_Q // max(q_len, 16), 1) if isinstance(q_len, int) else 1)
+    """The most queries and keys in a tile. Small tiles follow a mask more closely; large ones cost fewer steps."""
+    if not isinstance(q_len, int):
+        return None, 256
+    side = 512 if q_len > 2048 else 256
+    return side, side * max(side // max(q_len, 16), 1)
 
 
 def forward(grid: Grid) -> Arrays:

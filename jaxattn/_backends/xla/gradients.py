@@ -33,8 +33,8 @@ def of_value(tile: Tile, weights: jax.Array, d_out: jax.Array) -> jax.Array:
     def mix(value: jax.Array) -> jax.Array:
         return scores.mix_values(tile.grid, weights, scores.without_padding(tile, "value", value))
 
-    _, pullback = jax.vjp(mix, scores.load(tile, ["value"])["value"])
-    return pullback(jnp.swapaxes(d_out, -3, -2))[0]
+    mixed, pullback = jax.vjp(mix, scores.load(tile, ["value"])["value"])
+    return pullback(jnp.broadcast_to(jnp.swapaxes(d_out, -3, -2), mixed.shape))[0]
 
 
 def add(tile: Tile, sums: Arrays, terms: Arrays) -> Arrays:

@@ -23,7 +23,7 @@ def dot_keys(grid: Grid, rows: jax.Array, keys: jax.Array) -> jax.Array:
 
 def mix_values(grid: Grid, weights: jax.Array, values: jax.Array) -> jax.Array:
     """`[..., H, T, S]` by `[..., S, G, Dv]` to `[..., H, T, Dv]`."""
-    weights = weights.reshape(*grid.batch, grid.kv_heads, grid.heads // grid.kv_heads, *weights.shape[-2:])
+    weights = weights.reshape(*weights.shape[:-3], grid.kv_heads, grid.heads // grid.kv_heads, *weights.shape[-2:])
     product = _per_kv_head(grid, weights, jnp.moveaxis(values, -3, -2), contracted=-2)
     return product.reshape(*grid.batch, grid.heads, *product.shape[-2:])
 
@@ -62,7 +62,7 @@ def scores(tile: Tile, parts: Arrays) -> jax.Array:
     grid, problem = tile.grid, tile.grid.problem
     query, key = (without_padding(tile, name, parts[name]) for name in ("query", "key"))
     keep = visible(tile)
-    s = dot_keys(grid, query, key) * (parts["scale"][..., None, None, None] if "scale" in parts else problem.scale)
+    s = dot_keys(grid, query, key) * (parts["scale"][..., None, None, None] if problem.scale is None else problem.scale)
     if (cap := getattr(problem, "soft_cap", None)) is not None:
         s = cap * jnp.tanh(s / cap)
     if (modifier := getattr(problem, "score_mod", None)) is not None:

@@ -36,16 +36,14 @@ def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
     def visit(rows: Tile, sums: Arrays) -> Arrays:
         parts = scores.load(rows, ["value", "weights", "d_out", "d_weights"])
         weights = rows.keep(rows.is_new("q_len"), "q_len", "weights", parts["weights"])
-        weights = jnp.broadcast_to(weights, grid.batch + weights.shape[-3:])
-        d_out = jnp.broadcast_to(parts["d_out"], grid.batch + parts["d_out"].shape[-3:])
-        d_weights = scores.dot_keys(grid, d_out, parts["value"])
+        d_weights = scores.dot_keys(grid, parts["d_out"], parts["value"])
         if "d_weights" in parts:
             # The cotangent of a hidden weight is often infinite, as that of an entropy is.
             d_weights += jnp.where(weights == 0, 0, parts["d_weights"])
         _, pullback = gradients.score_pullback(rows, wanted)
         terms = pullback(weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)))
         if "value" in wanted:
-            terms["value"] = gradients.of_value(rows, weights, d_out)
+            terms["value"] = gradients.of_value(rows, weights, parts["d_out"])
         return gradients.add(rows, sums, terms)
 
     return grid.over_rows(visit, gradients.zeros(grid, wanted))

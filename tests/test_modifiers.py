@@ -1,0 +1,142 @@
+"""`score_mod` and `mask_mod`: what they are shown, what they capture, and when they are compiled again."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxattn
+from tests import compare
+from tests.compare import normal
+
+on_xla = functools.partial(jaxattn.dot_product_attention, implementation="xla", precision="highest")
+SMALL = compare.inputs(q_len=6, kv_len=7, head_dim=8)
+
+
+def test_counters(implementation):
+    def score_mod(s, b, h, p, j):
+        return s + ((3 * b + 5 * h + 7 * p + 11 * j) % 13) / 4
+
+    options = {"score_mod": score_mod, "mask_mod": lambda b, h, p, j: (j < p + 20 * b) | (j == h)}
+    arrays = compare.inputs(batch=(2, 2), q_len=260, kv_len=300, head_dim=8)
+    offsets = np.array([[0, -70], [5, 31]], np.int32)
+    compare.check(implementation, *arrays, **options, q_offset=offsets, for_oracle={"score_mod_slope": lambda *_: 1})
+
+
+def test_gradients_of_captured_arrays(attend):
+    arrays = compare.inputs(q_len=270, kv_len=290, head_dim=8)
+    table, gains, buckets = normal((4, 9), seed=3), normal(2, seed=4), np.arange(600) // 70
+    cotangents = compare.cotangents_for(*arrays, "out")
+
+    def loss(fn, table, gains):
+        return (fn(table, gains, jnp.asarray(buckets)) * cotangents["out"]).sum()
+
+    def modified(table, gains, buckets):
+        return attend(*arrays, score_mod=lambda s, b, h, p, j: s + gains[b] * jnp.sin(table)[h, buckets[p - j + 300]])
+
+    def biased(table, gains, buckets):
+        distance = np.arange(270)[:, None] - np.arange(290) + 300
+        return attend(*arrays, gains[:, None, None, None] * jnp.sin(table)[:, buckets[distance]])
+
+    actual, expected = (jax.jit(jax.grad(functools.partial(loss, f), (0, 1)))(table, gains) for f in (modified, biased))
+    for x, y in zip(actual, expected, strict=True):
+        compare.assert_within(x, y, 1e-4 * compare.largest(y))
+
+
+def test_a_modifier_may_be_nan_where_keys_are_hidden(implementation):
+    def slope(s, b, h, p, j):
+        return 1 / np.sqrt(np.maximum(p - j, 0) + 1)
+
+    for_oracle = {"score_mod": lambda s, *counters: s * slope(s, *counters), "score_mod_slope": slope}
+    options = {"score_mod": lambda s, b, h, p, j: s / jnp.sqrt(p - j + 1), "is_causal": True}
+    compare.check(implementation, *SMALL, **options, for_oracle=for_oracle)
+
+
+def test_control_flow_and_custom_derivatives(implementation):
+    def score_mod(s, b, h, p, j):
+        return lax.cond(p > j, jax.nn.relu, lambda x: lax.fori_loop(0, 2, lambda _, y: 2 * y, x), s)
+
+    def slope(s, b, h, p, j):
+        return np.where(p > j, s > 0, 4)
+
+    for_oracle = {"score_mod": lambda s, *counters: s * slope(s, *counters), "score_mod_slope": slope}
+    compare.check(implementation, *SMALL, score_mod=score_mod, for_oracle=for_oracle)
+
+
+def test_constant_modifiers(attend):
+    query, key, _ = SMALL
+    value = compare.ramp(6, 7, "float32", batch=2, heads=2)[2]
+    compare.assert_rounds_to(attend(query, key, value, score_mod=lambda *_: 0, mask_mod=lambda *_: True), 4)
+    compare.assert_rounds_to(attend(query, key, value, mask_mod=lambda *_: False), 0)
+
+
+def favoured_key(score_mod):
+    query, key, value = compare.ramp(1, 4, "float32", head_dim=1)
+    return round(on_xla(query, key, value, score_mod=score_mod).item()) - 1
+
+
+def test_a_changed_closure_is_noticed():
+    state = {}
+
+    def by_number(s, b, h, p, j):
+        return s + 50.0 * (j == state["key"])
+
+    def by_array_in_a_branch(s, b, h, p, j):
+        table = 50 * np.eye(4, dtype=np.float32)[state["key"]]
+        return lax.cond(p >= 0, jax.jit(lambda: s + jnp.asarray(table)[j]), lambda: s)
+
+    for score_mod in (by_number, by_array_in_a_branch):
+        for state["key"] in (1, 3, 1):
+            assert favoured_key(score_mod) == state["key"]
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_modifiers_that_differ_only_in_their_derivative(kind):
+    def steepened(factor):
+        if kind == "jvp":
+            identity = jax.custom_jvp(lambda x: x)
+            identity.defjvp(lambda x, t: (x[0], factor * t[0]))
+        else:
+            identity = jax.custom_vjp(lambda x: x)
+            identity.defvjp(lambda x: (x, None), lambda _, g: (factor * g,))
+        return jax.grad(lambda q: on_xla(q, *SMALL[1:], score_mod=lambda s, *_: identity(s)).sum())(SMALL[0])
+
+    np.testing.assert_allclose(steepened(2.0), 2 * steepened(1.0), rtol=1e-6)
+
+
+def test_vmap_over_a_captured_array():
+    def loss(slopes):
+        return (on_xla(*SMALL, score_mod=lambda s, b, h, p, j: s + slopes[h] * (p - j + b)) ** 2).sum()
+
+    slopes, run = normal((3, 4)), jax.jit(jax.value_and_grad(loss))
+    for actual, expected in zip(jax.vmap(run)(slopes), zip(*map(run, slopes), strict=True), strict=True):
+        np.testing.assert_allclose(actual, np.stack(expected), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("mapping", ["shard_map", "explicit"])
+def test_captured_arrays_on_a_mesh(mapping):
+    """The gradient of an array that all shards capture is summed over them, once."""
+    arrays = compare.inputs(q_len=260, heads=2, kv_heads=1, head_dim=4)
+    kind = AxisType.Explicit if mapping == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
+
+    def attend(slopes, *arrays):
+        def score_mod(s, b, h, p, j):
+            return jax.nn.relu(s) + jax.nn.softplus(slopes)[h] * (j - p) / 50
+
+        return on_xla(*arrays, score_mod=score_mod, mask_mod=lambda b, h, p, j: j <= p + 3)
+
+    def gradient(fn, *arrays):
+        return jax.jit(jax.grad(lambda *xs: (fn(*xs) ** 2).sum()))(normal(2), *arrays)
+
+    expected = gradient(attend, *arrays)
+    with jax.set_mesh(mesh):
+        split = jax.shard_map(attend, in_specs=(P(), P("x"), P("x"), P("x")), out_specs=P("x"))
+        sharded = jax.device_put(arrays, NamedSharding(mesh, P("x")))
+        actual = gradient(split if mapping == "shard_map" else attend, *sharded)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
