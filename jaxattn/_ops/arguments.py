@@ -123,6 +123,15 @@ def finite_number(name: str, x: Any) -> float:
     return value
 
 
+def soft_cap(given: Any) -> float | None:
+    if given is None:
+        return None
+    cap, info = finite_number("soft_cap", given), np.finfo(np.float32)
+    if not float(info.tiny) <= cap <= 1 / float(info.tiny):
+        raise BadValue(f"soft_cap must be positive and within float32's range, or None, but is {cap}.")
+    return cap
+
+
 def implementation(name: Any) -> str | None:
     if name is None or (isinstance(name, str) and name in IMPLEMENTATIONS):
         return name

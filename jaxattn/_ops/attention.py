@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxattn._ops import arguments, indices, modifiers
@@ -106,7 +105,7 @@ def dot_product_attention(
             scale=static_scale,
             q_offset=static_offset,
             window=window,
-            soft_cap=_soft_cap(soft_cap),
+            soft_cap=arguments.soft_cap(soft_cap),
             score_mod=traced.get("score_mod"),
             mask_mod=traced.get("mask_mod"),
             dropout_rate=rate,
@@ -116,12 +115,3 @@ def dot_product_attention(
         return_residual = arguments.flag("return_residual", return_residual)
     results = autodiff.apply(problem, operands.arrays)
     return (results["out"], jnp.swapaxes(results["lse"], -1, -2)) if return_residual else results["out"]
-
-
-def _soft_cap(given: Any) -> float | None:
-    if given is None:
-        return None
-    cap, info = arguments.finite_number("soft_cap", given), np.finfo(np.float32)
-    if not float(info.tiny) <= cap <= 1 / float(info.tiny):
-        raise arguments.BadValue(f"soft_cap must be positive and within float32's range, or None, but is {cap}.")
-    return cap

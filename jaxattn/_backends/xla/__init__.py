@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxattn._backends.xla import attention, weights
+from jaxattn._backends.xla import attention, decode, weights
 from jaxattn._backends.xla.tiles import Grid
 from jaxattn._problems import Arrays, Attention, Call, Mode, Scores, derivative, primal
+from jaxattn._problems.decode import Decode
 
 
 def run(call: Call, arrays: Arrays) -> Arrays:
@@ -17,10 +18,17 @@ def run(call: Call, arrays: Arrays) -> Arrays:
     def grid(changed: Arrays) -> Grid:
         return Grid(problem, arrays | changed, batch, *op.blocks(arrays["query"].shape[-3]))
 
+    def forward(changed: Arrays) -> Arrays:
+        if isinstance(problem, Decode):
+            return decode.forward(problem, arrays | changed, batch)
+        return op.forward(grid(changed))
+
     # The program must not depend on the settings of whoever happens to lower it.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         if call.mode is Mode.FORWARD:
-            return op.forward(grid({}))
+            return forward({})
+        if call.mode is Mode.BACKWARD and isinstance(problem, Decode):
+            return decode.backward(problem, arrays, batch, [primal(name) for name in call.outputs])
         if call.mode is Mode.BACKWARD:
             sums = op.backward(grid({}), [primal(name) for name in call.outputs])
             return {derivative(name): x.astype(arrays[name].dtype) for name, x in sums.items()}
@@ -28,5 +36,5 @@ def run(call: Call, arrays: Arrays) -> Arrays:
         for name in call.inputs:
             if name != primal(name):  # Under vmap, either of the two may lack an axis that the other has.
                 primals[primal(name)], tangents[primal(name)] = jnp.broadcast_arrays(arrays[primal(name)], arrays[name])
-        _, moved = jax.jvp(lambda changed: op.forward(grid(changed)), (primals,), (tangents,))
+        _, moved = jax.jvp(forward, (primals,), (tangents,))
         return {name: moved[primal(name)] for name in call.outputs}

@@ -1,0 +1,116 @@
+"""The decoding ops: `dot_product_attention`'s forward pass, over tiles that fetch their own keys from the caches."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxattn._backends.xla import attention
+from jaxattn._backends.xla.tiles import Grid, State, Tile
+from jaxattn._problems import Arrays, Attention, accumulator_dtype, derivative
+from jaxattn._problems.decode import CACHES, Decode
+
+_BLOCK_Q, _BLOCK_KV = 256, 256
+
+
+def forward(problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
+    results = attention.forward(_CacheGrid(problem, arrays, batch))
+    out = _scaled(results["out"], arrays.get("value_scale"))
+    return {"out": out.astype(problem.result_dtypes(arrays)["out"]), "lse": jnp.swapaxes(results["lse"], -1, -2)}
+
+
+def backward(problem: Decode, arrays: Arrays, batch: tuple[int, ...], wanted: Sequence[str]) -> Arrays:
+    moving = {name: arrays[name] for name in wanted}
+    results, pullback = jax.vjp(lambda moving: forward(problem, arrays | moving, batch), moving)
+    cotangents = {
+        name: jnp.broadcast_to(arrays.get(derivative(name), jnp.zeros_like(x)), x.shape) for name, x in results.items()
+    }
+    return {derivative(name): x for name, x in pullback(cotangents)[0].items()}
+
+
+def _scaled(x: jax.Array, scales: jax.Array | None) -> jax.Array:
+    """`[..., T, H, D]` by `[..., G]`."""
+    if scales is None or 0 in x.shape:
+        return x
+    grouped = x.reshape(*x.shape[:-2], scales.shape[-1], -1, x.shape[-1]) * scales[..., None, :, None, None]
+    return grouped.reshape(*grouped.shape[:-3], *x.shape[-2:])
+
+
+class _CacheGrid(Grid):
+    """Attention to sequences that exist only a tile at a time. A split counts its keys from its own first."""
+
+    def __init__(self, problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> None:
+        self.caches = {name: arrays[name] for name in CACHES if name in arrays}
+        query, capacity = arrays["query"], problem.capacity(arrays)
+        kv_len = capacity if problem.split_length is None else min(problem.split_length, capacity)
+        lengths = arrays.get("lengths", jnp.full((1,) * len(batch), capacity, np.int32))
+        ends = jnp.clip(lengths, 0, capacity) - arrays.get("first_key", 0)
+        sequence = (*batch, kv_len, *arrays.get("value", arrays["key"]).shape[-2:])
+        seen: dict[str, Any] = {
+            "query": _scaled(_joined(arrays, "query", accumulator_dtype(query.dtype)), arrays.get("key_scale")),
+            "q_offset": ends - query.shape[-3],
+            "kv_lengths": jnp.clip(ends, 0, kv_len),
+            "value": jax.ShapeDtypeStruct(sequence, query.dtype),
+        }
+        dense = Attention(
+            implementation="xla",
+            # The query is widened so that the output is too. This loses none of float16's bits in a product.
+            precision=lax.Precision.HIGH if query.dtype == np.float16 else problem.precision,
+            scale=problem.scale,
+            q_offset=None,
+            window=problem.window,
+            soft_cap=problem.soft_cap,
+            score_mod=problem.score_mod,
+        )
+        super().__init__(dense, arrays | seen, batch, _BLOCK_Q, _BLOCK_KV)
+
+    def over_keys(self, rows: Tile, visit: Callable[[Tile, State], State], state: State) -> State:
+        # Differentiating the loop would otherwise keep every tile's keys, widened.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def step(numbers: dict[str, Any], state: State) -> State:
+            return visit(_CacheTile(self, numbers), state)
+
+        return super().over_keys(rows, lambda tile, state: step(tile.numbers, state), state)
+
+
+class _CacheTile(Tile):
+    grid: _CacheGrid
+
+    def take(self, name: str, whole: jax.Array | None = None) -> jax.Array:
+        grid = self.grid
+        if name not in CACHES:
+            return super().take(name, whole)
+        if name == "key":
+            parts = {name: self._fetch(x) for name, x in grid.caches.items() if name != "value"}
+            rows = _joined(parts, "key", grid.accumulator)
+        else:
+            rows = self._fetch(grid.caches.get("value", grid.caches["key"])).astype(grid.accumulator)
+        if (left := grid.problem.window[0]) is None:
+            return rows
+        # Pages that the window has left behind may have been given to another sequence.
+        in_reach = self.along(self.indices("kv_len"), 0) >= grid.per_item("q_offset", None, trailing=1) - left
+        return self.keep(in_reach, "kv_len", name, rows)
+
+    def _fetch(self, cache: jax.Array) -> jax.Array:
+        """The tile's rows of a cache, `[..., keys, G, width]`."""
+        grid = self.grid
+        positions = self.along(self.indices("kv_len"), 0) + grid.per_item("first_key", 0, trailing=1)
+        if "page_table" in grid.arrays:
+            *batch, pages, page_size, kv_heads, width = cache.shape
+            page = jnp.take_along_axis(grid.arrays["page_table"], positions // page_size, axis=-1, mode="clip")
+            positions = jnp.clip(page, 0, pages - 1) * page_size + positions % page_size
+            cache = cache.reshape(*batch, pages * page_size, kv_heads, width)
+        elif "first_key" not in grid.arrays:
+            return super().take("key", cache)
+        return jnp.take_along_axis(cache, positions[..., None, None], axis=-3, mode="clip")
+
+
+def _joined(arrays: Arrays, name: str, dtype: np.dtype) -> jax.Array:
+    """A query or key with its rotary columns, if any, after its own."""
+    parts = [arrays[part].astype(dtype) for part in (name, f"{name}_pe") if part in arrays]
+    rows = np.broadcast_shapes(*(x.shape[:-3] for x in parts))
+    return jnp.concatenate([jnp.broadcast_to(x, rows + x.shape[-3:]) for x in parts], axis=-1)

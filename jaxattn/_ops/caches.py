@@ -1,0 +1,131 @@
+"""Checks of caches, page tables and their companions, shared by the functions that read and write them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn._ops import arguments, indices
+from jaxattn._ops.arguments import BadType, BadValue
+from jaxattn._ops.operands import Operands
+from jaxattn._problems import MAX_OFFSET, accumulator_dtype
+
+NARROW_DTYPES = ("float8_e4m3fn", "int8")
+
+
+def cache(name: str, x: Any, partner: str, dtype: np.dtype, *, may_be_narrow: bool = True) -> jax.Array:
+    """A cache whose values meet those of the argument `partner`, which has `dtype`."""
+    x = arguments.array(name, x)
+    if may_be_narrow and x.dtype.name in NARROW_DTYPES:
+        return jnp.asarray(x)
+    if x.dtype.name not in arguments.FLOAT_DTYPES or jax.dtypes.canonicalize_dtype(x.dtype) != dtype:
+        others = f", or {' or '.join(NARROW_DTYPES)}" if may_be_narrow else ""
+        raise BadType(f"{name} must have the dtype of {partner}, {dtype}{others}, but is {x.dtype}.")
+    return jnp.asarray(x)
+
+
+def per_sequence(name: str, x: Any, batch: int) -> jax.Array:
+    """`[B]` or `[1]`."""
+    return _int32(arguments.aligned(name, arguments.integers(name, x), (batch,), "[B]"))
+
+
+def page_table(x: Any, batch: int) -> jax.Array:
+    x = arguments.integers("page_table", x)
+    if x.ndim != 2 or x.shape[0] != batch:
+        raise BadValue(f"page_table must have shape [B, max_pages] with B = {batch}, but has {x.shape}.")
+    return _int32(x)
+
+
+def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
+    """`[G]`, in the accumulator's dtype."""
+    x = arguments.array(name, x)
+    if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+        raise BadType(f"{name} must hold real numbers, but is {x.dtype}.")
+    if x.shape not in ((), (1,), (kv_heads,)):
+        wanted = "a scalar" if kv_heads == 1 else f"a scalar or have shape [G] = ({kv_heads},)"
+        raise BadValue(f"{name} must be {wanted}, but has shape {x.shape}.")
+    if isinstance(x, jax.Array):
+        return jnp.broadcast_to(x.astype(accumulator_dtype(dtype)), (kv_heads,))
+    if not np.isfinite(x).all():
+        raise BadValue(f"{name} must be finite, but is {x}.")
+    return jnp.asarray(np.broadcast_to(x, (kv_heads,)), accumulator_dtype(dtype))
+
+
+def positive_int(name: str, x: Any) -> int:
+    if (value := arguments.static_int(x)) is None:
+        raise BadType(f"{name} must be an int that is known while tracing, but is {arguments.describe(x)}.")
+    if value < 1:
+        raise BadValue(f"{name} must be at least 1, but is {value}.")
+    return value
+
+
+def _int32(x: arguments.Array) -> jax.Array:
+    """Saturates."""
+    return jnp.asarray(x if x.dtype == np.int32 else indices.clamp(x, -(2**30), 2**30 - 1))
+
+
+class CacheOperands(Operands):
+    """The operands of an op that reads caches. Add the caches before anything else."""
+
+    def __init__(self, query: Any, lengths: Any, table: Any) -> None:
+        query = arguments.floats("query", query)
+        if query.ndim != 4:
+            raise BadValue(f"query must have shape [B, T, H, D], but has {query.shape}.")
+        self.arrays = {"query": query}
+        self.batch = query.shape[:1]
+        self.q_len, self.heads, self.head_dim = query.shape[1:]
+        self.dtype = np.dtype(query.dtype)
+        self.is_paged = table is not None
+        if lengths is not None:
+            self.arrays["lengths"] = per_sequence("lengths", lengths, *self.batch)
+        if table is not None:
+            self.arrays["page_table"] = page_table(table, *self.batch)
+
+    def add_keys_and_values(self, key_cache: Any, value_cache: Any) -> None:
+        key = self._cache("key_cache", key_cache, ("G", "D"))
+        value = self._cache("value_cache", value_cache, ("G", "Dv"))
+        if key.shape[-1] != self.head_dim:
+            raise BadValue(f"key_cache must have the query's head width, {self.head_dim}, but has {key.shape[-1]}.")
+        if value.shape[:3] != key.shape[:3]:
+            raise BadValue(f"value_cache must start with key_cache's axes, {key.shape[:3]}, but has {value.shape}.")
+        if self.heads % key.shape[2] if key.shape[2] else self.heads:
+            raise BadValue(f"{self.heads} query heads cannot share {key.shape[2]} key/value heads.")
+        self._add_caches(key=key, value=value)
+
+    def add_latent(self, query_pe: Any, latent: Any, key_pe: Any) -> None:
+        query_pe = arguments.floats("query_pe", query_pe)
+        if query_pe.dtype != self.dtype:
+            raise BadType(f"query_pe must have the dtype of query, {self.dtype}, but is {query_pe.dtype}.")
+        if query_pe.shape[:-1] != (rows := self.arrays["query"].shape[:-1]):
+            raise BadValue(f"query_pe must have shape [B, T, H, P] with [B, T, H] = {rows}, but has {query_pe.shape}.")
+        latent = self._cache("latent", latent, ("D",), may_be_narrow=False)
+        key_pe = self._cache("key_pe", key_pe, ("P",), may_be_narrow=False)
+        if latent.shape[-1] != self.head_dim:
+            raise BadValue(f"latent must have the query's width, {self.head_dim}, but has {latent.shape[-1]}.")
+        if key_pe.shape != (wanted := (*latent.shape[:2], query_pe.shape[-1])):
+            raise BadValue(f"key_pe must have latent's rows and query_pe's width, {wanted}, but has {key_pe.shape}.")
+        self.arrays["query_pe"] = query_pe
+        self._add_caches(key=jnp.expand_dims(latent, 2), key_pe=jnp.expand_dims(key_pe, 2))
+
+    def add_head_scales(self, operand: str, name: str, x: Any) -> None:
+        if x is not None:
+            self.add_shared(operand, head_scales(name, x, self.arrays["key"].shape[-2], self.dtype))
+
+    def _cache(self, name: str, x: Any, row: tuple[str, ...], *, may_be_narrow: bool = True) -> jax.Array:
+        x = cache(name, x, "query", self.dtype, may_be_narrow=may_be_narrow)
+        layout = ", ".join((*(("pages", "page_size") if self.is_paged else ("B", "S")), *row))
+        if x.ndim != 2 + len(row):
+            raise BadValue(f"{name} must have shape [{layout}], but has {x.shape}.")
+        if not self.is_paged and x.shape[:1] != self.batch:
+            raise BadValue(
+                f"{name} must have shape [{layout}] with the query's B = {self.batch[0]}, but has {x.shape}. "
+                "A pool of pages needs page_table=."
+            )
+        return x
+
+    def _add_caches(self, **caches: jax.Array) -> None:
+        self.kv_len = caches["key"].shape[1] * (self.arrays["page_table"].shape[1] if self.is_paged else 1)
+        if isinstance(self.kv_len, int) and self.kv_len > MAX_OFFSET:
+            raise BadValue(f"a sequence's cache may have room for {MAX_OFFSET} tokens, but has it for {self.kv_len}.")
+        self.arrays |= {name: jnp.expand_dims(x, 0) if self.is_paged else x for name, x in caches.items()}

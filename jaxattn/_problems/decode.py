@@ -1,0 +1,72 @@
+"""The problems of `decode_attention`, `mla_decode` and `mla_decode_partials`."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxattn._problems.attention import Attention
+from jaxattn._problems.base import Axes, Shapes, accumulator_dtype
+
+CACHES = ("key", "key_pe", "value")
+"""Without a `value`, the key is the value too. A pool of pages has batch axes like any operand, mostly of size 1."""
+
+_AXES: dict[str, Axes] = {
+    "query_pe": ("q_len", "heads", "rotary_dim"),
+    "key_pe": ("kv_len", "kv_heads", "rotary_dim"),
+    # These two are int32 and may hold anything. Clamping them ahead of a kernel would take a launch of its own.
+    "lengths": (),
+    "page_table": ("table",),
+    "key_scale": ("kv_heads",),  # In the accumulator's dtype.
+    "value_scale": ("kv_heads",),  # Likewise.
+    "first_key": (),  # int32; see `Decode.split_length`.
+    "lse": ("q_len", "heads"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decode(Attention):
+    """`decode_attention`. Query `i` has position `lengths - q_len + i`, where `lengths` is clamped to the capacity."""
+
+    op = "decode_attention"
+
+    q_offset: int | None = None
+    is_paged: bool
+    num_splits: int | None = None
+    """Into how many parts a kernel cuts each sequence. None leaves it to balance them."""
+    split_length: int | None = None
+    """If given, a batch item sees only so many keys, from its `first_key` on."""
+
+    def axes(self, name: str) -> Axes:
+        axes = _AXES[name] if name in _AXES else super().axes(name)
+        return ("pages", "page_size", *axes[1:]) if self.is_paged and name in CACHES else axes
+
+    def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
+        dtype = np.dtype(operands["query"].dtype)
+        return {"out": dtype, "lse": accumulator_dtype(dtype)}
+
+    def capacity(self, operands: Shapes) -> int:
+        """The most keys that a sequence can have."""
+        rows = operands["key"].shape[-3]
+        if not self.is_paged:
+            return rows
+        return operands["page_table"].shape[-1] * rows if operands["key"].shape[-4] != 0 else 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MlaDecode(Decode):
+    """`mla_decode`. The latent is the `key`, with one head, and `output_scale` is the `value_scale`."""
+
+    op = "mla_decode"
+
+    def axes(self, name: str) -> Axes:
+        return ("q_len", "heads", "head_dim") if name == "out" else super().axes(name)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MlaDecodePartials(MlaDecode):
+    """`mla_decode_partials`. The splits are a batch axis, along which only `first_key` varies."""
+
+    op = "mla_decode_partials"
+
+    def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
+        return dict.fromkeys(("out", "lse"), accumulator_dtype(operands["query"].dtype))
