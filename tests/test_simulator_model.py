@@ -245,7 +245,7 @@ def test_tf32_products_drop_low_bits_and_round_towards_zero():
       float c[4] = {0, 0, 1, 1};
       const u32 a[4] = {bits_of(1 + 0x1p-10f + 0x1.8p-11f), bits_of(0x1.8p-27f), 0, 0};
       mma_m16n8k8_tf32(c, a, bits_of(2), 0);
-      p.out[0] = bits_of(c[0]), p.out[1] = bits_of(c[2]), p.out[2] = round_tf32(1 + 0x1p-11f);"""
+      p.out[0] = bits_of(c[0]), p.out[1] = bits_of(c[2]), p.out[2] = round_tf32(1 + 0x1.8p-11f);"""
     np.testing.assert_array_equal(outputs(body).view(np.float32)[:3], [8 + 2**-7, 1, 1 + 2**-10])
 
 

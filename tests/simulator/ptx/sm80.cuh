@@ -15,7 +15,10 @@ DEVICE void mma_m16n8k16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
 DEVICE void mma_m16n8k8_tf32(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
   sim::Mma(sim::Format::kTf32, c, a, b0, b1);
 }
-DEVICE u32 round_tf32(float x) { return (x != x ? 0x7fffffff : bits_of(x) + 0x1000) & 0xffffe000; }
+// Ties go to even, as on Hopper.
+DEVICE u32 round_tf32(float x) {
+  return (x != x ? 0x7fffffff : bits_of(x) + 0xfff + (bits_of(x) >> 13 & 1)) & 0xffffe000;
+}
 
 DEVICE void load_matrices(u32 (&r)[4], u32 address) { sim::LoadMatrices(r, address, false); }
 DEVICE void load_matrices_transposed(u32 (&r)[4], u32 address) { sim::LoadMatrices(r, address, true); }
