@@ -65,8 +65,12 @@ def _slope_jaxpr(modifier: Modifier) -> core.ClosedJaxpr:
 
         return jax.jvp(of_score, (args[count],), (jnp.ones_like(args[count]),))[1]
 
+    # A modifier that was traced inside `shard_map` may be emitted outside it.
+    avals: list[Any] = [x.aval for x in modifier.jaxpr.invars]
+    mesh = avals[count].sharding.mesh
     try:
-        return jax.make_jaxpr(slope)(*(x.aval for x in modifier.jaxpr.invars))
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.make_jaxpr(slope, axis_env=[(name, mesh.shape[name]) for name in mesh.manual_axes])(*avals)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise Unsupported(f"a function that jax.jvp refuses ({error})") from error
 
