@@ -49,10 +49,14 @@ DEVICE void mma_m16n8k8_tf32(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// The bits of the nearest TF32 value, with ties away from zero. Infinities and NaN stay what they are.
+// The bits of the nearest TF32 value, where a tie may go either way. Infinities and NaN stay what they are.
 DEVICE u32 round_tf32(float x) {
   u32 bits;
+#if __CUDA_ARCH__ >= 900  // One instruction, where the other form takes three.
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
   return bits;
 }
 

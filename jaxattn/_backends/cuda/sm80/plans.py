@@ -11,11 +11,12 @@ from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.cuda.flash import Geometry
 from jaxattn._backends.cuda.head_parts import HeadParts
 from jaxattn._backends.cuda.schedule import Schedule
-from jaxattn._backends.cuda.sm80.tiles import Pass, Tiles, blocks_per_sm, choose, is_true_float32, shared_bytes
+from jaxattn._backends.cuda.sm80.tiles import Pass, Tiles, choose, is_true_float32, shared_bytes
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Launch, Plan, Pointer
 
 _SECTION_BYTES = 32 << 20
+"""What the heads in progress may stream together. On an H100, half as much is 1% slower and twice as much no faster."""
 
 
 def plan_forward(g: Geometry, gpu: Gpu) -> Plan:
@@ -29,8 +30,7 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
     d_query = _over_queries(Pass.BACKWARD_Q, g, gpu, buffers)
 
     tiles = choose(Pass.BACKWARD_KV, g, gpu)
-    resident_blocks = gpu.sm_count * blocks_per_sm(Pass.BACKWARD_KV, tiles, g, gpu)
-    parts = HeadParts.choose(g, block_kv=tiles.block_kv, resident_blocks=resident_blocks)
+    parts = HeadParts.choose(g, block_kv=tiles.block_kv, resident_blocks=gpu.sm_count * tiles.blocks_per_sm)
     heads_per_part = g.heads_per_kv // parts.count
     params = {
         **common,
@@ -73,7 +73,7 @@ def _launch(kernel: Pass, g: Geometry, tiles: Tiles, blocks: int, params: Mappin
         "BLOCK_Q": tiles.block_q,
         "BLOCK_KV": tiles.block_kv,
         "STAGES": tiles.stages,
-        "BLOCKS_PER_SM": tiles.min_blocks,
+        "BLOCKS_PER_SM": tiles.blocks_per_sm,
     }
     return EntryPoint(f"sm80/{kernel.value}.cu", kernel.value).launch(
         constants,

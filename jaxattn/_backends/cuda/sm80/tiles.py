@@ -24,11 +24,84 @@ class Pass(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiles:
+    widest: int
+    """The widest output or gradient for which the registers suffice."""
     block_q: int
     block_kv: int
     warps: int
     stages: int = 1
-    min_blocks: int = 1
+    """Of keys and values; BACKWARD_KV has none."""
+    blocks_per_sm: int = 1
+    """So many blocks must fit an SM together."""
+
+
+# In order of speed on an H100 (causal, 4096 tokens). The last of each list fits any widths into 99 KB.
+_SIXTEEN_BITS = {
+    Pass.FORWARD: (
+        Tiles(widest=64, block_q=128, block_kv=48, warps=4, stages=2, blocks_per_sm=3),
+        Tiles(widest=128, block_q=128, block_kv=48, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=128, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
+        Tiles(widest=256, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=256, block_q=128, block_kv=64, warps=8),
+        Tiles(widest=256, block_q=128, block_kv=32, warps=8),
+    ),
+    Pass.BACKWARD_Q: (
+        Tiles(widest=64, block_q=128, block_kv=64, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=128, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=128, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
+        Tiles(widest=256, block_q=128, block_kv=64, warps=8),
+        Tiles(widest=256, block_q=128, block_kv=32, warps=8),
+        Tiles(widest=256, block_q=64, block_kv=32, warps=4),
+    ),
+    Pass.BACKWARD_KV: (
+        Tiles(widest=64, block_q=64, block_kv=64, warps=4, blocks_per_sm=3),
+        Tiles(widest=128, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, block_q=64, block_kv=128, warps=8),
+        Tiles(widest=128, block_q=32, block_kv=128, warps=8),
+        Tiles(widest=256, block_q=64, block_kv=64, warps=8),
+        Tiles(widest=256, block_q=32, block_kv=64, warps=8),
+        Tiles(widest=256, block_q=32, block_kv=32, warps=4),
+    ),
+}
+_TF32 = {
+    Pass.FORWARD: (
+        Tiles(widest=64, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, block_q=256, block_kv=64, warps=8),
+        Tiles(widest=128, block_q=256, block_kv=32, warps=8),
+        Tiles(widest=256, block_q=128, block_kv=32, warps=8),
+        Tiles(widest=256, block_q=64, block_kv=16, warps=4),
+    ),
+    Pass.BACKWARD_Q: (
+        Tiles(widest=64, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, block_q=128, block_kv=32, warps=4),
+        Tiles(widest=256, block_q=64, block_kv=32, warps=4),
+        Tiles(widest=256, block_q=32, block_kv=16, warps=2),
+    ),
+    Pass.BACKWARD_KV: (
+        Tiles(widest=64, block_q=64, block_kv=128, warps=8),
+        Tiles(widest=128, block_q=32, block_kv=128, warps=8),
+        Tiles(widest=128, block_q=16, block_kv=64, warps=4),
+        Tiles(widest=256, block_q=16, block_kv=64, warps=8),
+        Tiles(widest=256, block_q=16, block_kv=32, warps=4),
+        Tiles(widest=256, block_q=16, block_kv=16, warps=2),
+    ),
+}
+_TRUE_FLOAT32 = {
+    Pass.FORWARD: (
+        Tiles(widest=256, block_q=128, block_kv=16, warps=8),
+        Tiles(widest=256, block_q=64, block_kv=16, warps=4),
+    ),
+    Pass.BACKWARD_Q: (
+        Tiles(widest=256, block_q=128, block_kv=16, warps=8),
+        Tiles(widest=256, block_q=64, block_kv=16, warps=4),
+        Tiles(widest=256, block_q=32, block_kv=16, warps=2),
+    ),
+    Pass.BACKWARD_KV: (
+        Tiles(widest=256, block_q=16, block_kv=64, warps=8),
+        Tiles(widest=256, block_q=16, block_kv=32, warps=4),
+        Tiles(widest=256, block_q=16, block_kv=16, warps=2),
+    ),
+}
 
 
 def tile_bytes(rows: int, width: int, dtype: np.dtype) -> int:
@@ -48,54 +121,21 @@ def shared_bytes(kernel: Pass, tiles: Tiles, g: Geometry) -> int:
     if kernel is Pass.BACKWARD_Q:
         return queries + cotangents + tiles.stages * keys_and_values
     weights = tiles.block_kv * tiles.block_q * g.dtype.itemsize
-    references_and_deltas = 2 * tiles.block_q * 4
-    return keys_and_values + 2 * queries + cotangents + weights + references_and_deltas
-
-
-def blocks_per_sm(kernel: Pass, tiles: Tiles, g: Geometry, gpu: Gpu) -> int:
-    """How many blocks an SM holds at least. Its registers suffice for eight warps, whatever they use."""
-    by_memory = (gpu.shared_bytes + _RESERVED_BYTES) // (shared_bytes(kernel, tiles, g) + _RESERVED_BYTES)
-    return min(by_memory, 8 // tiles.warps)
+    row_terms = 2 * tiles.block_q * 4
+    return keys_and_values + 2 * queries + cotangents + weights + row_terms
 
 
 def is_true_float32(g: Geometry) -> bool:
     return g.dtype == np.float32 and g.problem.precision == jax.lax.Precision.HIGHEST
 
 
-# For each kernel and element size: the widest accumulator that the registers hold, and the tiles.
-_TABLE = {
-    (Pass.FORWARD, 2): [
-        (128, Tiles(block_q=128, block_kv=64, warps=4)),
-        (256, Tiles(block_q=128, block_kv=64, warps=8)),
-        (256, Tiles(block_q=64, block_kv=32, warps=4)),
-    ],
-    (Pass.BACKWARD_Q, 2): [
-        (128, Tiles(block_q=128, block_kv=32, warps=4)),
-        (256, Tiles(block_q=128, block_kv=32, warps=8)),
-        (256, Tiles(block_q=64, block_kv=16, warps=4)),
-    ],
-    (Pass.BACKWARD_KV, 2): [
-        (128, Tiles(block_q=64, block_kv=64, warps=4)),
-        (256, Tiles(block_q=64, block_kv=64, warps=8)),
-        (256, Tiles(block_q=32, block_kv=32, warps=4)),
-    ],
-    (Pass.FORWARD, 4): [
-        (128, Tiles(block_q=128, block_kv=32, warps=4)),
-        (256, Tiles(block_q=64, block_kv=16, warps=4)),
-    ],
-    (Pass.BACKWARD_Q, 4): [
-        (128, Tiles(block_q=64, block_kv=32, warps=4)),
-        (256, Tiles(block_q=32, block_kv=16, warps=2)),
-    ],
-    (Pass.BACKWARD_KV, 4): [
-        (128, Tiles(block_q=16, block_kv=64, warps=8)),
-        (256, Tiles(block_q=16, block_kv=16, warps=2)),
-    ],
-}
-
-
 def choose(kernel: Pass, g: Geometry, gpu: Gpu) -> Tiles:
-    """Of the tiles that fit, the first with which an SM holds the most warps."""
-    width = {Pass.FORWARD: g.value_dim, Pass.BACKWARD_Q: g.head_dim}.get(kernel, max(g.head_dim, g.value_dim))
-    candidates = [tiles for widest, tiles in _TABLE[kernel, g.dtype.itemsize] if width <= widest]
-    return max(candidates, key=lambda tiles: tiles.warps * blocks_per_sm(kernel, tiles, g, gpu))
+    """The first tiles of the table that fit both the registers and the shared memory."""
+    table = _TRUE_FLOAT32 if is_true_float32(g) else _TF32 if g.dtype == np.float32 else _SIXTEEN_BITS
+    accumulated = {Pass.FORWARD: g.value_dim, Pass.BACKWARD_Q: g.head_dim}.get(kernel, max(g.head_dim, g.value_dim))
+
+    def fits(tiles: Tiles) -> bool:
+        taken = tiles.blocks_per_sm * (shared_bytes(kernel, tiles, g) + _RESERVED_BYTES)
+        return accumulated <= tiles.widest and taken <= gpu.shared_bytes + _RESERVED_BYTES
+
+    return next(filter(fits, table[kernel]))
