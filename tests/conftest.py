@@ -7,6 +7,8 @@ import tempfile
 # Several workers share one GPU, and tuning each of the tests' small products would take longer than running them.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
+# The oracle's products are small too, and NumPy's idle threads would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis
 import jax
