@@ -111,9 +111,10 @@ Handle Launcher::Function(Context& context, const Launch& launch) {
 void Launcher::EncodeTensorMap(const TensorMapSlot& slot, void* address, void* map) const {
   constexpr int kNoInterleave = 0, kPromote128Bytes = 2, kFillWithZeros = 0;
   constexpr uint32_t kEveryElement[kMaxRank] = {1, 1, 1, 1, 1};
+  void* origin = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) - slot.origin_bytes);
   uint32_t box[kMaxRank];
   std::copy(slot.box, slot.box + kMaxRank, box);
-  CHECKED(cuTensorMapEncodeTiled, map, TensorMapType(slot.element_bytes), slot.rank, address, slot.sizes,
+  CHECKED(cuTensorMapEncodeTiled, map, TensorMapType(slot.element_bytes), slot.rank, origin, slot.sizes,
           slot.strides_bytes, box, kEveryElement, kNoInterleave, TensorMapSwizzle(slot.swizzle_bytes), kPromote128Bytes,
           kFillWithZeros);
 }

@@ -52,13 +52,14 @@ void CheckSlot(const Launch& launch, uint64_t offset, uint64_t size, uint64_t al
 
 void CheckTensorMap(const TensorMapSlot& map, uint64_t buffer_bytes) {
   Require(map.rank >= 1 && map.rank <= kMaxRank, "a tensor map's rank is not 1 to 5");
+  Require(map.origin_bytes <= buffer_bytes && buffer_bytes <= INT64_MAX, "a tensor map begins too far back");
+  const uint64_t room = map.origin_bytes + buffer_bytes;
   uint64_t extent = map.element_bytes;
-  Require(extent >= 1 && extent <= buffer_bytes, "a tensor map reaches past its buffer");
+  Require(extent >= 1 && extent <= room, "a tensor map reaches past its buffer");
   for (uint64_t axis = 0; axis < map.rank; ++axis) {
     const uint64_t stride = axis ? map.strides_bytes[axis - 1] : map.element_bytes;
     Require(map.sizes[axis] >= 1 && map.box[axis] >= 1 && map.box[axis] <= 256, "a tensor map's size or box is bad");
-    Require(stride == 0 || map.sizes[axis] - 1 <= (buffer_bytes - extent) / stride,
-            "a tensor map reaches past its buffer");
+    Require(stride == 0 || map.sizes[axis] - 1 <= (room - extent) / stride, "a tensor map reaches past its buffer");
     extent += (map.sizes[axis] - 1) * stride;
   }
 }

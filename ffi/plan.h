@@ -29,7 +29,9 @@ struct PointerSlot {
 // A place that gets a TMA descriptor of a buffer. Axes are listed innermost first.
 struct TensorMapSlot {
   uint64_t offset, buffer;
-  uint64_t element_bytes, swizzle_bytes, rank;
+  uint64_t element_bytes, swizzle_bytes;
+  uint64_t origin_bytes;  // How far before the buffer the map begins.
+  uint64_t rank;
   uint64_t sizes[kMaxRank], strides_bytes[kMaxRank - 1], box[kMaxRank];
 };
 

@@ -53,6 +53,8 @@ class TensorMap:
     """Of all axes but the innermost."""
     box: tuple[int, ...]
     swizzle_bytes: int = 128
+    origin_bytes: int = 0
+    """How far before the buffer the map begins. The kernel's coordinates must then make up for it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +127,7 @@ def _encode_map(m: TensorMap) -> bytes:
         return _words(*values, *[0] * (length - len(values)))
 
     axes = padded(m.sizes, _MAX_RANK) + padded(m.strides_bytes, _MAX_RANK - 1) + padded(m.box, _MAX_RANK)
-    return _words(m.element_bytes, m.swizzle_bytes, len(m.sizes)) + axes
+    return _words(m.element_bytes, m.swizzle_bytes, m.origin_bytes, len(m.sizes)) + axes
 
 
 def _words(*values: int) -> bytes:

@@ -12,6 +12,7 @@ struct Schedule {
   u32 heads;      // Of one batch item.
   u32 all_heads;  // Of the whole batch.
   u32 heads_per_section;
+  u32 across_batch;  // 0, or the batch size if one head of all items comes before the next: they may share a bias.
 };
 
 struct Place {
@@ -25,5 +26,7 @@ DEVICE Place place_of(const Schedule& s, u32 index) {
   const u32 width = min(s.heads_per_section, s.all_heads - first_head);
   const u32 within = index - first_head * s.tiles_per_head;
   const u32 head = first_head + within % width;
-  return {int(within / width), int(head % s.heads), int(head / s.heads)};
+  const u32 inner = s.across_batch ? s.across_batch : s.heads;
+  const int rank = within / width, fast = head % inner, slow = head / inner;
+  return s.across_batch ? Place{rank, slow, fast} : Place{rank, fast, slow};
 }

@@ -147,6 +147,22 @@ DEVICE void store_shared(u32 address, const T& x) {
   *static_cast<T*>(__cvta_shared_to_generic(address)) = x;
 }
 
+// For global memory that nothing writes while the kernel runs. The compiler may share and move such loads.
+template <typename T>
+DEVICE T load_constant(const T* address) {
+  auto as = [&](auto word) {
+    word = __ldg(reinterpret_cast<const decltype(word)*>(address));
+    T x;
+    memcpy(&x, &word, sizeof x);
+    return x;
+  };
+  if constexpr (sizeof(T) == 1) return as(u8{});
+  if constexpr (sizeof(T) == 2) return as(u16{});
+  if constexpr (sizeof(T) == 4) return as(u32{});
+  if constexpr (sizeof(T) == 8) return as(uint2{});
+  if constexpr (sizeof(T) == 16) return as(uint4{});
+}
+
 // Returns the value before.
 DEVICE u32 fetch_increment(u32* counter) { return atomicAdd(counter, 1u); }
 

@@ -12,6 +12,7 @@
 // Left alone, the warpgroups would meet at dS and then do their arithmetic at the same time, with the tensor cores
 // idle. With DELAYS_DQ a step multiplies out the dS of the step before, so they need not meet. Where there are no
 // registers for that, the second warpgroup starts its products only after the first has.
+#include "sm90/backward_consumer.cuh"
 #include "sm90/dq_sum.cuh"
 
 static_assert(HOLDS_KEYS && HELD_ROWS == 2 * WARPGROUP_ROWS);
@@ -40,27 +41,22 @@ struct FusedConsumer : Consumer {
     if (!DELAYS_DQ) arrive_named(barrier, 2 * WARPGROUP_THREADS, group == 0);
   }
 
-  // Starts S^T and dP^T, and returns with P^T in `s` and dP^T still running.
-  DEVICE void open_step(Scores& s, Scores& dp, int block) {
+  // Returns with S^T weighed and dP^T running.
+  DEVICE void open(Step& step, Fragment& s, Fragment& weights, Fragment& dp) {
     rings.streamed_score.wait_full();
     follow(OPENING_ORDER);
     start_scores(s);
-    rings.streamed_value.wait_full();
-    start_dp(dp);
+    if (!DP_STARTS_LATE) start_dp(dp);
     lead(OPENING_ORDER);
-    wgmma_wait<1>();
-    finish_scores(s, block);
-    exponentiate(s);
+    approach(step);
+    wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
+    weigh(step, s, weights);
+    if (DP_STARTS_LATE) start_dp(dp);
   }
 
-  // Once dP^T has been waited for.
-  DEVICE void compute_ds(Rounded& ds, const Scores& weights, Scores& dp, bool is_last) {
+  DEVICE void finish_dp(Fragment& dp, const Cursor& cursor) {
     pin(dp);
-    rings.held_value.release_if(is_last);
-#pragma unroll
-    for (int i = 0; i < STEP_ROWS / 2; ++i) dp[i] *= weights[i];
-    round_into(ds, dp);
-    pin(ds);
+    rings.held_value.release_if(cursor.is_last());
   }
 
   DEVICE void start_dv(Rounded& weights, bool keep) {
@@ -97,17 +93,19 @@ struct FusedConsumer : Consumer {
   DEVICE void start_dq(Share& dq, DsTile ds) const {
     start_product(dq, rings.held_score_tile().over_rows(share_panel(group)), ds.over_columns(share_row(group)));
   }
-  DEVICE void hand_over(Share& dq, int block) { share_buffer.hand_over(dq, Turn::of(p, work, block), p.scale); }
+  DEVICE void hand_over(Share& dq, Visit visit) { share_buffer.hand_over(dq, Turn::of(p, work, visit), scale()); }
 
-  DEVICE void step(const Cursor& cursor) {
-    Scores s, dp;
+  DEVICE void run_step(const Cursor& cursor) {
+    Step step = step_at(cursor);
+    Fragment s, unrounded, dp;
     Rounded weights, ds;
     Share dq;
-    open_step(s, dp, cursor.block);
-    round_into(weights, s);
+    open(step, s, unrounded, dp);
+    round_into(weights, unrounded);
     start_dv(weights, true);
     wgmma_wait<1>();
-    compute_ds(ds, s, dp, cursor.is_last());
+    finish_dp(dp, cursor);
+    compute_ds(step, ds, s, dp);
     store_ds(ds);
     start_dk(ds, true);
     publish_ds();
@@ -121,18 +119,21 @@ struct FusedConsumer : Consumer {
     finish_dk(ds);
     wgmma_wait<0>();
     rings.held_score.release_if(cursor.is_last());
-    hand_over(dq, cursor.block);
+    hand_over(dq, step.visit);
   }
 
+  // Hands over the dQ of the step before, whose visit was `before`, and returns its own.
   template <bool FIRST>
-  DEVICE void delayed_step(const Cursor& cursor, int block_before) {
-    Scores s, dp;
+  DEVICE Visit run_delayed_step(const Cursor& cursor, Visit before) {
+    Step step = step_at(cursor);
+    Fragment s, unrounded, dp;
     Rounded weights, ds;
-    open_step(s, dp, cursor.block);
+    open(step, s, unrounded, dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
-    compute_ds(ds, s, dp, cursor.is_last());
-    round_into(weights, s);
+    finish_dp(dp, cursor);
+    compute_ds(step, ds, s, dp);
+    round_into(weights, unrounded);
     pin(weights);
     if constexpr (FIRST) {
       store_ds(ds);
@@ -147,43 +148,43 @@ struct FusedConsumer : Consumer {
       start_dv(weights, true);
       start_dk(ds, true);
       wgmma_wait<2>();
-      hand_over(dq, block_before);
+      hand_over(dq, before);
       exchange.full().arrive(lane_index() == 0);  // Publishes dS, under hand_over's fence.
     }
     wgmma_wait<1>();
     finish_dv(weights);
     wgmma_wait<0>();
     finish_dk(ds);
+    return step.visit;
   }
 
   DEVICE Staging<OUT_PANELS> staging() const {
     return {OutRegion::address() + warp * OUT_PANELS * WARP_ROWS * ROW_BYTES};
   }
   DEVICE void write_dv() const { write_gradient<VALUE_DIM>(p.d_value, p.d_value_parts, staging(), dv, 1.f); }
-  DEVICE void write_dk() const { write_gradient<HEAD_DIM>(p.d_key, p.d_key_parts, staging(), dk, p.scale); }
+  DEVICE void write_dk() const { write_gradient<HEAD_DIM>(p.d_key, p.d_key_parts, staging(), dk, scale()); }
 
   DEVICE void run_tile() {
-    Cursor cursor(work);
+    Cursor cursor(p, work);
 #pragma unroll 1
-    do step(cursor);  // A second copy of the step, even for the first, makes ptxas run out of registers.
+    do run_step(cursor);  // A second copy of the step, even for the first, makes ptxas run out of registers.
     while (cursor.advance(p));
     write_dv();
     write_dk();
   }
 
   DEVICE void run_delayed_tile() {
-    Cursor cursor(work);
-    int block_before = cursor.block;
-    delayed_step<true>(cursor, block_before);
+    Cursor cursor(p, work);
+    Visit before = run_delayed_step<true>(cursor, {});
 #pragma unroll 1
-    for (; cursor.advance(p); block_before = cursor.block) delayed_step<false>(cursor, block_before);
+    while (cursor.advance(p)) before = run_delayed_step<false>(cursor, before);
     write_dv();
     Share dq;
     start_dq(dq, receive_ds());
     wgmma_wait<0>();
     rings.held_score.release_if(true);
     write_dk();
-    hand_over(dq, block_before);
+    hand_over(dq, before);
   }
 
   DEVICE void run() {

@@ -7,11 +7,12 @@
 //
 // Barriers: those of backward.cuh; `full` and `empty` for each of two P buffers; named barriers 1 and 2 within a
 // warpgroup.
-#include "sm90/backward.cuh"
+#include "sm90/backward_consumer.cuh"
 
 static_assert(HOLDS_KEYS && HELD_ROWS == WARPGROUP_ROWS);
 
-// P^T goes in float32 from each thread of one warpgroup to the same thread of the other.
+// P^T, times the slope of any modifier, goes in float32 from each thread of one warpgroup to the same thread of the
+// other.
 using Four = Vector<float, 4>;
 using WeightRing = Ring<StreamedValueRing, 2, HELD_ROWS * STEP_ROWS * sizeof(float)>;
 
@@ -25,7 +26,7 @@ struct ValueConsumer : Consumer {
 
   DEVICE ValueConsumer(const Params& p, int warp) : Consumer(p, warp) {}
 
-  DEVICE void pass_on(const Scores& s) {
+  DEVICE void pass_on(const Fragment& s) {
     consumer_wait(exchange.empty(), exchange.parity ^ 1);
 #pragma unroll
     for (int i = 0; i < STEP_ROWS / 8; ++i) {
@@ -36,17 +37,18 @@ struct ValueConsumer : Consumer {
     exchange.advance();
   }
 
-  DEVICE void step(int block) {
-    Scores s;
+  DEVICE void run_step(Step step) {
+    Fragment s, unrounded;
     Rounded weights;
     rings.streamed_score.wait_full();
     start_scores(s);
+    approach(step);
     wgmma_wait<0>();
-    rings.streamed_score.release();
-    finish_scores(s, block);
-    exponentiate(s);
+    if (FOLDS_TERMS) rings.streamed_score.release();
+    weigh(step, s, unrounded);
     pass_on(s);
-    round_into(weights, s);
+    if (!FOLDS_TERMS) rings.streamed_score.release();  // Only now have its statistics been read.
+    round_into(weights, unrounded);
     rings.streamed_value.wait_full();
     start_accumulating(dv, weights, rings.streamed_value_tile().over_rows());
     wgmma_wait<0>();
@@ -59,9 +61,9 @@ struct ValueConsumer : Consumer {
     while (next_tile()) {
       clear(dv);
       rings.held_score.wait_full();
-      Cursor cursor(work);
+      Cursor cursor(p, work);
 #pragma unroll 1
-      do step(cursor.block);
+      do run_step(step_at(cursor));
       while (cursor.advance(p));
       write_through<HeldScoreTile>(rings.held_score, 1, [&](auto staging) {
         write_gradient<VALUE_DIM>(p.d_value, p.d_value_parts, staging, dv, 1.f);
@@ -76,11 +78,10 @@ struct KeyConsumer : Consumer {
 
   DEVICE KeyConsumer(const Params& p, int warp) : Consumer(p, warp) {}
 
-  DEVICE void step() {
-    Scores dp;
+  DEVICE void run_step(const Step& step) {
+    Fragment factors, dp;
     Rounded ds;
     rings.streamed_score.wait_full();
-    rings.streamed_value.wait_full();
     start_dp(dp);
     wgmma_wait<0>();
     pin(dp);
@@ -90,10 +91,9 @@ struct KeyConsumer : Consumer {
     for (int i = 0; i < STEP_ROWS / 8; ++i) {
       const Four weights = load_shared<Four>(weights_at(exchange, i));
 #pragma unroll
-      for (int j = 0; j < 4; ++j) dp[4 * i + j] *= weights.at[j];
+      for (int j = 0; j < 4; ++j) factors[4 * i + j] = weights.at[j];
     }
-    round_into(ds, dp);
-    pin(ds);
+    compute_ds(step, ds, factors, dp);
     sync_warp();
     exchange.release();
     start_accumulating(dk, ds, rings.streamed_score_tile().over_rows());
@@ -107,12 +107,12 @@ struct KeyConsumer : Consumer {
     while (next_tile()) {
       clear(dk);
       rings.held_value.wait_full();
-      Cursor cursor(work);
+      Cursor cursor(p, work);
 #pragma unroll 1
-      do step();
+      do run_step(step_at(cursor));
       while (cursor.advance(p));
       write_through<HeldValueTile>(rings.held_value, 2, [&](auto staging) {
-        write_gradient<HEAD_DIM>(p.d_key, p.d_key_parts, staging, dk, p.scale);
+        write_gradient<HEAD_DIM>(p.d_key, p.d_key_parts, staging, dk, scale());
       });
     }
   }

@@ -8,12 +8,15 @@
 #include "sm90/statistics.cuh"
 
 struct Params {
-  const Element *out, *d_out;  // [batch, q_len, heads, VALUE_DIM]
-  const float *lse, *d_lse;    // [batch, heads, q_len]; d_lse may be null.
-  Statistics* statistics;      // [batch, heads, padded_q_len]
+  const Element *out, *d_out;           // [batch, q_len, heads, VALUE_DIM]
+  const float *lse, *lse_rest, *d_lse;  // [batch, heads, q_len]; the last two may be null.
+  const int* q_lengths;                 // [batch]; may be null.
+  Statistics* statistics;               // [batch, heads, padded_q_len]; RowTerms unless the weights are plain.
+  float* deltas;                        // [batch, heads, q_len]; may be null.
   u32* counters;
   u32 counter_count;
   int q_len, padded_q_len, heads;
+  int plain_weights;
   float scale;
 };
 
@@ -39,6 +42,8 @@ KERNEL(THREADS, 2) jaxattn_sm90_backward_prepare(PARAMS(Params) p) {
   const int chunk = thread_index() % LANES;
   const u64 flat_head = u64(batch) * p.heads + head;
 
+  const int length = p.q_lengths ? p.q_lengths[batch] : p.q_len;
+
   // All the loads are issued before any is used.
   Chunk out[ROUNDS] = {}, d_out[ROUNDS] = {};
   float lse[ROUNDS], d_lse[ROUNDS] = {};
@@ -46,7 +51,7 @@ KERNEL(THREADS, 2) jaxattn_sm90_backward_prepare(PARAMS(Params) p) {
   for (int i = 0; i < ROUNDS; ++i) {
     const int row = first_row + i * ROWS_PER_ROUND;
     lse[i] = minus_infinity();
-    if (row >= p.q_len || chunk >= CHUNKS) continue;
+    if (row >= length || chunk >= CHUNKS) continue;
     const u64 at = ((u64(batch) * p.q_len + row) * p.heads + head) * CHUNKS + chunk;
     out[i] = reinterpret_cast<const Chunk*>(p.out)[at];
     d_out[i] = reinterpret_cast<const Chunk*>(p.d_out)[at];
@@ -60,9 +65,15 @@ KERNEL(THREADS, 2) jaxattn_sm90_backward_prepare(PARAMS(Params) p) {
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) {
     const float delta = dot_across_lanes(out[i], d_out[i]) - d_lse[i];
-    const bool sees_keys = lse[i] != minus_infinity();  // Padding does not. Its weights must come out as zeros.
+    const int row = first_row + i * ROWS_PER_ROUND;
     if (chunk != 0) continue;
-    p.statistics[flat_head * p.padded_q_len + first_row + i * ROWS_PER_ROUND] = {
-        Pieces::of(sees_keys ? -lse[i] / p.scale : -1e30f), Pieces::of(sees_keys ? -delta : 0.f)};
+    Statistics* to = p.statistics + flat_head * p.padded_q_len + row;
+    if (p.plain_weights) {
+      *to = Statistics::of(lse[i], delta, p.scale);
+    } else {
+      const float rest = p.lse_rest && row < length ? p.lse_rest[flat_head * p.q_len + row] : 0.f;
+      *reinterpret_cast<RowTerms*>(to) = RowTerms::of(lse[i], rest, delta, p.lse_rest != nullptr);
+    }
+    if (p.deltas && row < p.q_len) p.deltas[flat_head * p.q_len + row] = lse[i] == minus_infinity() ? 0.f : delta;
   }
 }

@@ -5,12 +5,11 @@
 //   warps 4..11   two warpgroups, each with dQ of 64 queries. It leaves through dO's buffer
 //
 // Barriers: those of backward.cuh; named barriers 1 and 2 within a warpgroup.
-#include "sm90/backward.cuh"
+#include "sm90/backward_consumer.cuh"
 
 static_assert(!HOLDS_KEYS && HELD_ROWS == 2 * WARPGROUP_ROWS);
 
 struct QueryConsumer : Consumer {
-  float score_term[2], value_term[2];  // Of this thread's two queries; the first in powers of two.
   float dq[accumulators(HEAD_DIM)];
 
   DEVICE QueryConsumer(const Params& p, int warp) : Consumer(p, warp) {}
@@ -19,30 +18,26 @@ struct QueryConsumer : Consumer {
     const Statistics* rows = p.statistics + u64(work.batch * p.heads + work.head) * p.padded_q_len + first_row();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Statistics row = rows[lane_index() / 4 + 8 * r];
-      score_term[r] = row.score_term.joined() * p.scale_log2;
-      value_term[r] = row.value_term.joined();
+      const Statistics* row = rows + lane_index() / 4 + 8 * r;
+      held_terms[r] = PLAIN_WEIGHTS ? row->row_terms(p.scores.unit_log2) : *reinterpret_cast<const RowTerms*>(row);
     }
   }
 
-  DEVICE void step(int block) {
-    Scores s, dp;
+  DEVICE void run_step(Step step) {
+    Fragment s, unused, dp;
     Rounded ds;
     rings.streamed_score.wait_full();
     start_scores(s);
-    rings.streamed_value.wait_full();
-    start_dp(dp);
-    wgmma_wait<1>();
-    finish_scores(s, block);
-#pragma unroll
-    for (int i = 0; i < STEP_ROWS / 2; ++i) s[i] = fast_exp2(fmaf(s[i], p.scale_log2, score_term[i / 2 % 2]));
+    if (!DP_STARTS_LATE) start_dp(dp);
+    approach(step);
+    wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
+    weigh(step, s, unused);
+    if (DP_STARTS_LATE) start_dp(dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
     pin(dp);
     rings.streamed_value.release();
-#pragma unroll
-    for (int i = 0; i < STEP_ROWS / 2; ++i) dp[i] = s[i] * (dp[i] + value_term[i / 2 % 2]);
-    round_into(ds, dp);
+    compute_ds(step, ds, s, dp);
     start_accumulating(dq, ds, rings.streamed_score_tile().over_rows());
     wgmma_wait<0>();
     pin(dq);
@@ -56,13 +51,13 @@ struct QueryConsumer : Consumer {
       clear(dq);
       rings.held_score.wait_full();
       rings.held_value.wait_full();
-      Cursor cursor(work);
+      Cursor cursor(p, work);
 #pragma unroll 1
-      do step(cursor.block);
+      do run_step(step_at(cursor));
       while (cursor.advance(p));
       rings.held_score.release();
       write_through<HeldValueTile>(rings.held_value, 1 + warp / 4, [&](auto staging) {
-        staging.store(p.d_query, first_row(), work.head, work.batch, dq, {p.scale, p.scale});
+        staging.store(p.d_query, first_row(), work.head, work.batch, dq, {scale(), scale()});
       });
     }
   }

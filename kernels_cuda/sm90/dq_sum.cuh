@@ -31,9 +31,10 @@ struct Turn {
   int before;
   bool is_last;
 
-  static DEVICE Turn of(const Params& p, const Work& work, int block) {
-    const Mask mask{p.mask, work.q_offset};
-    const Span keys = mask.keys_seen_by({block * STEP_ROWS, (block + 1) * STEP_ROWS});
+  static DEVICE Turn of(const Params& p, const Work& work, Visit visit) {
+    if constexpr (HAS_PATTERN) return {visit.cell.turn(), visit.cell.is_last()};
+    const Mask mask{p.scores.mask, work.extent};
+    const Span keys = mask.keys_seen_by({visit.block * STEP_ROWS, (visit.block + 1) * STEP_ROWS});
     const int tile = floor_div(work.row, HELD_ROWS);
     const int below = tile - floor_div(keys.begin, HELD_ROWS), above = floor_div(keys.end - 1, HELD_ROWS) - tile;
     return p.upward ? Turn{above, below == 0} : Turn{below, above == 0};
@@ -113,14 +114,15 @@ DEVICE void add_shares(const Params& p, int group) {
 
   for (;; tiles.empty().arrive(), tiles.advance()) {
     producer_wait(tiles.full(), tiles.parity);
-    Cursor cursor(tiles.note());
+    Cursor cursor(p, tiles.note());
     if (cursor.left == 0) break;
 #pragma unroll 1
     do {
       const Work work = tiles.note();  // Read again in each step, for want of registers.
-      const Turn turn = Turn::of(p, work, cursor.block);
+      const Visit visit = work.route.at(p.routes, cursor.stop);
+      const Turn turn = Turn::of(p, work, visit);
       const int head = work.head * p.members + cursor.member;
-      const u32 index = (work.batch * p.heads + head) * floor_div(p.padded_q_len, STEP_ROWS) + cursor.block;
+      const u32 index = (work.batch * p.heads + head) * floor_div(p.padded_q_len, STEP_ROWS) + visit.block;
       const bool fetches = turn.is_last && turn.before > 0;
 
       if (!fetches) buffer.granted().arrive();
@@ -138,7 +140,7 @@ DEVICE void add_shares(const Params& p, int group) {
       producer_wait(buffer.filled(), buffer.at.parity);
       buffer.at.parity ^= 1;
       if (turn.is_last) {
-        const int row = cursor.block * STEP_ROWS + share_row(group);
+        const int row = visit.block * STEP_ROWS + share_row(group);
         tma_store(p.d_query, {share_panel(group) * PANEL_COLUMNS, row, head, tiles.note().batch}, buffer.at.data());
       } else if (turn.before == 0) {
         bulk_store(sum, buffer.at.data(), SHARE_BYTES);

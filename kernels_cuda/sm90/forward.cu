@@ -8,31 +8,31 @@
 // Barriers: `full` and `empty` for each buffer of Q, K and V; named barrier 1 + g is warpgroup g's turn.
 // A tile visits its key blocks last to first, so the diagonal comes first and the loop that follows needs no mask.
 //
-// Constants: HEAD_DIM, VALUE_DIM, and those of ForwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
-#include "common/mask.cuh"
+// Constants: HEAD_DIM, VALUE_DIM, those of scores.cuh, and ForwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
 #include "common/schedule.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/softmax.cuh"
 
 struct Params {
   TensorMap query, key, value, out;
-  float* lse;    // [batch, heads, q_len]
-  u32* claimed;  // Counts tiles from zero, where they differ in length. Equal ones are dealt out in turn.
-  MaskParams mask;
+  float *lse, *lse_rest;  // [batch, heads, q_len]
+  u32* claimed;           // Counts tiles from zero, where they differ in length. Equal ones are dealt out in turn.
+  ScoreParams scores;
+  RouteParams routes;
   Schedule schedule;
   int heads_per_kv;
   int q_end;  // Tiles are laid back from this row, so the one that is cut short is the cheapest of a causal head.
-  float scale_log2;
 };
 
-// A tile, as it travels to the consumers beside its queries. With no blocks it means that the work is done.
+// A tile, as it travels to the consumers beside its queries. With no stops it means that the work is done.
 struct alignas(16) Work {
-  int row, head, batch, q_offset;
-  Span blocks;
+  int row, head, batch;
+  Extent extent;
+  Route route;
 };
 
 constexpr int WARPGROUPS = BLOCK_Q / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * WARPGROUPS;
-constexpr bool CLAIMS_TILES = HAS_LEFT_EDGE || HAS_RIGHT_EDGE;
+constexpr bool CLAIMS_TILES = HAS_LEFT_EDGE || HAS_RIGHT_EDGE || HAS_LENGTHS || HAS_PATTERN;
 // With a second buffer for Q, a tile's first QK^T runs beside the last PV of the tile before.
 constexpr bool CHAINS_TILES = Q_STAGES > 1;
 
@@ -49,10 +49,12 @@ using OutRegion = Region<ValueRing, OUT_PANELS * BLOCK_Q * ROW_BYTES>;
 DEVICE Work work_at(const Params& p, u32 index) {
   const Place place = place_of(p.schedule, index);
   const int row = p.q_end - (place.rank + 1) * BLOCK_Q;
-  const Mask mask = Mask::of(p.mask, place.batch);
-  const Span blocks = mask.keys_seen_by({max(row, 0), row + BLOCK_Q}).blocks(BLOCK_KV);
-  // A tile that sees no key still has zeros to write. It visits one block, all of which the mask hides.
-  return {row, place.head, place.batch, mask.q_offset, {blocks.begin, max(blocks.end, 1)}};
+  const Mask mask = Mask::of(p.scores.mask, place.batch);
+  const Span range = mask.keys_seen_by({max(row, 0), row + BLOCK_Q}).blocks(BLOCK_KV);
+  Route route = Route::of(p.routes, place.batch, place.head, row / BLOCK_Q, range);
+  // A tile that sees no key still has zeros to write. It visits one block, all of which is hidden.
+  route.stops.end = max(route.stops.end, 1);
+  return {row, place.head, place.batch, mask.extent, route};
 }
 
 template <typename TileType, typename RingType>
@@ -73,6 +75,7 @@ DEVICE void produce(const Params& p) {
     values.wait_empty();
     fill<ValueTile>(values, p.value, owed_row, owed_head, owed_batch);
   };
+  // Padded queries need no zeros: all their scores are replaced.
   auto load_queries = [&](const Work& work) {
     queries.wait_empty();
     queries.set_note(work);
@@ -87,17 +90,20 @@ DEVICE void produce(const Params& p) {
     } else {
       QueryTile::prefetch(p.query, work.row, work.head, work.batch);
     }
+    const Origin origin = Origin::of(work.batch, p.scores.mask.kv_len, work.extent.kv_len);
+    const Span stops = work.route.stops;
 #pragma unroll 1
-    for (int block = work.blocks.end - 1; block >= work.blocks.begin; --block) {
+    for (int stop = stops.end - 1; stop >= stops.begin; --stop) {
+      const int row = origin.row + work.route.at(p.routes, stop).block * BLOCK_KV;
       // Claimed as late as possible, but with a wait left to hide the atomic's latency.
-      if (block == work.blocks.begin) index = block_count() + (CLAIMS_TILES ? fetch_increment(p.claimed) : index);
+      if (stop == stops.begin) index = block_count() + (CLAIMS_TILES ? fetch_increment(p.claimed) : index);
       keys.wait_empty();
-      fill<KeyTile>(keys, p.key, block * BLOCK_KV, kv_head, work.batch);
+      fill<KeyTile>(keys, p.key, row, kv_head, origin.batch);
       load_owed_values();
-      if (!CHAINS_TILES && block == work.blocks.end - 1) load_queries(work);
-      owed_row = block * BLOCK_KV;
+      if (!CHAINS_TILES && stop == stops.end - 1) load_queries(work);
+      owed_row = row;
       owed_head = kv_head;
-      owed_batch = work.batch;
+      owed_batch = origin.batch;
     }
   }
   load_owed_values();
@@ -117,7 +123,9 @@ struct Consumer {
   ValueRing values;
   Work work;
   Softmax softmax;
-  float scores[BLOCK_KV / 2];
+  Visit visit;  // With a pattern: the block whose scores come next, and its bias.
+  BiasFragment<BLOCK_KV / 2, false> bias;
+  float s[BLOCK_KV / 2];
   u32 weights[BLOCK_KV / 4];
   float out[accumulators(VALUE_DIM)];
 
@@ -126,33 +134,48 @@ struct Consumer {
   DEVICE void wait_turn() const { sync_named(1 + warp / 4, 2 * WARPGROUP_THREADS); }
   DEVICE void pass_turn() const { arrive_named(warp / 4 == WARPGROUPS - 1 ? 1 : 2 + warp / 4, 2 * WARPGROUP_THREADS); }
 
+  DEVICE Scores scores_of(const Work& tile) const { return {p.scores, tile.extent, tile.batch, tile.head}; }
+  DEVICE Corner<false> corner_of(int block) const { return {work.row + WARP_ROWS * warp, block * BLOCK_KV}; }
+  DEVICE int first_stop() const { return work.route.stops.end - 1; }
+
   DEVICE bool next_tile() {
     queries.wait_full();
     work = queries.note();
     work.row = warp_uniform(work.row);
-    work.q_offset = warp_uniform(work.q_offset);
-    work.blocks = {warp_uniform(work.blocks.begin), warp_uniform(work.blocks.end)};
-    return !work.blocks.empty();
+    work.extent = work.extent.uniform();
+    work.route = work.route.uniform();
+    if (work.route.stops.empty()) return false;
+    if (HAS_PATTERN) approach(scores_of(work), work.route.at(p.routes, first_stop()));
+    return true;
   }
 
-  DEVICE void start_scores() {
+  // A bias is loaded a whole step ahead, because it may have to come from device memory.
+  DEVICE void approach(const Scores& scores, Visit next) {
+    visit = next.uniform();
+    scores.load_bias(bias, corner_of(visit.block));
+  }
+
+  // Starts a block's QK^T and, WITH_VALUES, the PV of the block before. Returns with the block's scores in `s`.
+  template <bool WITH_VALUES>
+  DEVICE Corner<false> compute_scores(const Scores& scores, int stop) {
+    const bool is_last = stop == work.route.stops.begin;
+    const Visit next = work.route.at(p.routes, is_last ? stop : stop - 1);
     keys.wait_full();
     wait_turn();
-    start_product(scores, QueryTile{queries.data()}.over_columns(warp / 4 * WARPGROUP_ROWS),
+    start_product(s, QueryTile{queries.data()}.over_columns(warp / 4 * WARPGROUP_ROWS),
                   KeyTile{keys.data()}.over_columns());
-  }
-  // Every change to a score belongs here.
-  template <int PENDING>
-  DEVICE void finish_scores(int block) {
-    wgmma_wait<PENDING>();
-    pin(scores);
+    if (WITH_VALUES) start_values();
+    pass_turn();
+    wgmma_wait<WITH_VALUES ? 1 : 0>();
+    pin(s);
     keys.release();
-    queries.release_if(block == work.blocks.begin);
-    const Mask mask{p.mask, work.q_offset};
-    const int query = work.row + WARP_ROWS * warp, key = block * BLOCK_KV;
-    if (mask.is_partial({query, query + WARP_ROWS}, {key, key + BLOCK_KV})) {
-      mask.apply(scores, query + lane_index() / 4, key + lane_index() % 4 * 2);
-    }
+    queries.release_if(is_last);
+
+    const Visit current = HAS_PATTERN ? visit : work.route.at(p.routes, stop);
+    const Corner<false> corner = corner_of(current.block);
+    scores.evaluate(s, bias, corner, current.cell);
+    if (HAS_PATTERN) approach(scores, next);
+    return corner;
   }
 
   DEVICE void start_values() {
@@ -166,36 +189,29 @@ struct Consumer {
     values.release();
   }
 
-  // A tile's first weights stay in `scores`, because `weights` may still be in use for the tile before.
-  DEVICE void first_softmax() {
+  // A tile's first block. With CHAINED, the tile before still has its last PV to run.
+  template <bool CHAINED>
+  DEVICE void first_step() {
+    const Scores scores = scores_of(work);
+    const Corner<false> corner = compute_scores<CHAINED>(scores, first_stop());
     softmax = {};
     float unused[2];
-    softmax.search(scores, p.scale_log2, unused);
+    softmax.search(s, scores, unused);
 #pragma unroll
-    for (int i = 0; i < BLOCK_KV / 2; ++i) {
-      scores[i] = softmax.weight(scores, i, p.scale_log2);
-      softmax.sum[i / 2 % 2] += scores[i];
+    for (int i = 0; i < BLOCK_KV / 2; ++i) s[i] = softmax.weight(s, i, scores);
+    if (CHAINED) {
+      values.finish_first(s);
+      finish_values();
     }
+    round_and_sum(weights, softmax.sum, scores, corner, [&](int i) { return s[i]; });
   }
 
-  DEVICE void open_tile() {
-    start_scores();
-    pass_turn();
-    finish_scores<0>(work.blocks.end - 1);
-    first_softmax();
-    round_into(weights, scores);
-    clear(out);
-  }
-
-  DEVICE void step(int block) {
-    start_scores();
-    start_values();
-    pass_turn();
-    finish_scores<1>(block);
-
-    auto weight = [&](int i) { return softmax.weight(scores, i, p.scale_log2); };
+  DEVICE void step(int stop) {
+    const Scores scores = scores_of(work);
+    const Corner<false> corner = compute_scores<true>(scores, stop);
+    auto weight = [&](int i) { return softmax.weight(s, i, scores); };
     float factor[2] = {1.f, 1.f}, added[2];
-    if (softmax.searching) softmax.search(scores, p.scale_log2, factor);
+    if (softmax.searching) softmax.search(s, scores, factor);
 
     // `weights` is busy until PV ends, so the first few wait in spare registers.
     float early[EARLY_WEIGHTS ? EARLY_WEIGHTS : 1];
@@ -205,15 +221,15 @@ struct Consumer {
       values.finish_first(early);
     }
     finish_values();
-    round_and_sum(weights, added, [&](int i) { return i < EARLY_WEIGHTS ? early[i] : weight(i); });
+    round_and_sum(weights, added, scores, corner, [&](int i) { return i < EARLY_WEIGHTS ? early[i] : weight(i); });
 
     const bool overflowed = fmaxf(added[0], added[1]) > Softmax::SUM_LIMIT;
     if (any_in_warp(overflowed || factor[0] != 1.f || factor[1] != 1.f)) {
       if (!softmax.sharp && any_in_warp(overflowed)) {
         float again[2];
         softmax.sharp = true;
-        softmax.search(scores, p.scale_log2, again);
-        round_and_sum(weights, added, weight);
+        softmax.search(s, scores, again);
+        round_and_sum(weights, added, scores, corner, weight);
         factor[0] *= again[0];
         factor[1] *= again[1];
       }
@@ -225,58 +241,37 @@ struct Consumer {
   }
 
   // Each warp stores its own rows, so the warps need not meet.
-  DEVICE void write(const Work& tile, const Softmax& rows) {
-    const int row = tile.row + WARP_ROWS * warp, lane = lane_index();
+  DEVICE void write(const Work& tile, const Softmax& sums) {
+    const int row = tile.row + WARP_ROWS * warp, q_len = p.scores.mask.q_len;
     if (row < 0) return;
-    float inverse[2], lse[2];
-    rows.finish(0, inverse[0], lse[0]);
-    rows.finish(1, inverse[1], lse[1]);
+    const Scores scores = scores_of(tile);
+    const RowResult rows[2] = {sums.finish(0, scores), sums.finish(1, scores)};
     const Staging<OUT_PANELS> staging{OutRegion::address() + warp * OUT_PANELS * WARP_ROWS * ROW_BYTES};
-    staging.store(p.out, row, tile.head, tile.batch, out, inverse);
-    const int query = row + lane / 4 + lane % 2 * 8;
-    if (lane % 4 < 2 && query < p.mask.q_len) {
-      p.lse[u64(tile.batch * p.schedule.heads + tile.head) * p.mask.q_len + query] = lane % 2 ? lse[1] : lse[0];
-    }
-    sync_warp();
-  }
-
-  DEVICE void close_tile(const Work& tile) {
-    start_values();
-    finish_values();
-    write(tile, softmax);
-  }
-
-  // Closes `tile` and opens the next in one turn.
-  DEVICE void chain_tiles(const Work& tile) {
-    const Softmax rows = softmax;
-    start_scores();
-    start_values();
-    pass_turn();
-    finish_scores<1>(work.blocks.end - 1);
-    first_softmax();
-    values.finish_first(scores);
-    finish_values();
-    round_into(weights, scores);
-    write(tile, rows);
-    clear(out);
+    staging.store(p.out, row, tile.head, tile.batch, out, {rows[0].factor, rows[1].factor});
+    write_lse(p.lse, p.lse_rest, u64(tile.batch * p.schedule.heads + tile.head) * q_len, row, q_len, rows);
   }
 
   DEVICE void run() {
     if (warp / 4 == WARPGROUPS - 1) pass_turn();
     next_tile();  // There are no more blocks than tiles.
-    open_tile();
+    first_step<false>();
     for (;;) {
+      clear(out);
 #pragma unroll 1
-      for (int block = work.blocks.end - 2; block >= work.blocks.begin; --block) step(block);
+      for (int stop = first_stop() - 1; stop >= work.route.stops.begin; --stop) step(stop);
       const Work finished = work;
+      const Softmax sums = softmax;
       queries.advance();
       if (CHAINS_TILES && next_tile()) {
-        chain_tiles(finished);
+        first_step<true>();
+        write(finished, sums);
         continue;
       }
-      close_tile(finished);
+      start_values();
+      finish_values();
+      write(finished, sums);
       if (CHAINS_TILES || !next_tile()) break;
-      open_tile();
+      first_step<false>();
     }
     if (warp / 4 == 0) wait_turn();  // Takes up the last turn that was passed.
     wait_stores_read();              // Shared memory must outlive the last store.

@@ -6,20 +6,20 @@
 // that had to be redone is a sign of such rows, so the warp then searches every block for the rest of its tile.
 #pragma once
 
+#include "common/scores.cuh"
 #include "sm90/tile.cuh"
 
 struct Softmax {
-  static constexpr float NO_SCORE = -1e30f;    // Finite, so that a row of hidden scores gives zeros and no NaN.
   static constexpr float SUM_LIMIT = 0x1p14f;  // Of a thread's weights in one block. It keeps each within float16.
 
-  float reference[2] = {NO_SCORE, NO_SCORE};  // In powers of two.
-  float sum[2] = {};                          // Over this thread's columns only.
-  bool sharp = false;                         // A block had to be redone.
-  bool searching = true;                      // Sharp, or some row has seen no key yet.
+  float reference[2] = {NO_REFERENCE, NO_REFERENCE};
+  float sum[2] = {};      // Over this thread's columns only.
+  bool sharp = false;     // A block had to be redone.
+  bool searching = true;  // Sharp, or some row has seen no key yet.
 
   // Raises the references to cover `s`. Gives the factors for what has been accumulated so far.
   template <int N>
-  DEVICE void search(const float (&s)[N], float scale_log2, float (&factor)[2]) {
+  DEVICE void search(const float (&s)[N], const Scores& scores, float (&factor)[2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float even = s[2 * r], odd = s[2 * r + 1];
@@ -28,35 +28,43 @@ struct Softmax {
         even = fmaxf(even, s[i]);
         odd = fmaxf(odd, s[i + 1]);
       }
-      const float raised = fmaxf(reference[r], quad_max(fmaxf(even, odd)) * scale_log2);
-      factor[r] = fast_exp2(reference[r] - raised);
+      const float raised = fmaxf(reference[r], scores.as_reference(quad_max(fmaxf(even, odd))));
+      factor[r] = Scores::rebase(reference[r], raised);
       reference[r] = raised;
       sum[r] *= factor[r];
     }
-    searching = any_in_warp(sharp || reference[0] == NO_SCORE || reference[1] == NO_SCORE);
+    searching = any_in_warp(sharp || reference[0] == NO_REFERENCE || reference[1] == NO_REFERENCE);
   }
 
   template <int N>
-  DEVICE float weight(const float (&s)[N], int i, float scale_log2) const {
-    return fast_exp2(fmaf(s[i], scale_log2, -reference[i / 2 % 2]));
+  DEVICE float weight(const float (&s)[N], int i, const Scores& scores) const {
+    return fast_exp2(scores.exponent(s[i], reference[i / 2 % 2]));
   }
 
-  // The factor that normalises row r, and its natural log-sum-exp: 0 and minus infinity if it saw no key.
-  DEVICE void finish(int r, float& inverse, float& lse) const {
-    const float total = quad_sum(sum[r]);
-    inverse = total > 0.f ? fast_reciprocal(total) : 0.f;
-    lse = (reference[r] + fast_log2(total)) * LN_2;
-  }
+  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
 };
 
-// Rounds weight(0) to weight(2 N - 1) into an A operand, and sums them by row.
+// Sums weight(0) to weight(2 N - 1) by row, and rounds those that dropout keeps into an A operand.
 template <int N, typename Weight>
-DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Weight weight) {
+DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], const Scores& scores, Corner<false> corner,
+                          Weight weight) {
+  auto kept = [&](int i, float x) { return scores.dropout_keeps(corner.query(i), corner.key(i)) ? x : 0.f; };
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const float a = weight(2 * i), b = weight(2 * i + 1);
-    packed[i] = pack<Element>(a, b);
+    packed[i] = pack<Element>(kept(2 * i, a), kept(2 * i + 1, b));
     sum[i % 2] = i < 2 ? a + b : sum[i % 2] + (a + b);
   }
   pin(packed);
+}
+
+// Writes the lse of a warp's rows, from `first_row` on. Row 0 of the head is at `head_start`.
+DEVICE void write_lse(float* lse, float* lse_rest, u64 head_start, int first_row, int q_len,
+                      const RowResult (&rows)[2]) {
+  const int lane = lane_index(), query = first_row + lane / 4 + lane % 2 * 8;
+  if (lane % 4 < 2 && query < q_len) {
+    lse[head_start + query] = lane % 2 ? rows[1].lse : rows[0].lse;
+    if (MAY_BE_HUGE) lse_rest[head_start + query] = lane % 2 ? rows[1].lse_rest : rows[0].lse_rest;
+  }
+  sync_warp();
 }

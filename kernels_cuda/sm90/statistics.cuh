@@ -1,7 +1,7 @@
-// What the backward pass needs to know of each query, in a form that the tensor cores can add to a product.
+// A query's RowTerms in a form that the tensor cores can add to a product. It serves where the weights are plain.
 #pragma once
 
-#include "ptx/base.cuh"
+#include "common/row_terms.cuh"
 
 // A float32 as the sum of three bf16, and a zero. That is exact, whatever the type of the attention's own operands.
 struct Pieces {
@@ -22,4 +22,14 @@ struct Pieces {
 struct alignas(16) Statistics {
   Pieces score_term;  // -lse / scale, to add to q.k
   Pieces value_term;  // -delta = d_lse - d_out.out, to add to d_out.v
+
+  static DEVICE Statistics of(float lse, float delta, float scale) {
+    constexpr float LIMIT = 1e30f;
+    if (lse == minus_infinity()) return {Pieces::of(-LIMIT), Pieces::of(0.f)};
+    return {Pieces::of(-fmaxf(lse / scale, -LIMIT)), Pieces::of(-delta)};  // A sink's logit can be that low.
+  }
+  DEVICE RowTerms row_terms(float scale_log2) const {
+    return {-score_term.joined() * scale_log2, 0.f, -value_term.joined()};
+  }
 };
+static_assert(sizeof(Statistics) == sizeof(RowTerms), "one buffer holds either");

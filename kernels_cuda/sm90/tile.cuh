@@ -4,7 +4,7 @@
 // bytes and has its 16-byte chunks permuted as TMA's 128-byte swizzle does. TMA fills columns past an array's width
 // with zeros and drops them on the way out, which is all that an odd width needs.
 //
-// Constants: Element.
+// Constants: Element, HAS_LENGTHS.
 #pragma once
 
 #include "common/math.cuh"
@@ -41,6 +41,17 @@ struct Operand {
     constexpr u32 EIGHT_ROWS_APART = 8 * ROW_BYTES / 16, SWIZZLE_128 = 1u << 30;
     const int bytes = TRANSPOSED ? step * 16 * ROW_BYTES : step / 4 * PANEL_ROWS * ROW_BYTES + step % 4 * 32;
     return wgmma_descriptor<EIGHT_ROWS_APART | SWIZZLE_128>(low + bytes / 16);
+  }
+};
+
+// Where a batch item starts in a map that loads. With lengths, the map's last axis counts rows, not items, and the map
+// begins `rows` rows early. The item can then be shifted so that its length falls on the end of the row axis, and TMA
+// gives zeros for its padding.
+struct Origin {
+  int row, batch;
+
+  static DEVICE Origin of(int batch, int rows, int length) {
+    return HAS_LENGTHS ? Origin{rows - length, batch * rows + length} : Origin{0, batch};
   }
 };
 

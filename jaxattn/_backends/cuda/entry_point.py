@@ -6,12 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn._backends.cuda import sources, structs
+from jaxattn._backends.cuda import structs
 from jaxattn._plan import Kernel, Launch
 
-Constants = Mapping[str, bool | int | np.dtype]
+Constants = Mapping[str, bool | int | np.dtype | str]
+"""A dtype defines a type. A string is generated source, whose name is only a label."""
 
-_C_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float", "float64": "double"}
+_C_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "float",
+    "float64": "double",
+    "int32": "int",
+    "int64": "i64",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +40,18 @@ class EntryPoint:
         shared_bytes: int = 0,
         blocks_per_sm: int = 0,
     ) -> Launch:
-        """The source sees `constants`, `THREADS` and `SHARED_BYTES` as `constexpr` values, and a dtype as a type."""
+        """The source sees `constants`, `THREADS` and `SHARED_BYTES` as `constexpr` values."""
         layout = structs.layout(self.source, self.params)
         definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
-        prelude = f'#pragma once\n#include "{sources.BASE_HEADER}"\n'
+        prelude = '#pragma once\n#include "ptx/base.cuh"\n'
         prelude += "".join(_define(*item) for item in definitions.items())
         kernel = Kernel(self.source, self.name, prelude, layout.assertions())
         return Launch(kernel, layout.pack(params), blocks, threads, shared_bytes, blocks_per_sm)
 
 
-def _define(name: str, value: bool | int | np.dtype) -> str:
+def _define(name: str, value: bool | int | np.dtype | str) -> str:
+    if isinstance(value, str):
+        return f"// {name}\n{value}\n"
     if isinstance(value, np.dtype):
         return f"using {name} = {_C_TYPES[value.name]};\n"
     if isinstance(value, bool):

@@ -10,28 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends import xla
-from jaxattn._backends.cuda import handler
+from jaxattn._backends.cuda import handler, scoring
 from jaxattn._backends.cuda.entry_point import Constants
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Plan, Pointer
 from jaxattn._problems import MAX_OFFSET, Arrays, Attention, Call, Mode, Shapes, primal
 
-MAX_WIDTH = 256
 ROW_ALIGNMENT_BYTES = 16
 """TMA and cp.async both move rows that start at multiples of this. Other widths are padded in a copy."""
 
-# The kernels fold the scale into exponents and divide by it.
-_SCALES = (1e-12, 1e12)
-_OPERANDS_WITHOUT_KERNEL = {
-    "bias": "a bias",
-    "mask": "a mask",
-    "scale": "a traced scale",
-    "q_lengths": "query_seq_lengths",
-    "kv_lengths": "key_value_seq_lengths",
-    "q_segments": "segment_ids",
-    "sinks": "sinks",
-    "dropout_seed": "dropout",
-}
+_OPERANDS_WITH_ROWS = ("query", "key", "value", "out", "d_out")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +27,7 @@ class Geometry:
     """A call as the kernels see it: one batch axis, and aligned widths.
 
     The buffers are `query`, `out` and their cotangents [batch, q_len, heads, width]; `key`, `value` and theirs
-    [batch, kv_len, kv_heads, width]; `lse` and `d_lse` [batch, heads, q_len]; and `q_offset` [batch].
+    [batch, kv_len, kv_heads, width]; `lse` and `d_lse` [batch, heads, q_len]; and the options, which `scoring` describes.
     """
 
     problem: Attention
@@ -74,61 +62,74 @@ class Geometry:
         return self.scale * math.log2(math.e)
 
     @property
+    def scoring(self) -> scoring.Scoring:
+        return scoring.Scoring(self.problem, self.inputs, self.q_len, self.kv_len, self.heads)
+
+    @property
     def has_edges(self) -> bool:
-        """Whether rows differ in the keys that they see, and so tiles in their work."""
+        """Whether a window or causality makes rows differ in the keys that they see."""
         return self.problem.window != (None, None)
+
+    @property
+    def tiles_differ(self) -> bool:
+        """Whether some tiles may have more work than others."""
+        return self.has_edges or self.scoring.has_lengths or self.scoring.has_pattern
 
     def constants(self) -> Constants:
         """Those that every flash kernel takes."""
-        left, right = self.problem.window
-        edges = {"HAS_LEFT_EDGE": left is not None, "HAS_RIGHT_EDGE": right is not None}
-        return {"Element": self.dtype, "HEAD_DIM": self.head_dim, "VALUE_DIM": self.value_dim, **edges}
+        widths = {"HEAD_DIM": self.head_dim, "VALUE_DIM": self.value_dim}
+        return {"Element": self.dtype, **widths, **self.scoring.constants()}
 
     def mask_params(self) -> dict[str, Any]:
-        """`MaskParams` of common/mask.cuh."""
-        left, right = self.problem.window
-        return {
-            "q_offsets": self.optional("q_offset"),
-            "q_offset": self.problem.q_offset or 0,
-            "q_len": self.q_len,
-            "kv_len": self.kv_len,
-            "left": left or 0,
-            "right": right or 0,
-        }
+        return self.scoring.mask_params()
 
     def optional(self, name: str) -> Pointer | None:
         return Pointer(name) if name in self.inputs else None
 
     def results(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            "out": jax.ShapeDtypeStruct((self.batch, self.q_len, self.heads, self.value_dim), self.dtype),
-            "lse": jax.ShapeDtypeStruct((self.batch, self.heads, self.q_len), np.float32),
-        }
+        out = jax.ShapeDtypeStruct((self.batch, self.q_len, self.heads, self.value_dim), self.dtype)
+        return {name: out if name == "out" else self._per_row() for name in self.problem.result_dtypes(self.inputs)}
 
     def gradients(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """With `deltas`, where other gradients may need them: `d_out·out - d_lse` of each query, and 0 for padding."""
         operands = ("query", "key", "value")
-        return {f"d_{name}": jax.ShapeDtypeStruct(self.inputs[name].shape, self.dtype) for name in operands}
+        gradients = {f"d_{name}": jax.ShapeDtypeStruct(self.inputs[name].shape, self.dtype) for name in operands}
+        return gradients | ({"deltas": self._per_row()} if self.gives_deltas else {})
+
+    @property
+    def gives_deltas(self) -> bool:
+        return not {"sinks", "bias", "scale"}.isdisjoint(self.inputs)
+
+    def _per_row(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.batch, self.heads, self.q_len), np.float32)
 
 
-def decline(call: Call, shapes: Shapes, dtypes: tuple[str, ...]) -> str | None:
-    """Why a family that has kernels for `dtypes` cannot run the call, or None."""
+def decline(
+    call: Call,
+    shapes: Shapes,
+    dtypes: tuple[str, ...],
+    widest: tuple[int, int] = (256, 256),
+    takes_options: bool = False,
+) -> str | None:
+    """Why a family that has kernels for `dtypes`, up to the `widest` keys and values, cannot run the call; or None."""
     problem = call.problem
     assert isinstance(problem, Attention)
     if (dtype := np.dtype(shapes["query"].dtype).name) not in dtypes:
         return f"the kernels take {', '.join(dtypes[:-1])} and {dtypes[-1]}, not {dtype}"
     if not all(isinstance(size, int) for x in shapes.values() for size in x.shape):
         return "the kernels need concrete shapes, not symbolic ones"
-    if (width := max(shapes["query"].shape[-1], shapes["value"].shape[-1])) > MAX_WIDTH:
-        return f"the kernels take head widths up to {MAX_WIDTH}, not {width}"
+    widths = (shapes["query"].shape[-1], shapes["value"].shape[-1])
+    if widths[0] > widest[0] or widths[1] > widest[1]:
+        return (
+            f"the kernels take keys and values up to {widest[0]} and {widest[1]} wide, not {widths[0]} and {widths[1]}"
+        )
     if (length := max(shapes["query"].shape[-3], shapes["key"].shape[-3])) > MAX_OFFSET:
         return f"the kernels take sequences of up to {MAX_OFFSET} tokens, not {length}"
-    options = [text for name, text in _OPERANDS_WITHOUT_KERNEL.items() if name in shapes]
-    options += [name for name in ("soft_cap", "score_mod", "mask_mod") if getattr(problem, name) is not None]
-    if options:
-        return f"the kernels do not take {' or '.join(options)}"
-    if problem.scale is not None and not _SCALES[0] <= problem.scale <= _SCALES[1]:
-        return f"the kernels take a scale from {_SCALES[0]:g} to {_SCALES[1]:g}, not {problem.scale:g}"
-    return None
+    if not takes_options:
+        plain = {"query", "key", "value", "q_offset", "out", "lse", "d_out", "d_lse"}
+        if not plain.issuperset(shapes) or problem.soft_cap or not 1e-12 <= (problem.scale or 0) <= 1e12:
+            return "these kernels take no options but causality, windows and offsets"
+    return scoring.decline(problem)
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu], Plan]) -> Arrays:
@@ -138,24 +139,44 @@ def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu],
     if 0 in (*batch, *arrays["query"].shape[-3:-1], arrays["key"].shape[-3]):
         return xla.run(call, arrays)  # There is no score to compute, so the results are constants.
 
-    def fold(name: str) -> jax.Array:
-        x = arrays[name]
-        core = x.shape[len(batch) :]
-        x = jnp.broadcast_to(x, batch + core).reshape(math.prod(batch), *core)
-        if len(core) < 3:
-            return x
-        multiple = ROW_ALIGNMENT_BYTES // x.dtype.itemsize
-        padding = -core[-1] % multiple if core[-1] else multiple
-        return jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) if padding else x
+    inputs: Arrays = {}
+    for name in call.inputs:
+        if name in scoring.shared_operands(call.problem):
+            inputs |= scoring.fold_shared(name, arrays[name], batch)
+        else:
+            inputs[name] = _fold(name, arrays[name], batch)
+    geometry = Geometry.of(call.problem, inputs)
+    outputs = handler.run(planner(geometry, gpu), inputs, gpu)
+    if call.mode is Mode.FORWARD:
+        outputs["out"] = outputs["out"][..., : arrays["value"].shape[-1]]
+        return {name: outputs[name].reshape(batch + outputs[name].shape[1:]) for name in call.outputs}
+    if "d_sinks" in call.outputs:
+        outputs["d_sinks"] = _sink_gradient(inputs, outputs["deltas"])
+    return {name: _unfold_gradient(outputs[name], arrays[primal(name)], batch) for name in call.outputs}
 
-    def unfold(name: str, x: jax.Array) -> jax.Array:
-        x = x.reshape(batch + x.shape[1:])
-        if call.mode is Mode.FORWARD:
-            return x[..., : arrays["value"].shape[-1]] if name == "out" else x
-        shape = arrays[primal(name)].shape
-        shared = [axis for axis, size in enumerate(batch) if size != shape[axis]]
-        return x[..., : shape[-1]].sum(shared, keepdims=True) if shared else x[..., : shape[-1]]
 
-    inputs = {name: fold(name) for name in call.inputs}
-    outputs = handler.run(planner(Geometry.of(call.problem, inputs), gpu), inputs, gpu)
-    return {name: unfold(name, outputs[name]) for name in call.outputs}
+def _fold(name: str, x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    core = x.shape[len(batch) :]
+    x = jnp.broadcast_to(x, batch + core).reshape(math.prod(batch), *core)
+    if name not in _OPERANDS_WITH_ROWS:
+        return x
+    multiple = ROW_ALIGNMENT_BYTES // x.dtype.itemsize
+    padding = -core[-1] % multiple if core[-1] else multiple
+    return jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) if padding else x
+
+
+def _unfold_gradient(x: jax.Array, operand: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    """`x` has one item for each of the batch's or, if a kernel has summed them already, for each of the operand's."""
+    core = operand.shape[len(batch) :]
+    x = x[..., : core[-1]] if core else x
+    if x.size == operand.size:
+        return x.reshape(operand.shape).astype(operand.dtype)
+    shared = [axis for axis, size in enumerate(batch) if size != operand.shape[axis]]
+    return x.reshape(batch + core).sum(shared, keepdims=True).astype(operand.dtype)
+
+
+def _sink_gradient(inputs: Arrays, deltas: jax.Array) -> jax.Array:
+    """A sink is a key with no value, so its score's gradient is its weight times minus delta."""
+    lse = inputs["lse"]
+    exponents = inputs["sinks"][..., None] - jnp.where(jnp.isneginf(lse), 0, lse) - inputs.get("lse_rest", 0)
+    return -(jnp.exp(exponents) * deltas).sum(-1)

@@ -9,6 +9,7 @@ class Schedule:
     heads: int
     tiles_per_head: int
     heads_per_section: int
+    across_batch: bool = False
 
     @property
     def tiles(self) -> int:
@@ -21,4 +22,5 @@ class Schedule:
             "heads": self.heads,
             "all_heads": all_heads,
             "heads_per_section": min(max(self.heads_per_section, 1), all_heads),
+            "across_batch": self.batch if self.across_batch else 0,
         }

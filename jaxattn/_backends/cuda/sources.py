@@ -7,8 +7,6 @@ import re
 from jaxattn._plan import Kernel
 
 CONSTANTS_HEADER = "constants.cuh"
-BASE_HEADER = "ptx/base.cuh"
-"""The constants include this, for the names of types."""
 
 
 @functools.cache
@@ -23,14 +21,18 @@ def directory() -> pathlib.Path:
 def with_includes(path: str) -> dict[str, str]:
     """The text of a source and of all that it includes, by path."""
     text = (directory() / path).read_text(encoding="utf-8")
-    files = {path: text}
-    for included in re.findall(r'^#include "(.+?)"', text, re.MULTILINE):
-        if included != CONSTANTS_HEADER:
-            files |= with_includes(included)
-    return files
+    return {path: text, **_included_by(text)}
 
 
 def translation_unit(kernel: Kernel) -> tuple[str, dict[str, str]]:
     """The main file that compiles a kernel, and every file that it needs."""
     main = f'#include "{kernel.source}"\n{kernel.epilogue}'
-    return main, {CONSTANTS_HEADER: kernel.prelude, **with_includes(BASE_HEADER), **with_includes(kernel.source)}
+    return main, {CONSTANTS_HEADER: kernel.prelude, **_included_by(kernel.prelude), **with_includes(kernel.source)}
+
+
+def _included_by(text: str) -> dict[str, str]:
+    files: dict[str, str] = {}
+    for included in re.findall(r'^#include "(.+?)"', text, re.MULTILINE):
+        if included != CONSTANTS_HEADER:
+            files |= with_includes(included)
+    return files

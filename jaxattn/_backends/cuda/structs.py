@@ -1,6 +1,6 @@
 """Fills in a kernel's parameter struct from its declaration in the CUDA source, the only one there is.
 
-Such a struct holds plain fields: the scalars below, pointers, `TensorMap`s and other such structs.
+Such a struct holds plain fields: the scalars below, pointers, `TensorMap`s, other such structs, and arrays of those.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ class Layout:
         return "".join(f'static_assert({fact}, "the host lays out {self.name} differently");\n' for fact in facts)
 
     def pack(self, values: Mapping[str, Any]) -> Params:
-        """Takes a value for each field: a mapping for a nested struct, None for an unused pointer or tensor map."""
+        """Takes a value for each field: a mapping for a struct, a list for an array, None for an unused address."""
         flat = dict(_flatten(values))
         if mismatched := flat.keys() ^ {field.path for field in self.fields}:
             raise KeyError(f"the values for {self.name} and its fields differ in {sorted(mismatched)}")
@@ -89,12 +89,16 @@ def _declarations(source: str, name: str) -> Iterator[tuple[str, str]]:
     for statement in found[1].split(";")[:-1]:
         kind, declarators = re.split(r"(?<=\w)\b", statement.strip().removeprefix("const "), maxsplit=1)
         for declarator in declarators.split(","):
-            yield declarator.strip("* \n"), _POINTER if "*" in declarator else kind
+            field, _, count = declarator.strip("* \n]").partition("[")
+            for element in [f"{field}[{i}]" for i in range(int(count))] if count else [field]:
+                yield element, _POINTER if "*" in declarator else kind
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            yield from _flatten({f"{name}[{i}]": item for i, item in enumerate(value)}, prefix)
         else:
             yield prefix + name, value

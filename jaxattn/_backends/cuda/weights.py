@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends import xla
-from jaxattn._backends.cuda import handler
+from jaxattn._backends.cuda import handler, scoring
 from jaxattn._backends.cuda.entry_point import Constants, EntryPoint
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Launch, Plan, Pointer, Zero
@@ -210,13 +210,11 @@ class _Planner:
         return (_ROOMY_TILES if roomy else _TILES)[self._dtype.itemsize]
 
     def _constants(self, tiles: _Tiles) -> Constants:
-        left, right = self._problem.window
         return {
             "Element": self._dtype,
             "Real": self._real,
             "TRUE_FLOAT32": self._dtype == np.float32 and self._problem.precision == jax.lax.Precision.HIGHEST,
-            "HAS_LEFT_EDGE": left is not None,
-            "HAS_RIGHT_EDGE": right is not None,
+            **scoring.mask_constants(self._problem, self._arrays),
             "BLOCK_COLUMNS": tiles.columns,
         }
 
@@ -227,10 +225,9 @@ class _Planner:
     # ------------------------------------------------------------ parameters
 
     def _scoring(self, *, scaled: bool) -> dict[str, Any]:
-        left, right = self._problem.window
-        mask = {"q_offsets": self._pointer("q_offsets"), "q_offset": self._problem.q_offset or 0}
+        offsets = {"q_offsets": self._pointer("q_offsets")}
         return {
-            "mask": mask | {"q_len": self._q_len, "kv_len": self._kv_len, "left": left or 0, "right": right or 0},
+            "mask": scoring.mask_params(self._problem, self._q_len, self._kv_len, offsets),
             "scales": self._pointer("scales") if scaled else None,
             "scale": (self._problem.scale or 0.0) if scaled else 1.0,
             "heads": self._heads,

@@ -1,7 +1,8 @@
 """Which weights dropout keeps: a hash of the seed, batch item, head, query position and key position.
 
-The first four are mixed once for each row, into two words. A weight then costs two multiplications, two shifts and a
-few additions and XORs in uint32, in any order of traversal, so a kernel can reproduce the pattern.
+The first three are mixed once for each head, into two words, and the query's position once for each row, into one of
+them. A weight then costs two multiplications, two shifts and a
+few additions and XORs in uint32, in any order of traversal, and kernels_cuda/common/dropout.cuh gives the same bits.
 """
 
 from typing import Any
@@ -17,9 +18,11 @@ _FIRST, _SECOND, _STRIDE = np.uint32(0x7FEB352D), np.uint32(0x846CA68B), np.uint
 def keeps(seed: jax.Array, rate: float, row: list[jax.Array], kv_pos: jax.Array) -> jax.Array:
     """`seed` is `[..., 2]`, and `row` the counters that name a row. All else broadcasts."""
     start, salt = seed[..., 0], seed[..., 1]
-    for counter in row:
-        start = _mix(start + counter.astype(np.uint32) * _STRIDE, salt)
+    *head, q_pos = (counter.astype(np.uint32) for counter in row)
+    for counter in head:
+        start = _mix(start + counter * _STRIDE, salt)
         salt = _mix(salt + _STRIDE, start)
+    start = _mix(start + q_pos * _STRIDE, salt)
     # The hash's last shift is left out: it changes only low bits, which hardly ever decide the comparison.
     bits = _multiply_twice(start + kv_pos.astype(np.uint32) * _STRIDE, salt)
     return bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1))

@@ -136,6 +136,11 @@ DEVICE void store_shared(u32 address, const T& x) {
   __builtin_memcpy(sim::SharedForStore(address, sizeof(T), alignof(T)), &x, sizeof(T));
 }
 
+template <typename T>
+DEVICE T load_constant(const T* address) {
+  return *address;
+}
+
 DEVICE u32 fetch_increment(u32* counter) { return sim::FetchIncrement(counter); }
 DEVICE void increment_release(u32* counter) { sim::FetchIncrement(counter); }
 DEVICE u32 load_acquire(const u32* counter) { return sim::LoadAcquire(counter); }

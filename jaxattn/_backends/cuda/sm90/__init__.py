@@ -8,7 +8,7 @@ from jaxattn._problems import Arrays, Call, Mode, Shapes
 
 
 def decline(call: Call, shapes: Shapes, gpu: Gpu) -> str | None:
-    return flash.decline(call, shapes, ("bfloat16", "float16"))
+    return flash.decline(call, shapes, ("bfloat16", "float16"), takes_options=True)
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.cuda.flash import Geometry
 from jaxattn._backends.cuda.head_parts import HeadParts
+from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule
 from jaxattn._backends.cuda.sm90 import tiles
 from jaxattn._backends.target import Gpu
@@ -25,9 +26,11 @@ _PADDING_ROWS = 128  # Every kernel's block of queries divides this.
 _TILE_COUNTERS = 2
 _MIB = 1 << 20
 
+_Pass = tuple[Routes, Launch]
+
 
 def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
-    fused = tiles.fused_tiles(g.head_dim, g.value_dim)
+    fused = tiles.fused_tiles(g)
     key_tiles = fused or tiles.key_tiles()
     parts = HeadParts.choose(g, block_kv=key_tiles.held_rows, resident_blocks=gpu.sm_count)
     padded_queries = g.batch * g.heads * _padded_q_len(g)
@@ -40,9 +43,12 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
     if fused:
         width = tiles.panels(g.head_dim) * tiles.PANEL_COLUMNS
         outputs["dq_sum"] = jax.ShapeDtypeStruct((padded_queries, width), np.float32)
-        steps.append(_fused(g, gpu, fused, parts))
+        passes = [_fused(g, gpu, fused, parts)]
     else:
-        steps += [_keys(g, gpu, key_tiles, parts), _queries(g, gpu)]
+        passes = [_keys(g, gpu, key_tiles, parts), _queries(g, gpu)]
+    for routes, launch in passes:
+        outputs |= routes.scratch()
+        steps += [*routes.steps(), launch]
     return Plan("flash_backward", g.inputs, outputs, steps + parts.steps())
 
 
@@ -53,8 +59,8 @@ def _padded_q_len(g: Geometry) -> int:
 def _zero_unvisited(g: Geometry, parts: HeadParts) -> list[Zero]:
     """The kernels write nothing for blocks of queries that see no key, or of keys that no query sees."""
     (left, right), offset = g.problem.window, g.problem.q_offset
-    if offset is None:
-        blind_queries = unseen_keys = g.has_edges
+    if offset is None or g.scoring.has_lengths or g.scoring.has_pattern:
+        blind_queries = unseen_keys = g.tiles_differ
     else:
         first, last = offset, offset + g.q_len - 1
         blind_queries = (right is not None and first + right < 0) or (left is not None and last - left >= g.kv_len)
@@ -66,12 +72,14 @@ def _zero_unvisited(g: Geometry, parts: HeadParts) -> list[Zero]:
 def _prepare(g: Geometry, counters: int) -> Launch:
     params = {
         **{name: Pointer(name) for name in ("out", "d_out", "lse", "statistics", "counters")},
-        "d_lse": g.optional("d_lse"),
+        **{name: g.optional(name) for name in ("lse_rest", "d_lse", "q_lengths")},
+        "deltas": Pointer("deltas") if g.gives_deltas else None,
+        "plain_weights": g.scoring.plain_weights,
         "counter_count": counters,
         "q_len": g.q_len,
         "padded_q_len": _padded_q_len(g),
         "heads": g.heads,
-        "scale": g.scale,
+        "scale": g.problem.scale or 0.0,
     }
     return _PREPARE.launch(
         {"Element": g.dtype, "VALUE_DIM": g.value_dim, "BLOCK_Q": _PREPARE_ROWS},
@@ -89,10 +97,11 @@ def _goes_upward(g: Geometry, gpu: Gpu, tile_count: int) -> bool:
     when every SM has several tiles to work through, and never when a tile takes several heads (H100: twice the time).
     """
     left, right = g.problem.window
-    return left is None and right is not None and tile_count >= 4 * gpu.sm_count
+    may_be_causal = right is not None or g.problem.mask_mod is not None
+    return left is None and may_be_causal and tile_count >= 4 * gpu.sm_count
 
 
-def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> Launch:
+def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> _Pass:
     members = g.heads_per_kv // parts.count
     tiles_per_head = math.ceil(g.kv_len / t.held_rows)
     upward = members == 1 and _goes_upward(g, gpu, g.batch * g.heads * tiles_per_head)
@@ -108,14 +117,14 @@ def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> Laun
     return _launch(_FUSED, g, gpu, t, schedule, params)
 
 
-def _keys(g: Geometry, gpu: Gpu, t: tiles.BackwardTiles, parts: HeadParts) -> Launch:
+def _keys(g: Geometry, gpu: Gpu, t: tiles.BackwardTiles, parts: HeadParts) -> _Pass:
     streamed_bytes = g.heads_per_kv // parts.count * g.q_len * 2 * (g.head_dim + g.value_dim)
     tiles_per_head = math.ceil(g.kv_len / t.held_rows)
     schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, 16 * _MIB // streamed_bytes)
     return _launch(_KEYS, g, gpu, t, schedule, _holding_keys(g, t, parts))
 
 
-def _queries(g: Geometry, gpu: Gpu) -> Launch:
+def _queries(g: Geometry, gpu: Gpu) -> _Pass:
     t = tiles.query_tiles(g.head_dim, g.value_dim)
     kv_heads_per_section = max(1, 16 * _MIB // (g.kv_len * 2 * (g.head_dim + g.value_dim)))
     schedule = Schedule(g.batch, g.heads, math.ceil(g.q_len / t.held_rows), kv_heads_per_section * g.heads_per_kv)
@@ -128,7 +137,7 @@ def _queries(g: Geometry, gpu: Gpu) -> Launch:
 
 def _tile_maps(g: Geometry, t: tiles.BackwardTiles, held: tuple[str, str], streamed: tuple[str, str]) -> dict[str, Any]:
     return {
-        f"{role}_{side}": tiles.panel_map(name, g.inputs[name], rows)
+        f"{role}_{side}": tiles.load_map(g, name, rows)
         for role, names, rows in (("held", held, t.held_rows), ("streamed", streamed, t.step_rows))
         for side, name in zip(("score", "value"), names, strict=True)
     }
@@ -147,12 +156,16 @@ def _holding_keys(g: Geometry, t: tiles.BackwardTiles, parts: HeadParts) -> dict
 
 def _launch(
     entry: EntryPoint, g: Geometry, gpu: Gpu, t: tiles.BackwardTiles, schedule: Schedule, params: dict[str, Any]
-) -> Launch:
+) -> _Pass:
+    block_q, block_kv = (t.step_rows, t.held_rows) if t.holds_keys else (t.held_rows, t.step_rows)
+    turns = 0 if entry is not _FUSED else -1 if params["upward"] else 1
+    routes = Routes(g, block_q, block_kv, t.holds_keys, turns)
     defaults = {
         **dict.fromkeys(("d_query", "d_key", "d_value", "d_key_parts", "d_value_parts", "dq_sum")),
         "statistics": Pointer("statistics"),
         "counters": Pointer("counters"),
-        "mask": g.mask_params(),
+        "scores": g.scoring.params(),
+        "routes": routes.params(),
         "schedule": schedule.params(),
         "padded_q_len": _padded_q_len(g),
         "heads": g.heads,
@@ -160,10 +173,8 @@ def _launch(
         "parts": 1,
         "members": 1,
         "upward": False,
-        "scale": g.scale,
-        "scale_log2": g.scale_log2,
     }
-    return entry.launch(
+    return routes, entry.launch(
         {**g.constants(), **t.constants()},
         defaults | params,
         blocks=schedule.tiles,

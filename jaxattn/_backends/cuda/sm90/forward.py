@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule
 from jaxattn._backends.cuda.sm90 import tiles
 from jaxattn._backends.target import Gpu
@@ -18,26 +19,26 @@ _SECTION_BYTES = 16 << 20
 
 
 def plan_forward(g: Geometry, gpu: Gpu) -> Plan:
-    t = tiles.forward_tiles(g.head_dim, g.value_dim)
-    outputs = g.results()
-    # Equal tiles have nothing to gain from being sorted by length.
-    kv_heads_per_section = max(1, _SECTION_BYTES // (2 * g.kv_len * (g.head_dim + g.value_dim)))
-    heads_per_section = kv_heads_per_section * g.heads_per_kv if g.has_edges else 1
-    schedule = Schedule(g.batch, g.heads, math.ceil(g.q_len / t.block_q), heads_per_section)
-    # Tiles stay aligned with the key blocks where they can, or each would have two on the diagonal.
-    alignment = math.gcd(t.block_q, t.block_kv)
+    t = tiles.forward_tiles(g)
+    routes = Routes(g, t.block_q, t.block_kv)
+    outputs = g.results() | routes.scratch()
+    schedule = _schedule(g, t)
+    # Tiles stay aligned with the key blocks where they can, or each would have two on the diagonal. Options that read
+    # arrays by the query's row cannot have the first tile start before row 0.
+    alignment = t.block_q if g.scoring.has_pattern else math.gcd(t.block_q, t.block_kv)
     params = {
         "query": tiles.panel_map("query", g.inputs["query"], t.block_q),
-        "key": tiles.panel_map("key", g.inputs["key"], t.block_kv),
-        "value": tiles.panel_map("value", g.inputs["value"], t.block_kv),
+        "key": tiles.load_map(g, "key", t.block_kv),
+        "value": tiles.load_map(g, "value", t.block_kv),
         "out": tiles.panel_map("out", outputs["out"], tiles.WARP_ROWS),
         "lse": Pointer("lse"),
-        "claimed": Pointer("claimed") if g.has_edges else None,
-        "mask": g.mask_params(),
+        "lse_rest": Pointer("lse_rest") if "lse_rest" in outputs else None,
+        "claimed": Pointer("claimed") if g.tiles_differ else None,
+        "scores": g.scoring.params(),
+        "routes": routes.params(),
         "schedule": schedule.params(),
         "heads_per_kv": g.heads_per_kv,
         "q_end": math.ceil(g.q_len / alignment) * alignment,
-        "scale_log2": g.scale_log2,
     }
     launch = _FORWARD.launch(
         {**g.constants(), **t.constants()},
@@ -47,7 +48,16 @@ def plan_forward(g: Geometry, gpu: Gpu) -> Plan:
         threads=tiles.WARPGROUP_THREADS * (1 + t.block_q // tiles.WARPGROUP_ROWS),
         shared_bytes=gpu.shared_bytes,
     )
-    if not g.has_edges:
+    if not g.tiles_differ:
         return Plan("flash_forward", g.inputs, outputs, [launch])
     outputs["claimed"] = jax.ShapeDtypeStruct((1,), np.uint32)
-    return Plan("flash_forward", g.inputs, outputs, [Zero("claimed"), launch])
+    return Plan("flash_forward", g.inputs, outputs, [Zero("claimed"), *routes.steps(), launch])
+
+
+def _schedule(g: Geometry, t: tiles.ForwardTiles) -> Schedule:
+    tiles_per_head = math.ceil(g.q_len / t.block_q)
+    kv_heads_that_fit = max(1, _SECTION_BYTES // (2 * g.kv_len * (g.head_dim + g.value_dim)))
+    if g.scoring.shares_bias_across_batch:
+        return Schedule(g.batch, g.heads, tiles_per_head, min(kv_heads_that_fit, g.batch), across_batch=True)
+    # Equal tiles have nothing to gain from being sorted by length.
+    return Schedule(g.batch, g.heads, tiles_per_head, kv_heads_that_fit * g.heads_per_kv if g.tiles_differ else 1)

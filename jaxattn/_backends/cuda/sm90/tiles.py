@@ -1,6 +1,6 @@
 """The Hopper kernels' tile sizes, tuned on an H100 SXM with 16,384 tokens at widths 64, 128 and 256.
 
-They depend on widths alone, so that a new length compiles no new kernel. The kernels assert that they fit.
+They depend on widths and options alone, so that a new length compiles no new kernel. The kernels assert that they fit.
 """
 
 import dataclasses
@@ -8,6 +8,7 @@ import math
 import os
 
 from jaxattn._backends.cuda.entry_point import Constants
+from jaxattn._backends.cuda.flash import Geometry
 from jaxattn._plan import TensorMap
 from jaxattn._problems import Shaped
 
@@ -21,11 +22,22 @@ def panels(width: int) -> int:
     return math.ceil(width / PANEL_COLUMNS)
 
 
-def panel_map(name: str, array: Shaped, rows: int) -> TensorMap:
-    """Moves `rows` rows of one panel of one head of a 16-bit [batch, length, heads, width] array."""
+def panel_map(name: str, array: Shaped, rows: int, *, stops_at_length: bool = False) -> TensorMap:
+    """Moves `rows` rows of one panel of one head of a 16-bit [batch, length, heads, width] array.
+
+    `stops_at_length` gives the form that `Origin` in sm90/tile.cuh describes, which loads zeros in place of padding.
+    """
     batch, length, heads, width = array.shape
-    strides_bytes = (2 * heads * width, 2 * width, 2 * length * heads * width)
-    return TensorMap(name, 2, (width, length, heads, batch), strides_bytes, (PANEL_COLUMNS, rows, 1, 1))
+    row_bytes, box = 2 * heads * width, (PANEL_COLUMNS, rows, 1, 1)
+    if not stops_at_length:
+        return TensorMap(name, 2, (width, length, heads, batch), (row_bytes, 2 * width, length * row_bytes), box)
+    sizes = (width, length, heads, batch * length + 1)
+    return TensorMap(name, 2, sizes, (row_bytes, 2 * width, row_bytes), box, origin_bytes=length * row_bytes)
+
+
+def load_map(g: Geometry, name: str, rows: int) -> TensorMap:
+    """For a load that takes its coordinates from an `Origin`."""
+    return panel_map(name, g.inputs[name], rows, stops_at_length=g.scoring.has_lengths)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,25 +77,30 @@ class FusedTiles(BackwardTiles):
     delays_dq: bool = False
 
 
-def forward_tiles(head_dim: int, value_dim: int) -> ForwardTiles:
-    key_panels, value_panels = panels(head_dim), panels(value_dim)
+def forward_tiles(g: Geometry) -> ForwardTiles:
+    key_panels, value_panels, options = panels(g.head_dim), panels(g.value_dim), g.scoring
+    # These options keep values of their own in registers: a bias a whole block of them.
+    crowded = options.has_pattern or options.may_be_huge or g.problem.dropout_rate > 0
+    early_weights = 0 if options.bias_bytes or g.problem.dropout_rate else 16 if crowded else 32
     if key_panels == value_panels == 1:
         # The exponentials take as long as the products here, so a third warpgroup pays.
-        return ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
-    if value_panels <= 2 and key_panels <= 2:
-        return ForwardTiles(early_weights=32)
-    if value_panels <= 2 and key_panels == 3:
-        return ForwardTiles(q_stages=1, out_panels=1, early_weights=32)
+        three = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
+        return ForwardTiles(consumer_registers=232, out_panels=1) if crowded else three
+    if value_panels <= 2 and options.bias_bytes < 4:
+        if key_panels <= 2:
+            return ForwardTiles(consumer_registers=232 if crowded else 240, early_weights=early_weights)
+        if key_panels == 3:
+            return ForwardTiles(q_stages=1, out_panels=1, early_weights=early_weights)
     # 128 keys would overflow shared memory or, beside a wide output, the registers.
-    return ForwardTiles(block_kv=64, q_stages=1)
+    return ForwardTiles(block_kv=32 if value_panels == 4 and options.bias_bytes == 4 else 64, q_stages=1)
 
 
-def fused_tiles(head_dim: int, value_dim: int) -> FusedTiles | None:
+def fused_tiles(g: Geometry) -> FusedTiles | None:
     """None where dK and dV of 64 keys do not fit one warpgroup's registers."""
-    widest = panels(max(head_dim, value_dim))
-    if widest == 1:
+    widest = panels(max(g.head_dim, g.value_dim))
+    if widest == 1 and g.scoring.plain_weights and "mask" not in g.inputs and g.problem.mask_mod is None:
         return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
-    return FusedTiles() if widest == 2 else None
+    return FusedTiles() if widest <= 2 else None
 
 
 def key_tiles() -> BackwardTiles:

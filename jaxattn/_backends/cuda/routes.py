@@ -1,0 +1,115 @@
+"""Plans the pre-pass that lists the blocks that a kernel's tiles must visit; see common/route.cuh."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxattn._backends.cuda.entry_point import EntryPoint
+from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._plan import Launch, Pointer
+
+_CLASSIFY = EntryPoint("common/classify_blocks.cu", "jaxattn_classify_blocks")
+_LIST = EntryPoint("common/list_blocks.cu", "jaxattn_list_blocks")
+_WARPS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Routes:
+    """The lists for one kernel. Without a pattern it has no steps and no scratch, and its parameters go unread."""
+
+    geometry: Geometry
+    block_q: int
+    block_kv: int
+    holds_keys: bool = False
+    """Whether a tile is a block of keys, which all the query heads of its group then visit together."""
+    turns: int = 0
+    """1 or -1 numbers the key tiles that visit each block of queries, first to last or last to first."""
+
+    def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
+        if not self.geometry.scoring.has_pattern:
+            return {}
+        tiles, blocks = self._tiles_and_blocks(self.holds_keys)
+        if self._matrices * (tiles + 1) * (blocks + 1) >= 2**31:
+            raise ValueError(
+                f"{self.geometry.problem.op}: a mask or bias of 2^31 blocks is more than the kernels take."
+            )
+        return {
+            self._name("cells"): jax.ShapeDtypeStruct((self._matrices, tiles * blocks), np.uint32),
+            self._name("lists"): jax.ShapeDtypeStruct((self._matrices, tiles, 1 + blocks, 2), np.uint32),
+        }
+
+    def steps(self) -> list[Launch]:
+        if not self.geometry.scoring.has_pattern:
+            return []
+        numbering = [self._list(holds_keys=False, lists=None, turns=self.turns)] if self.turns else []
+        return [self._classify(), *numbering, self._list(self.holds_keys, Pointer(self._name("lists")), turns=0)]
+
+    def params(self) -> dict[str, Any]:
+        """`RouteParams`."""
+        if not self.geometry.scoring.has_pattern:
+            return {"lists": None, "item_stride": 0, "head_stride": 0, "tile_stride": 0, "heads_per_list": 1}
+        tiles, blocks = self._tiles_and_blocks(self.holds_keys)
+        matrix = tiles * (1 + blocks)
+        return {
+            "lists": Pointer(self._name("lists")),
+            "item_stride": self._lists_per_item * matrix * (self._items > 1),
+            "head_stride": matrix * (self._lists_per_item > 1),
+            "tile_stride": 1 + blocks,
+            "heads_per_list": self._heads_per_list,
+        }
+
+    @property
+    def _items(self) -> int:
+        return self.geometry.batch if self.geometry.scoring.pattern_varies_by_item else 1
+
+    @property
+    def _heads_per_list(self) -> int:
+        return self.geometry.heads_per_kv if self.holds_keys and self.geometry.scoring.pattern_varies_by_head else 1
+
+    @property
+    def _lists_per_item(self) -> int:
+        return self.geometry.heads // self._heads_per_list if self.geometry.scoring.pattern_varies_by_head else 1
+
+    @property
+    def _matrices(self) -> int:
+        return self._items * self._lists_per_item
+
+    def _name(self, what: str) -> str:
+        return f"{what}_{self.block_q}_{self.block_kv}_{'keys' if self.holds_keys else 'queries'}"
+
+    def _tiles_and_blocks(self, holds_keys: bool) -> tuple[int, int]:
+        g = self.geometry
+        q_blocks, kv_blocks = math.ceil(g.q_len / self.block_q), math.ceil(g.kv_len / self.block_kv)
+        return (kv_blocks, q_blocks) if holds_keys else (q_blocks, kv_blocks)
+
+    def _classify(self) -> Launch:
+        g, (q_blocks, kv_blocks) = self.geometry, self._tiles_and_blocks(holds_keys=False)
+        cells = self._matrices * q_blocks * kv_blocks
+        params = {
+            "scores": g.scoring.params(),
+            "cells": Pointer(self._name("cells")),
+            "cell_count": cells,
+            "lists": self._lists_per_item,
+            "q_blocks": q_blocks,
+            "kv_blocks": kv_blocks,
+            "heads_per_list": self._heads_per_list,
+        }
+        constants = {"Element": g.dtype, **g.scoring.constants(), "BLOCK_Q": self.block_q, "BLOCK_KV": self.block_kv}
+        return _CLASSIFY.launch(constants, params, blocks=math.ceil(cells / _WARPS), threads=32 * _WARPS)
+
+    def _list(self, holds_keys: bool, lists: Pointer | None, turns: int) -> Launch:
+        tiles, blocks = self._tiles_and_blocks(holds_keys)
+        params = {
+            "cells": Pointer(self._name("cells")),
+            "lists": lists,
+            "list_count": self._matrices * tiles,
+            "tiles": tiles,
+            "blocks": blocks,
+            "tile_stride": 1 if holds_keys else blocks,
+            "block_stride": tiles if holds_keys else 1,
+            "turns": turns,
+        }
+        return _LIST.launch({}, params, blocks=math.ceil(self._matrices * tiles / _WARPS), threads=32 * _WARPS)

@@ -1,0 +1,205 @@
+"""The host's side of common/mask.cuh and common/scores.cuh: a call's options as constants and parameters."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn._backends.cuda.entry_point import Constants
+from jaxattn._mods import emit
+from jaxattn._plan import Pointer
+from jaxattn._problems import Arrays, Attention, Scores, Shapes
+
+_CAPTURED_SLOTS = 16
+_BIAS_DTYPES = ("bfloat16", "float16", "float32")
+# A scale in this range is folded into the exponents, and Hopper's backward pass divides by it.
+_FOLDED_SCALES = (1e-12, 1e12)
+
+
+def captured(problem: Attention) -> tuple[str, ...]:
+    """The names of the modifiers' arrays, in the order of their slots."""
+    return tuple(name for mod in (problem.score_mod, problem.mask_mod) if mod is not None for name in mod.captured)
+
+
+def shared_operands(problem: Attention) -> tuple[str, ...]:
+    """The operands that may be large, and so are never broadcast over the batch."""
+    return ("bias", "mask", *captured(problem))
+
+
+def fold_shared(name: str, x: jax.Array, batch: tuple[int, ...]) -> Arrays:
+    """Folds such an operand's batch axes into one. If only some are broadcast, `<name>_items` says who uses which."""
+    own, core = x.shape[: len(batch)], x.shape[len(batch) :]
+    if name == "bias" and x.dtype.name not in _BIAS_DTYPES:
+        x = x.astype(np.float32)  # It holds every 8-bit value.
+    folded = {name: x.reshape(math.prod(own), *core)}
+    if math.prod(own) not in (1, math.prod(batch)):
+        numbers = jnp.arange(math.prod(own), dtype=np.int32).reshape(own)
+        folded[f"{name}_items"] = jnp.broadcast_to(numbers, batch).reshape(-1)
+    return folded
+
+
+def decline(problem: Attention) -> str | None:
+    if (count := len(captured(problem))) > _CAPTURED_SLOTS:
+        return f"the kernels take modifiers that capture up to {_CAPTURED_SLOTS} arrays, not {count}"
+    try:
+        _modifier_code(problem)
+    except emit.Unsupported as error:
+        return str(error)
+    return None
+
+
+def _modifier_code(problem: Attention) -> dict[str, emit.Code]:
+    code = {}
+    if problem.score_mod is not None:
+        code["score_mod"] = emit.score_mod_code(problem.score_mod, 0)
+    if problem.mask_mod is not None:
+        first_slot = len(captured(problem)) - len(problem.mask_mod.captured)
+        code["mask_mod"] = emit.mask_mod_code(problem.mask_mod, first_slot)
+    return code
+
+
+def mask_constants(problem: Scores, inputs: Shapes) -> Constants:
+    left, right = problem.window
+    has_lengths = "q_lengths" in inputs or "kv_lengths" in inputs
+    return {"HAS_LEFT_EDGE": left is not None, "HAS_RIGHT_EDGE": right is not None, "HAS_LENGTHS": has_lengths}
+
+
+def mask_params(problem: Scores, q_len: int, kv_len: int, per_item: Mapping[str, Pointer | None]) -> dict[str, Any]:
+    """`MaskParams`. `per_item` may hold `q_offsets`, `q_lengths` and `kv_lengths`."""
+    left, right = problem.window
+    sizes = {
+        "q_offset": problem.q_offset or 0,
+        "q_len": q_len,
+        "kv_len": kv_len,
+        "left": left or 0,
+        "right": right or 0,
+    }
+    return {"q_offsets": None, "q_lengths": None, "kv_lengths": None, **per_item, **sizes}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """A call's options, given its inputs with one batch axis, which only `shared_operands` may broadcast."""
+
+    problem: Attention
+    inputs: Shapes
+    q_len: int
+    kv_len: int
+    heads: int
+
+    @property
+    def has_lengths(self) -> bool:
+        return "q_lengths" in self.inputs or "kv_lengths" in self.inputs
+
+    @property
+    def tests_elements(self) -> bool:
+        return "mask" in self.inputs or "q_segments" in self.inputs or self.problem.mask_mod is not None
+
+    @property
+    def has_pattern(self) -> bool:
+        """Whether a pre-pass must find the blocks to visit."""
+        return self.tests_elements or "bias" in self.inputs
+
+    @property
+    def may_be_huge(self) -> bool:
+        return "bias" in self.inputs or self.problem.score_mod is not None
+
+    @property
+    def scales_first(self) -> bool:
+        return self.problem.scale is None or not _FOLDED_SCALES[0] <= self.problem.scale <= _FOLDED_SCALES[1]
+
+    @property
+    def plain_weights(self) -> bool:
+        """Whether the weights are `exp(scale * q·k - lse)`, with none dropped."""
+        return not (self.may_be_huge or self.scales_first or self.problem.soft_cap or self.problem.dropout_rate)
+
+    @property
+    def bias_bytes(self) -> int:
+        """Of one element; 0 without a bias."""
+        return np.dtype(self.inputs["bias"].dtype).itemsize if "bias" in self.inputs else 0
+
+    @property
+    def pattern_varies_by_item(self) -> bool:
+        mod = self.problem.mask_mod
+        arrays = ["bias", "mask", "q_segments", "q_offset", "q_lengths", "kv_lengths", *(mod.captured if mod else ())]
+        return self._mask_mod_reads("batch") or any(self.inputs[n].shape[0] > 1 for n in arrays if n in self.inputs)
+
+    @property
+    def pattern_varies_by_head(self) -> bool:
+        planes = [self.inputs[name] for name in ("bias", "mask") if name in self.inputs]
+        return self._mask_mod_reads("head") or any(x.shape[1] > 1 for x in planes)
+
+    @property
+    def shares_bias_across_batch(self) -> bool:
+        """Whether it pays to work on one head of all batch items together, so that their bias is read once."""
+        bias = self.inputs.get("bias")
+        return bias is not None and bias.shape[0] == 1 and min(bias.shape[1:]) > 1
+
+    def constants(self) -> Constants:
+        problem, inputs = self.problem, self.inputs
+        per_item = sum((inputs[name].shape[0] > 1) << slot for slot, name in enumerate(captured(problem)))
+        return {
+            **mask_constants(problem, inputs),
+            "HAS_PATTERN": self.has_pattern,
+            "HAS_BIAS": "bias" in inputs,
+            "Bias": np.dtype(inputs["bias"].dtype if "bias" in inputs else np.float32),
+            "HAS_MASK": "mask" in inputs,
+            "HAS_SEGMENTS": "q_segments" in inputs,
+            "Segment": np.dtype(inputs["q_segments"].dtype if "q_segments" in inputs else np.int32),
+            "SCALES_FIRST": self.scales_first,
+            "HAS_SOFT_CAP": problem.soft_cap is not None,
+            "HAS_SINKS": "sinks" in inputs,
+            "HAS_DROPOUT": problem.dropout_rate > 0,
+            "SHARES_DROPOUT": problem.dropout_broadcast,
+            "HAS_SCORE_MOD": problem.score_mod is not None,
+            "HAS_MASK_MOD": problem.mask_mod is not None,
+            "CAPTURED_PER_ITEM": per_item,
+            **{name: code.text for name, code in _modifier_code(problem).items()},
+        }
+
+    def mask_params(self) -> dict[str, Any]:
+        per_item = {"q_offsets": self._pointer("q_offset")} | {n: self._pointer(n) for n in ("q_lengths", "kv_lengths")}
+        return mask_params(self.problem, self.q_len, self.kv_len, per_item)
+
+    def params(self) -> dict[str, Any]:
+        """`ScoreParams`."""
+        problem = self.problem
+        scale, cap, rate = problem.scale or 0.0, problem.soft_cap, problem.dropout_rate
+        unit = 1.0 if self.may_be_huge else cap if cap else 1.0 if self.scales_first else scale
+        slots = [*captured(problem), *[""] * _CAPTURED_SLOTS][:_CAPTURED_SLOTS]
+        return {
+            "mask": self.mask_params(),
+            "bias": self._planes("bias"),
+            "keep": self._planes("mask"),
+            **{name: self._pointer(name) for name in ("q_segments", "kv_segments", "sinks")},
+            **{name: self._pointer(name) for name in ("batch_index", "head_index")},
+            "scales": self._pointer("scale"),
+            "dropout_seeds": self._pointer("dropout_seed"),
+            "captured": [self._items(name) for name in slots],
+            "heads": self.heads,
+            "scale": scale,
+            "soft_cap": cap or 0.0,
+            "inverse_soft_cap": 1 / cap if cap else 0.0,
+            "unit_log2": unit * math.log2(math.e),
+            "dropout_threshold": min(round(rate * 2**32), 2**32 - 1),
+            "dropout_gain": 1 / (1 - rate),
+        }
+
+    def _mask_mod_reads(self, argument: str) -> bool:
+        return self.problem.mask_mod is not None and argument in _modifier_code(self.problem)["mask_mod"].reads
+
+    def _pointer(self, name: str) -> Pointer | None:
+        return Pointer(name) if name in self.inputs else None
+
+    def _items(self, name: str) -> dict[str, Any]:
+        items, *core = self.inputs[name].shape if name in self.inputs else (1,)
+        stride = math.prod(core) if items > 1 else 0
+        return {"data": self._pointer(name), "numbers": self._pointer(f"{name}_items"), "stride": stride}
+
+    def _planes(self, name: str) -> dict[str, Any]:
+        heads, rows, columns = self.inputs[name].shape[1:] if name in self.inputs else (0, 0, 0)
+        return {"items": self._items(name), "heads": heads, "rows": rows, "columns": columns}

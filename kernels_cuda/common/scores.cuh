@@ -1,0 +1,234 @@
+// From a product of a query and a key to a weight: the one place for every option that changes or hides a score.
+//
+//   product --scale, soft cap, score_mod, bias--> value --minus a reference--> exponent --exp2--> weight
+//
+// A score is its value times a positive unit, which the exponent's multiply-add applies for free: with no options the
+// value is the product itself and the unit is the scale. A bias or a score_mod may be so large that this would round
+// the differences between scores away, so with MAY_BE_HUGE the unit is 1 and the subtraction comes first.
+//
+// Constants: those of mask.cuh and route.cuh, and all that jaxattn/_backends/cuda/scoring.py defines.
+#pragma once
+
+#include "common/dropout.cuh"
+#include "common/fragment.cuh"
+#include "common/route.cuh"
+#include "common/row_terms.cuh"
+#include "common/scalar.cuh"
+
+// The constants define these where the call has the modifier. `captured` is a Scores.
+template <typename Captured>
+float score_mod(const Captured& captured, float score, int batch, int head, int q_pos, int kv_pos);
+template <typename Captured>
+float score_mod_with_slope(const Captured& captured, float score, int batch, int head, int q_pos, int kv_pos,
+                           float& slope);
+template <typename Captured>
+bool mask_mod(const Captured& captured, int batch, int head, int q_pos, int kv_pos);
+
+// A pointer is null unless the call has that option.
+struct ScoreParams {
+  MaskParams mask;
+  Planes bias, keep;                        // `keep` is the dense mask.
+  const Segment *q_segments, *kv_segments;  // [batch, q_len] and [batch, kv_len]
+  const float* scales;                      // [batch], in place of `scale`
+  const float* sinks;                       // [batch, heads]
+  const u32* dropout_seeds;                 // [batch, 2]
+  const int *batch_index, *head_index;      // [batch] and [batch, heads]: what modifiers and dropout call them.
+  Items captured[16];                       // The modifiers' arrays.
+  int heads;
+  float scale, soft_cap, inverse_soft_cap;
+  float unit_log2;  // The unit times log2(e).
+  u32 dropout_threshold;
+  float dropout_gain;  // 1 / (1 - rate)
+};
+
+constexpr bool MAY_BE_HUGE = HAS_BIAS || HAS_SCORE_MOD;
+constexpr bool CHANGES_PRODUCTS = MAY_BE_HUGE || HAS_SOFT_CAP || SCALES_FIRST;
+// The weights are exp(scale q.k - lse), and none is dropped.
+constexpr bool PLAIN_WEIGHTS = !CHANGES_PRODUCTS && !HAS_DROPOUT;
+constexpr bool TESTS_ELEMENTS = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
+
+// How a row of the forward pass ends.
+struct RowResult {
+  float factor;  // For what has been accumulated; 0 if the row saw no key.
+  float lse;
+  float lse_rest;  // With MAY_BE_HUGE, what rounding took from lse.
+};
+
+template <int N, bool TRANSPOSED>
+using BiasFragment = PlaneFragment<Bias, N, TRANSPOSED>;
+
+// The scores of one head of one batch item. Making one starts a few loads, so make it ahead of a wait.
+// Queries and keys are named by their rows in the arrays, which must not be negative.
+class Scores {
+ public:
+  const ScoreParams& p;
+  const Mask mask;
+
+  DEVICE Scores(const ScoreParams& p, Extent extent, int batch, int head)
+      : p(p), mask{p.mask, extent}, batch_(batch), head_(head) {
+    if constexpr (HAS_SCORE_MOD || HAS_MASK_MOD || HAS_DROPOUT) {
+      batch_index_ = p.batch_index ? load_constant(p.batch_index + batch) : 0;
+      head_index_ = p.head_index ? load_constant(p.head_index + flat_head()) : 0;
+    }
+    if constexpr (HAS_DROPOUT) {
+      dropout_ = {load_constant(p.dropout_seeds + 2 * batch), load_constant(p.dropout_seeds + 2 * batch + 1)};
+      if (!SHARES_DROPOUT) dropout_.absorb(batch_index_);
+      if (!SHARES_DROPOUT) dropout_.absorb(head_index_);
+    }
+    scale_ = scale_of(p, batch);
+  }
+  DEVICE Scores(const ScoreParams& p, int batch, int head) : Scores(p, Mask::of(p.mask, batch).extent, batch, head) {}
+
+  // What dQ and dK must be multiplied by at the end.
+  static DEVICE float scale_of(const ScoreParams& p, int batch) {
+    return SCALES_FIRST && p.scales ? load_constant(p.scales + batch) : p.scale;
+  }
+
+  // ---------------------------------------------------------------- one score
+
+  DEVICE Plane<Bias> bias() const { return plane_of<Bias>(p.bias, batch_, head_); }
+
+  // Whether the pattern keeps a score; the range and the bias have their own say. Any row may be asked about.
+  DEVICE bool pattern_keeps(int query, int key) const {
+    bool kept = true;
+    if constexpr (HAS_MASK) kept &= plane_of<u8>(p.keep, batch_, head_).at(query, key) != 0;
+    if constexpr (HAS_SEGMENTS) kept &= q_segment(query) == kv_segment(key);
+    if constexpr (HAS_MASK_MOD) kept &= mask_mod(*this, batch_index_, head_index_, mask.position(query), key);
+    return kept;
+  }
+  DEVICE Segment q_segment(int query) const {
+    return load_constant(p.q_segments + i64(batch_) * p.mask.q_len + min(query, p.mask.q_len - 1));
+  }
+  DEVICE Segment kv_segment(int key) const {
+    return load_constant(p.kv_segments + i64(batch_) * p.mask.kv_len + min(key, p.mask.kv_len - 1));
+  }
+
+  DEVICE bool dropout_keeps(int query, int key) const {
+    return !HAS_DROPOUT || dropout_.draw(mask.position(query), key) >= p.dropout_threshold;
+  }
+  // For the backward pass, on a weight or its cotangent. The forward pass leaves the gain to `finish`.
+  DEVICE float dropped(float x, int query, int key) const {
+    return !HAS_DROPOUT ? x : dropout_keeps(query, key) ? x * p.dropout_gain : 0.f;
+  }
+
+  // `slope` is the derivative of the score by the scaled product.
+  template <bool WANTS_SLOPE>
+  DEVICE float value(float product, float bias, int query, int key, float& slope) const {
+    float x = CHANGES_PRODUCTS ? product * scale_ : product;
+    slope = 1.f;
+    if constexpr (HAS_SOFT_CAP) {
+      // The approximate instruction's error, 2^-11, is small only beside bfloat16's.
+      const float ratio = product * (scale_ * p.inverse_soft_cap);
+      x = is_same<Element, bf16> ? fast_tanh(ratio) : precise_tanh(ratio);
+      slope = fmaf(-x, x, 1.f);
+      if (MAY_BE_HUGE) x *= p.soft_cap;
+    }
+    if constexpr (HAS_SCORE_MOD) {
+      float outer = 1.f;
+      x = WANTS_SLOPE ? score_mod_with_slope(*this, x, batch_index_, head_index_, mask.position(query), key, outer)
+                      : score_mod(*this, x, batch_index_, head_index_, mask.position(query), key);
+      slope *= outer;
+    }
+    return HAS_BIAS ? x + bias : x;
+  }
+  DEVICE float value(float product, float bias, int query, int key) const {
+    float unused;
+    return value<false>(product, bias, query, key, unused);
+  }
+
+  // A row's reference is one of its values, in the form that `exponent` wants. The form keeps their order.
+  DEVICE float as_reference(float value) const { return MAY_BE_HUGE ? value : value * p.unit_log2; }
+  DEVICE float exponent(float value, float reference) const {
+    return MAY_BE_HUGE ? (value - reference) * LOG2_E : fmaf(value, p.unit_log2, -reference);
+  }
+  // The factor that moves weights from one reference to a higher one.
+  static DEVICE float rebase(float from, float to) { return fast_exp2(MAY_BE_HUGE ? (from - to) * LOG2_E : from - to); }
+
+  // `total` is the row's sum of weights before dropout.
+  DEVICE RowResult finish(float reference, float total) const {
+    const float logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
+    if (total == 0.f) return {0.f, logit, 0.f};
+    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f;
+    if constexpr (HAS_SINKS) {
+      const float sink = MAY_BE_HUGE ? logit : logit * LOG2_E;
+      const float raised = fmaxf(reference, sink), decay = rebase(reference, raised);
+      total = fmaf(total, decay, rebase(sink, raised));
+      factor *= decay;
+      reference = raised;
+    }
+    const float log_total = fast_log2(total);
+    const float lse = MAY_BE_HUGE ? fmaf(log_total, LN_2, reference) : (reference + log_total) * LN_2;
+    return {factor * fast_reciprocal(total), lse, fmaf(log_total, LN_2, reference - lse)};
+  }
+
+  // ---------------------------------------------------------------- a fragment of N scores
+
+  template <int N, bool TRANSPOSED>
+  DEVICE void load_bias(BiasFragment<N, TRANSPOSED>& fragment, Corner<TRANSPOSED> corner) const {
+    if constexpr (HAS_BIAS) fragment.load(bias(), corner);
+  }
+
+  // The forward pass: turns products into values, and hidden ones into minus infinity.
+  template <int N>
+  DEVICE void evaluate(float (&s)[N], BiasFragment<N, false>& bias, Corner<false> corner, Cell cell) const {
+    if constexpr (HAS_BIAS) bias.arrange();
+    if constexpr (CHANGES_PRODUCTS) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) s[i] = value(s[i], HAS_BIAS ? bias.at(i) : 0.f, corner.query(i), corner.key(i));
+    }
+    hide<HAS_LENGTHS>(s, corner, cell);
+  }
+
+  // The backward pass. Gives the weights that multiply d_out into dV, and turns each product into the factor by which
+  // dropped(d_out.v) - delta is multiplied to give dS. `terms(i)` gives the RowTerms of element i's query.
+  template <int N, bool TRANSPOSED, typename Terms>
+  DEVICE void weigh(float (&s)[N], float (&weights)[N], BiasFragment<N, TRANSPOSED>& bias, Corner<TRANSPOSED> corner,
+                    Cell cell, Terms terms) const {
+    if constexpr (HAS_BIAS) bias.arrange();
+    hide<HAS_LENGTHS || MAY_BE_HUGE>(s, corner, cell);  // A modifier may make NaN of a row that is not there.
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int query = corner.query(i), key = corner.key(i);
+      const RowTerms row = terms(i);
+      float slope;
+      float x = value<true>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope);
+      x = MAY_BE_HUGE ? ((x - row.reference) - row.rest) * LOG2_E : exponent(x, row.reference);
+      const float weight = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : fast_exp2(x);
+      weights[i] = dropped(weight, query, key);
+      s[i] = (HAS_SCORE_MOD || HAS_SOFT_CAP) && weight == 0.f ? 0.f : weight * slope;
+    }
+  }
+
+  template <bool HIDES_PADDED_QUERIES, int N, bool TRANSPOSED>
+  DEVICE void hide(float (&s)[N], Corner<TRANSPOSED> corner, Cell cell) const {
+    const Span rows = {corner.warp_row, corner.warp_row + 16};
+    const Span columns = {corner.warp_column, corner.warp_column + 2 * N};
+    if (mask.is_partial<HIDES_PADDED_QUERIES>(TRANSPOSED ? columns : rows, TRANSPOSED ? rows : columns)) {
+      if constexpr (TRANSPOSED) {
+        mask.apply_transposed<HIDES_PADDED_QUERIES>(s, corner.row(), corner.column());
+      } else {
+        mask.apply<HIDES_PADDED_QUERIES>(s, corner.row(), corner.column());
+      }
+    }
+    if (TESTS_ELEMENTS && cell.is_partial()) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) s[i] = pattern_keeps(corner.query(i), corner.key(i)) ? s[i] : minus_infinity();
+    }
+  }
+
+  // For the modifiers' code: an element of a captured array.
+  template <typename T, typename Index>
+  DEVICE T read(int slot, Index index) const {
+    const Items& array = p.captured[slot];
+    const bool per_item = CAPTURED_PER_ITEM >> slot & 1;
+    return load_constant((per_item ? item_of<T>(array, batch_) : static_cast<const T*>(array.data)) + index);
+  }
+
+ private:
+  DEVICE i64 flat_head() const { return i64(batch_) * p.heads + head_; }
+
+  int batch_, head_;
+  int batch_index_ = 0, head_index_ = 0;
+  float scale_;
+  DropoutPattern dropout_;
+};
