@@ -39,6 +39,11 @@ class Problem:
     """The public function's name."""
     differentiable_results: ClassVar[tuple[str, ...]]
     """Any other result is only saved for the backward pass."""
+    independent_axes: ClassVar[Axes] = ("heads",)
+    """Besides the batch axes, those that devices may divide among them, each running the op on its own part.
+
+    Every result must have them. `kv_heads` is divided along with `heads`. Any other sharded axis is gathered.
+    """
 
     implementation: str | None
     precision: jax.lax.Precision

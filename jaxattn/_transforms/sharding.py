@@ -39,12 +39,12 @@ class Split:
         self.is_sharded = bool(sharded)
         self.mesh: AbstractMesh = (sharded or list(avals.values()))[0].sharding.mesh
         self._mesh_axes: dict[str, MeshAxes] = {}
-        kv_heads = 1
+        independent, kv_heads = self._batch_axes + call.problem.independent_axes, 1
         for name, aval in avals.items():
             for axis, size, entry in zip(self._axes(name), aval.shape, aval.sharding.spec, strict=True):
                 kv_heads = size if axis == "kv_heads" else kv_heads
                 wanted = _as_tuple(entry)
-                if wanted and axis in (*self._batch_axes, "heads") and set(wanted).isdisjoint(self._used()):
+                if wanted and axis in independent and set(wanted).isdisjoint(self._used()):
                     self._mesh_axes.setdefault(axis, wanted)
         heads = self._mesh_axes.get("heads", ())
         if kv_heads % math.prod(self.mesh.shape[axis] for axis in heads) == 0:
