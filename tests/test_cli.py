@@ -141,7 +141,7 @@ def test_bench_cases_describe_their_contenders():
     for workload in {race.workload for race in races if not race.name.startswith("dense")}:
         assert dict(workload.ours.options)["implementation"] == workload.ours.name
         operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in workload.operands]
-        results = jax.eval_shape(workload.ours.forward, operands)
+        results = jax.eval_shape(workload.ours.forward, jax.eval_shape(workload.ours.prepare, operands), operands)
         assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in workload.results]
 
 

@@ -9,7 +9,8 @@ import jaxattn
 
 PACKAGE = pathlib.Path(jaxattn.__file__).parent
 # A module may import from its own layer and from those after it.
-LAYERS = ["__main__", "_cli", "__init__", "_ops", "_transforms", "_backends", "_mods", "_plan", "_problems", "_ffi"]
+LAYERS = ["__main__", "_cli", "flax", "equinox", "__init__", "gguf", "_ops", "_transforms", "_backends", "_mods"]
+LAYERS += ["_plan", "_problems", "_quants", "_ffi"]
 
 
 def imports():

@@ -1,6 +1,10 @@
-"""What a program is lowered for."""
+"""What a program is lowered for, and how a back end declines it."""
 
 import dataclasses
+
+
+class LeftToXla(str):
+    """A reason for declining that is by design, so that even a call that names the kernels goes to `jax.numpy`."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,6 +82,11 @@ class Attention(Scores):
     dropout_broadcast: bool = False
     deterministic_grad: bool = True
 
+    @property
+    def captured(self) -> tuple[str, ...]:
+        """The names of the modifiers' arrays."""
+        return tuple(name for mod in (self.score_mod, self.mask_mod) if mod is not None for name in mod.captured)
+
     def axes(self, name: str) -> Axes:
         for modifier in (self.score_mod, self.mask_mod):
             if modifier is not None and name in modifier.captured:

@@ -6,8 +6,8 @@ import warnings
 
 from jaxattn._backends import xla
 from jaxattn._backends.cuda import device, families, nvrtc
-from jaxattn._backends.target import Target
-from jaxattn._problems import Arrays, Call, Mode, Shapes
+from jaxattn._backends.target import LeftToXla, Target
+from jaxattn._problems import Arrays, Attention, Call, Mode, Shapes, primal
 
 # The kernels that each value of `implementation` may use, fastest first.
 _CANDIDATES = {
@@ -39,15 +39,35 @@ def decide(call: Call, shapes: Shapes, target: Target) -> Decision:
         if reason is None:
             return Decision(family, declined)
         declined[family.name] = reason
-    if requested not in (None, "xla"):
+    if requested not in (None, "xla") and not any(isinstance(reason, LeftToXla) for reason in declined.values()):
         reasons = "; ".join(dict.fromkeys(declined.values())) or "this release has no such kernels"
         raise ValueError(f"{call.problem.op}: implementation={requested!r} cannot run this call: {reasons}.")
     return Decision(None, declined)
 
 
+def parts(call: Call, shapes: Shapes, target: Target) -> list[tuple[Call, Decision]]:
+    """The call with its decision; or two, where kernels leave the gradients of a modifier's arrays to `jax.numpy`."""
+    left = tuple(
+        name for name in call.outputs if isinstance(call.problem, Attention) and primal(name) in call.problem.captured
+    )
+    rest = dataclasses.replace(call, outputs=tuple(name for name in call.outputs if name not in left))
+    decision = decide(rest, shapes, target)
+    if decision.kernels is None or not left:
+        return [(call, decision)]
+    reason = "the gradients of arrays that a modifier captures have no kernel"
+    handed_over = dataclasses.replace(call, outputs=left), Decision(None, {decision.kernels.name: reason})
+    return [(rest, decision), handed_over] if rest.outputs else [handed_over]
+
+
 def run(platform: str, call: Call, arrays: Arrays) -> Arrays:
     target = target_for(platform)
-    decision = decide(call, arrays, target)
+    outputs: Arrays = {}
+    for part, decision in parts(call, arrays, target):
+        outputs |= _run(part, decision, arrays, target)
+    return outputs
+
+
+def _run(call: Call, decision: Decision, arrays: Arrays, target: Target) -> Arrays:
     if decision.kernels is not None:
         try:
             return decision.kernels.run(call, arrays, target)

@@ -46,7 +46,8 @@ class Explanation(tuple[Choice, ...]):
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Explanation:
     """Says which implementation each jaxattn call in `fn` gets, and why each faster one declined.
 
-    Nothing is compiled or run. A call in the body of a loop is listed once.
+    Nothing is compiled or run. A call in the body of a loop is listed once. Where kernels leave the gradients of a
+    modifier's captured arrays to `jax.numpy`, that is listed as a backward call of its own.
 
     Args:
       fn: Any function that `jax.jit` accepts. Pass its gradient to see the backward calls too.
@@ -67,9 +68,9 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ex
     for equation in _calls(jax.make_jaxpr(lambda *xs: fn(*xs))(*args).jaxpr):
         call = equation.params["call"]
         shapes = {name: x.aval for name, x in zip(call.inputs, equation.invars, strict=True)}
-        decision = dispatch.decide(call, shapes, resolved)  # type: ignore[arg-type]
-        chosen = decision.kernels.name if decision.kernels else "xla"
-        choices.append(Choice(call.problem.op, call.mode is Mode.BACKWARD, chosen, decision.declined))
+        for _, decision in dispatch.parts(call, shapes, resolved):  # type: ignore[arg-type]
+            chosen = decision.kernels.name if decision.kernels else "xla"
+            choices.append(Choice(call.problem.op, call.mode is Mode.BACKWARD, chosen, decision.declined))
     return Explanation(choices)
 
 

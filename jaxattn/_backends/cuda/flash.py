@@ -27,7 +27,7 @@ class Geometry:
     """A call as the kernels see it: one batch axis, and aligned widths.
 
     The buffers are `query`, `out` and their cotangents [batch, q_len, heads, width]; `key`, `value` and theirs
-    [batch, kv_len, kv_heads, width]; `lse` and `d_lse` [batch, heads, q_len]; and the options, which `scoring` describes.
+    [batch, kv_len, kv_heads, width]; `lse` and `d_lse` [batch, heads, q_len]; and the options of `scoring`.
     """
 
     problem: Attention

@@ -20,14 +20,9 @@ _BIAS_DTYPES = ("bfloat16", "float16", "float32")
 _FOLDED_SCALES = (1e-12, 1e12)
 
 
-def captured(problem: Attention) -> tuple[str, ...]:
-    """The names of the modifiers' arrays, in the order of their slots."""
-    return tuple(name for mod in (problem.score_mod, problem.mask_mod) if mod is not None for name in mod.captured)
-
-
 def shared_operands(problem: Attention) -> tuple[str, ...]:
     """The operands that may be large, and so are never broadcast over the batch."""
-    return ("bias", "mask", *captured(problem))
+    return ("bias", "mask", *problem.captured)
 
 
 def fold_shared(name: str, x: jax.Array, batch: tuple[int, ...]) -> Arrays:
@@ -43,7 +38,7 @@ def fold_shared(name: str, x: jax.Array, batch: tuple[int, ...]) -> Arrays:
 
 
 def decline(problem: Attention) -> str | None:
-    if (count := len(captured(problem))) > _CAPTURED_SLOTS:
+    if (count := len(problem.captured)) > _CAPTURED_SLOTS:
         return f"the kernels take modifiers that capture up to {_CAPTURED_SLOTS} arrays, not {count}"
     try:
         _modifier_code(problem)
@@ -57,7 +52,7 @@ def _modifier_code(problem: Attention) -> dict[str, emit.Code]:
     if problem.score_mod is not None:
         code["score_mod"] = emit.score_mod_code(problem.score_mod, 0)
     if problem.mask_mod is not None:
-        first_slot = len(captured(problem)) - len(problem.mask_mod.captured)
+        first_slot = len(problem.captured) - len(problem.mask_mod.captured)
         code["mask_mod"] = emit.mask_mod_code(problem.mask_mod, first_slot)
     return code
 
@@ -141,7 +136,7 @@ class Scoring:
 
     def constants(self) -> Constants:
         problem, inputs = self.problem, self.inputs
-        per_item = sum((inputs[name].shape[0] > 1) << slot for slot, name in enumerate(captured(problem)))
+        per_item = sum((inputs[name].shape[0] > 1) << slot for slot, name in enumerate(problem.captured))
         return {
             **mask_constants(problem, inputs),
             "HAS_PATTERN": self.has_pattern,
@@ -170,7 +165,7 @@ class Scoring:
         problem = self.problem
         scale, cap, rate = problem.scale or 0.0, problem.soft_cap, problem.dropout_rate
         unit = 1.0 if self.may_be_huge else cap if cap else 1.0 if self.scales_first else scale
-        slots = [*captured(problem), *[""] * _CAPTURED_SLOTS][:_CAPTURED_SLOTS]
+        slots = [*problem.captured, *[""] * _CAPTURED_SLOTS][:_CAPTURED_SLOTS]
         return {
             "mask": self.mask_params(),
             "bias": self._planes("bias"),

@@ -23,7 +23,8 @@ class Program:
     arguments: tuple[Operand | tuple[Operand, ...], ...]
     """The rest. A tuple stands for a list of arrays."""
     device: Any
-    is_timed: bool = False
+    timed: Contender | None = None
+    """Whose program this is, if it is timed. That contender's extras then come before the other arguments."""
 
     def compile(self) -> Any:
         sharding = jax.sharding.SingleDeviceSharding(self.device)
@@ -33,8 +34,11 @@ class Program:
                 return list(map(abstract, x))
             return jax.ShapeDtypeStruct(x.shape, jnp.dtype(x.dtype), sharding=sharding)
 
-        lowered = jax.jit(lambda *xs: self.function(*self.static, *xs)).lower(*map(abstract, self.arguments))
-        return lowered.compile(None if self.is_timed else machine.UNTUNED)
+        arguments = list(map(abstract, self.arguments))
+        if self.timed:
+            arguments.insert(0, jax.eval_shape(self.timed.prepare, arguments[0]))
+        lowered = jax.jit(lambda *xs: self.function(*self.static, *xs)).lower(*arguments)
+        return lowered.compile(None if self.timed else machine.UNTUNED)
 
 
 class Library:
@@ -62,7 +66,12 @@ def outputs(workload: Workload, mode: str) -> tuple[Operand, ...]:
 
 def timed(workload: Workload, contender: Contender, mode: str, device: Any) -> Program:
     function = Contender.train if mode == TRAIN else Contender.forward
-    return Program(function, (contender,), arguments(workload, mode), device, is_timed=True)
+    return Program(function, (contender,), arguments(workload, mode), device, contender)
+
+
+def preparation(workload: Workload, contender: Contender, device: Any) -> Program:
+    """From the operands to the contender's extras."""
+    return Program(Contender.prepare, (contender,), (workload.operands,), device)
 
 
 def generator(operand: Operand, device: Any) -> Program:
@@ -96,4 +105,4 @@ def _errors(exact: Contender, operands: Arrays, cotangents: Arrays, found: Array
         lambda x: x[:1, :, :2].astype(jnp.float32), (operands, cotangents, found)
     )
     with jax.default_matmul_precision("highest"):
-        return list(map(_distance, found, exact.train(operands, cotangents)))
+        return list(map(_distance, found, exact.train({}, operands, cotangents)))

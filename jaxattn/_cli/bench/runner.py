@@ -64,6 +64,7 @@ class _Runner:
     def programs(self) -> Iterator[Program]:
         workload, mode, device = self._workload, self._mode, self._device
         yield from (program for _, program in self._sides)
+        yield from (programs.preparation(workload, x, device) for x in (workload.ours, workload.peer) if x.extras)
         yield from (programs.generator(x, device) for group in programs.arguments(workload, mode) for x in group)
         yield from (programs.distance(x, device) for x in programs.outputs(workload, mode))
         if self._has_errors:
@@ -74,7 +75,9 @@ class _Runner:
             args = self._arguments(library)
             for side, program in self._standing():
                 with _noting_failure(side):
-                    side.sustained_seconds = clocks.sustained_time(library[program], args)
+                    side.sustained_seconds = clocks.sustained_time(
+                        library[program], self._with_extras(library, program, args)
+                    )
 
     def time(self, library: Library, rounds: int) -> None:
         clock = clocks.kernel_times if self._has_cupti else clocks.wall_times
@@ -85,7 +88,7 @@ class _Runner:
             for _ in range(rounds):
                 for side, program in self._standing():
                     with _noting_failure(side):
-                        samples[id(side)] += clock(library[program], args)
+                        samples[id(side)] += clock(library[program], self._with_extras(library, program, args))
             for side, _ in self._standing():
                 side.seconds = statistics.median(samples[id(side)])
 
@@ -99,12 +102,18 @@ class _Runner:
             for xs in programs.arguments(self._workload, self._mode)
         ]
 
+    def _with_extras(self, library: Library, program: Program, args: list[list[jax.Array]]) -> list[Any]:
+        if program.timed is None or program.timed.extras is None:
+            return [{}, *args]
+        extras = library[programs.preparation(self._workload, program.timed, self._device)](args[0])
+        return [jax.block_until_ready(extras), *args]
+
     def _verify(self, library: Library, args: list[list[jax.Array]]) -> None:
         """Runs both contenders once, which also warms them up, and compares what they give."""
         outputs: list[Any] = []
         for side, program in self._standing():
             with _noting_failure(side):
-                outputs.append(jax.block_until_ready(library[program](*args)))
+                outputs.append(jax.block_until_ready(library[program](*self._with_extras(library, program, args))))
                 if self._has_errors:
                     errors = library[programs.errors(self._workload, self._device)](*args, outputs[-1])
                     side.errors = dict(zip(report.ERROR_NAMES, map(float, errors), strict=True))

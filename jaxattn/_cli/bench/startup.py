@@ -30,9 +30,9 @@ def measure(implementation: str, length: int) -> dict[str, float]:
     x = jax.device_put(np.random.default_rng(0).standard_normal((1, length, 2, 128)).astype(jnp.bfloat16))
     jax.block_until_ready(jax.jit(jnp.tanh)(x))  # Starting JAX and the device is not our cost.
     ours = Contender("", jaxattn.dot_product_attention).where(is_causal=True, implementation=implementation)
-    forward = functools.partial(jax.jit(ours.forward), [x] * 3)
+    forward = functools.partial(jax.jit(ours.forward), {}, [x] * 3)
     figures = {}
-    for mode, call in {FORWARD: forward, TRAIN: functools.partial(jax.jit(ours.train), [x] * 3, [x])}.items():
+    for mode, call in {FORWARD: forward, TRAIN: functools.partial(jax.jit(ours.train), {}, [x] * 3, [x])}.items():
         start = time.perf_counter()
         jax.block_until_ready(call())
         figures[mode] = time.perf_counter() - start

@@ -31,16 +31,21 @@ class Contender:
     name: str
     function: Callable[..., Any]
     options: tuple[tuple[str, Any], ...] = ()
+    extras: Callable[..., dict[str, Any]] | None = None
+    """Makes more keyword arguments from the operands, such as a page table. It is jitted, and not timed."""
 
     def where(self, **options: Any) -> "Contender":
         return dataclasses.replace(self, options=(*self.options, *options.items()))
 
-    def forward(self, operands: list[jax.Array]) -> list[jax.Array]:
-        return jax.tree.leaves(self.function(*operands, **dict(self.options)))
+    def prepare(self, operands: list[jax.Array]) -> dict[str, Any]:
+        return self.extras(*operands) if self.extras else {}
 
-    def train(self, operands: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+    def forward(self, extras: dict[str, Any], operands: list[jax.Array]) -> list[jax.Array]:
+        return jax.tree.leaves(self.function(*operands, **dict(self.options), **extras))
+
+    def train(self, extras: dict[str, Any], operands: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
         """The results, then the gradients. Random cotangents stand in for a loss, whose kernels would be counted."""
-        results, pull_back = jax.vjp(self.forward, operands)
+        results, pull_back = jax.vjp(lambda xs: self.forward(extras, xs), operands)
         return results + pull_back(cotangents)[0]
 
 
@@ -56,10 +61,13 @@ class Workload:
     """Of the forward pass. None if memory sets the pace, and the rate is in bytes."""
     exact: Contender | None = None
     """If given, training also reports each contender's error against this one in float32."""
+    bytes: float | None = None
+    """What the forward pass must move, if that is not the size of the operands and results."""
 
     def work(self, mode: str) -> tuple[float, str]:
         """An amount, and the unit that it has when divided by seconds."""
         if self.flops is not None:
             return self.flops * (3.5 if mode == TRAIN else 1) / 1e12, "TFLOP/s"
         # The backward pass reads every array again, and moves a gradient or cotangent of the same size.
-        return sum(x.bytes for x in self.operands + self.results) * (3 if mode == TRAIN else 1) / 1e9, "GB/s"
+        moved = sum(x.bytes for x in self.operands + self.results) if self.bytes is None else self.bytes
+        return moved * (3 if mode == TRAIN else 1) / 1e9, "GB/s"
