@@ -64,6 +64,12 @@ def dtype(request, implementation):
 
 
 @pytest.fixture
+def finest(implementation):
+    """One dtype, which reaches the implementation's own kernels."""
+    return support.finest_dtype(implementation)
+
+
+@pytest.fixture
 def attend(implementation):
     """`dot_product_attention` on each implementation."""
     return support.bind(implementation)

@@ -1,4 +1,4 @@
-"""What the kernels do not take yet. This table is the only reason for which the suite may skip an implementation."""
+"""Where the tests run, and `dot_product_attention` on one implementation."""
 
 import functools
 
@@ -7,29 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxattn
-
-
-def _given(name):
-    return lambda call: call.get(name) is not None
-
-
-NOT_YET_IN_KERNELS = {
-    "float64": lambda call: jnp.result_type(call["query"]) == "float64",
-    "widths above 256": lambda call: max(call["query"].shape[-1], call["value"].shape[-1]) > 256,
-    "bias": _given("bias"),
-    "mask": _given("mask"),
-    "a traced scale": lambda call: isinstance(call.get("scale"), jax.core.Tracer),
-    "a scale that is not positive": lambda call: isinstance(call.get("scale"), int | float) and call["scale"] <= 0,
-    "query_seq_lengths": _given("query_seq_lengths"),
-    "key_value_seq_lengths": _given("key_value_seq_lengths"),
-    "segment_ids": _given("segment_ids"),
-    "soft_cap": _given("soft_cap"),
-    "sinks": _given("sinks"),
-    "score_mod": _given("score_mod"),
-    "mask_mod": _given("mask_mod"),
-    "dropout": lambda call: call.get("dropout_rate", 0) > 0,
-}
-"""For `dot_product_attention`. The kernels of `attention_with_weights` take everything."""
 
 
 @functools.cache
@@ -41,17 +18,21 @@ def is_simulated(implementation):
     return implementation != "xla" and not has_gpu()
 
 
+def finest_dtype(implementation):
+    """The dtype in which a test sees most. In float32, "cuda" would run the portable kernels and not Hopper's."""
+    return "float16" if implementation == "cuda" else "float32"
+
+
 def bind(implementation):
-    """`dot_product_attention` on one implementation. For a feature in the table it checks the refusal, then skips."""
+    """`dot_product_attention` on one implementation. No kernel takes float64: it checks the refusal, then skips."""
 
     def attend(query, key, value, bias=None, mask=None, **options):
         call = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask, **options}
         run = functools.partial(jaxattn.dot_product_attention, **call, implementation=implementation)
-        missing = [feature for feature, is_used in NOT_YET_IN_KERNELS.items() if is_used(call)]
-        if implementation == "xla" or not missing:
+        if implementation == "xla" or jnp.result_type(query) != "float64":
             return run()
         with pytest.raises(ValueError, match=f"implementation='{implementation}' cannot run this call"):
             jaxattn.explain(run, target=None if has_gpu() else "sm_90")
-        pytest.skip(f"no kernel takes {', '.join(missing)} yet")
+        pytest.skip("no kernel takes float64")
 
     return attend

@@ -18,11 +18,11 @@ def pattern(q_len=64, kv_len=64, *, batch=2, heads=4, seed=0, rate=0.5, **option
 
 
 @pytest.mark.parametrize("dropout_broadcast", [False, True])
-def test_results_and_gradients_follow_the_pattern(implementation, dropout_broadcast):
+def test_results_and_gradients_follow_the_pattern(implementation, finest, dropout_broadcast):
     options = {"dropout_broadcast": dropout_broadcast, "q_offset": 11}
     for_oracle = {"dropout_keeps": pattern(270, 300, rate=0.3, **options)}
     options |= {"dropout_rate": 0.3, "dropout_rng": jax.random.key(0), "is_causal": True}
-    arrays = compare.inputs(q_len=270, kv_len=300, head_dim=16)
+    arrays = compare.inputs(q_len=270, kv_len=300, head_dim=16, dtype=finest)
     compare.check(implementation, *arrays, **options, for_oracle=for_oracle)
 
 

@@ -59,8 +59,8 @@ def test_whole_tile_masked_first(either_op, dtype):
 
 
 @pytest.mark.parametrize("bias", [LOWEST, -np.inf])
-def test_several_tiles_masked_first(attend, bias):
-    assert_rounds_to(attend(*ramp(300, 700, "float32"), np.where(np.arange(700) < 600, bias, 0)), 650.5)
+def test_several_tiles_masked_first(attend, finest, bias):
+    assert_rounds_to(attend(*ramp(300, 700, finest), np.where(np.arange(700) < 600, bias, 0)), 650.5)
 
 
 def test_causal_alignment(either_op, dtype):

@@ -11,30 +11,36 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxattn
-from tests import compare
+from tests import compare, support
 from tests.compare import normal
 
 on_xla = functools.partial(jaxattn.dot_product_attention, implementation="xla", precision="highest")
-SMALL = compare.inputs(q_len=6, kv_len=7, head_dim=8)
 
 
-def test_counters(implementation):
+def small(dtype):
+    return compare.inputs(q_len=6, kv_len=7, head_dim=8, dtype=dtype)
+
+
+SMALL = small("float32")
+
+
+def test_counters(implementation, finest):
     def score_mod(s, b, h, p, j):
         return s + ((3 * b + 5 * h + 7 * p + 11 * j) % 13) / 4
 
     options = {"score_mod": score_mod, "mask_mod": lambda b, h, p, j: (j < p + 20 * b) | (j == h)}
-    arrays = compare.inputs(batch=(2, 2), q_len=260, kv_len=300, head_dim=8)
+    arrays = compare.inputs(batch=(2, 2), q_len=260, kv_len=300, head_dim=8, dtype=finest)
     offsets = np.array([[0, -70], [5, 31]], np.int32)
     compare.check(implementation, *arrays, **options, q_offset=offsets, for_oracle={"score_mod_slope": lambda *_: 1})
 
 
-def test_gradients_of_captured_arrays(attend):
-    arrays = compare.inputs(q_len=270, kv_len=290, head_dim=8)
+def test_gradients_of_captured_arrays(implementation, attend, finest):
+    arrays = compare.inputs(q_len=270, kv_len=290, head_dim=8, dtype=finest)
     table, gains, buckets = normal((4, 9), seed=3), normal(2, seed=4), np.arange(600) // 70
     cotangents = compare.cotangents_for(*arrays, "out")
 
     def loss(fn, table, gains):
-        return (fn(table, gains, jnp.asarray(buckets)) * cotangents["out"]).sum()
+        return (fn(table, gains, jnp.asarray(buckets)) * cotangents["out"].astype(np.float32)).sum()
 
     def modified(table, gains, buckets):
         return attend(*arrays, score_mod=lambda s, b, h, p, j: s + gains[b] * jnp.sin(table)[h, buckets[p - j + 300]])
@@ -44,20 +50,22 @@ def test_gradients_of_captured_arrays(attend):
         return attend(*arrays, gains[:, None, None, None] * jnp.sin(table)[:, buckets[distance]])
 
     actual, expected = (jax.jit(jax.grad(functools.partial(loss, f), (0, 1)))(table, gains) for f in (modified, biased))
+    # float16 and TF32 both round to 11 bits, and the two gradients round in different places.
+    is_exact = implementation == "xla" and not support.has_gpu()
     for x, y in zip(actual, expected, strict=True):
-        compare.assert_within(x, y, 1e-4 * compare.largest(y))
+        compare.assert_within(x, y, (1e-4 if is_exact else 2**-8) * compare.largest(y))
 
 
-def test_a_modifier_may_be_nan_where_keys_are_hidden(implementation):
+def test_a_modifier_may_be_nan_where_keys_are_hidden(implementation, finest):
     def slope(s, b, h, p, j):
         return 1 / np.sqrt(np.maximum(p - j, 0) + 1)
 
     for_oracle = {"score_mod": lambda s, *counters: s * slope(s, *counters), "score_mod_slope": slope}
     options = {"score_mod": lambda s, b, h, p, j: s / jnp.sqrt(p - j + 1), "is_causal": True}
-    compare.check(implementation, *SMALL, **options, for_oracle=for_oracle)
+    compare.check(implementation, *small(finest), **options, for_oracle=for_oracle)
 
 
-def test_control_flow_and_custom_derivatives(implementation):
+def test_control_flow_and_custom_derivatives(implementation, finest):
     def score_mod(s, b, h, p, j):
         return lax.cond(p > j, jax.nn.relu, lambda x: lax.fori_loop(0, 2, lambda _, y: 2 * y, x), s)
 
@@ -65,12 +73,12 @@ def test_control_flow_and_custom_derivatives(implementation):
         return np.where(p > j, s > 0, 4)
 
     for_oracle = {"score_mod": lambda s, *counters: s * slope(s, *counters), "score_mod_slope": slope}
-    compare.check(implementation, *SMALL, score_mod=score_mod, for_oracle=for_oracle)
+    compare.check(implementation, *small(finest), score_mod=score_mod, for_oracle=for_oracle)
 
 
-def test_constant_modifiers(attend):
-    query, key, _ = SMALL
-    value = compare.ramp(6, 7, "float32", batch=2, heads=2)[2]
+def test_constant_modifiers(attend, finest):
+    query, key, _ = small(finest)
+    value = compare.ramp(6, 7, finest, batch=2, heads=2)[2]
     compare.assert_rounds_to(attend(query, key, value, score_mod=lambda *_: 0, mask_mod=lambda *_: True), 4)
     compare.assert_rounds_to(attend(query, key, value, mask_mod=lambda *_: False), 0)
 

@@ -11,7 +11,7 @@ from tests.compare import normal
 B, T, S, H = 2, 270, 300, 4
 
 
-def inputs(dtype="float32", **changes):
+def inputs(dtype, **changes):
     return compare.inputs(**{"q_len": T, "kv_len": S, "heads": H, "head_dim": 16, "dtype": dtype} | changes)
 
 
@@ -24,8 +24,8 @@ def lengths(*values):
 
 
 @pytest.mark.parametrize("shape", [(B, H, T, S), (H, T, S), (B, 1, 1, S), (T, 1), ()], ids=str)
-def test_bias(implementation, shape):
-    compare.check(implementation, *inputs(), bias=normal(shape, seed=5))
+def test_bias(implementation, finest, shape):
+    compare.check(implementation, *inputs(finest), bias=normal(shape, seed=5))
 
 
 @pytest.mark.parametrize(("element", "bias_dtype"), [("bfloat16", "float32"), ("float32", "bfloat16")])
@@ -33,10 +33,10 @@ def test_bias_of_another_dtype(implementation, element, bias_dtype):
     compare.check(implementation, *inputs(element), bias=normal((1, 1, T, S), bias_dtype, 5), is_causal=True)
 
 
-def test_bias_that_masks(implementation):
+def test_bias_that_masks(implementation, finest):
     bias = np.where(ids(B, 1, T, S) > 0, -np.inf, normal((B, 1, T, S), seed=5))
     bias[0, 0, 3], bias[1, 0, 260], bias[1, 0, :9, :280] = -np.inf, np.finfo(np.float32).min, np.finfo(np.float32).min
-    compare.check(implementation, *inputs(), bias=bias)
+    compare.check(implementation, *inputs(finest), bias=bias)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,8 @@ def test_bias_that_masks(implementation):
     [ids(B, H, T, S) > 0, ids(B, 1, 1, S), np.arange(T)[:, None] < np.arange(S) - 200],
     ids=["full", "integer-per-key", "with-empty-tiles"],
 )
-def test_mask(implementation, mask):
-    compare.check(implementation, *inputs(), mask=mask)
+def test_mask(implementation, finest, mask):
+    compare.check(implementation, *inputs(finest), mask=mask)
 
 
 @pytest.mark.parametrize("scale", [0, -0.3, 0.7, np.array(-0.4, np.float32)], ids=repr)
@@ -65,16 +65,16 @@ def test_scale(implementation, scale):
         pytest.param({"sinks": np.array([-np.inf, 0, 6, 200], "f4"), "is_causal": True, "q_offset": -9}, id="sinks"),
     ],
 )
-def test_option(implementation, options):
-    compare.check(implementation, *inputs(), **options)
+def test_option(implementation, finest, options):
+    compare.check(implementation, *inputs(finest), **options)
 
 
-def test_one_array_of_segment_ids(implementation):
-    compare.check(implementation, *inputs(q_len=20, kv_len=20), segment_ids=ids(B, 20))
+def test_one_array_of_segment_ids(implementation, finest):
+    compare.check(implementation, *inputs(finest, q_len=20, kv_len=20), segment_ids=ids(B, 20))
 
 
-def test_sinks_without_keys(implementation):
-    compare.check(implementation, *inputs(q_len=3, kv_len=0), sinks=normal(H))
+def test_sinks_without_keys(implementation, finest):
+    compare.check(implementation, *inputs(finest, q_len=3, kv_len=0), sinks=normal(H))
 
 
 def everything(dtype):
@@ -108,13 +108,13 @@ def test_everything_together(implementation, element):
 
 
 @pytest.mark.parametrize("extras", ["plain", "everything"])
-def test_padding_cannot_leak(attend, extras):
+def test_padding_cannot_leak(attend, finest, extras):
     """NaN and infinities in every array's padding change no bit of any result or gradient."""
-    options = everything("float32")
+    options = everything(finest)
     if extras == "plain":
         options = {name: options[name] for name in ("query_seq_lengths", "key_value_seq_lengths", "bias")}
-    arguments = dict(zip(("query", "key", "value"), inputs(), strict=True)) | options
-    cotangents = tuple(compare.cotangents_for(*inputs(), "out", "lse").values())
+    arguments = dict(zip(("query", "key", "value"), inputs(finest), strict=True)) | options
+    cotangents = tuple(compare.cotangents_for(*inputs(finest), "out", "lse").values())
     q_pad = np.arange(T) >= options["query_seq_lengths"][:, None]
     kv_pad = np.arange(S) >= options["key_value_seq_lengths"][:, None]
     padding = {

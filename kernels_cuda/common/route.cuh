@@ -17,6 +17,17 @@ struct RouteParams {
   int heads_per_list;
 };
 
+// For a kernel that has its own order, and only asks about each block.
+struct CellParams {
+  const Cell* cells;
+  u32 item_stride, head_stride, row_stride;
+};
+
+DEVICE Cell cell_at(const CellParams& p, int batch, int head, int q_block, int kv_block) {
+  if constexpr (!HAS_PATTERN) return {Cell::VISITED};
+  return load_constant(p.cells + (batch * p.item_stride + head * p.head_stride + q_block * p.row_stride + kv_block));
+}
+
 // Plain data, so that a producer can pass it on.
 struct Route {
   Span stops;

@@ -181,7 +181,8 @@ class Scores {
 
   // The backward pass. Gives the weights that multiply d_out into dV, and turns each product into the factor by which
   // dropped(d_out.v) - delta is multiplied to give dS. `terms(i)` gives the RowTerms of element i's query.
-  template <int N, bool TRANSPOSED, typename Terms>
+  // That dS is by the scaled product or, without WITH_SLOPE, by the finished score, as a bias's gradient is.
+  template <bool WITH_SLOPE = true, int N, bool TRANSPOSED, typename Terms>
   DEVICE void weigh(float (&s)[N], float (&weights)[N], BiasFragment<N, TRANSPOSED>& bias, Corner<TRANSPOSED> corner,
                     Cell cell, Terms terms) const {
     if constexpr (HAS_BIAS) bias.arrange();
@@ -191,11 +192,11 @@ class Scores {
       const int query = corner.query(i), key = corner.key(i);
       const RowTerms row = terms(i);
       float slope;
-      float x = value<true>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope);
+      float x = value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope);
       x = MAY_BE_HUGE ? ((x - row.reference) - row.rest) * LOG2_E : exponent(x, row.reference);
       const float weight = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : fast_exp2(x);
       weights[i] = dropped(weight, query, key);
-      s[i] = (HAS_SCORE_MOD || HAS_SOFT_CAP) && weight == 0.f ? 0.f : weight * slope;
+      s[i] = !WITH_SLOPE || ((HAS_SCORE_MOD || HAS_SOFT_CAP) && weight == 0.f) ? weight : weight * slope;
     }
   }
 

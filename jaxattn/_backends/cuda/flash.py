@@ -1,107 +1,23 @@
-"""What the flash-attention planners of both families share: the options they take, and the shapes they see."""
+"""What the flash-attention planners of both families share: the calls they take, and the steps around a plan."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends import xla
-from jaxattn._backends.cuda import handler, scoring
-from jaxattn._backends.cuda.entry_point import Constants
+from jaxattn._backends.cuda import handler, score_gradient, scoring
+from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.target import Gpu
-from jaxattn._plan import Plan, Pointer
+from jaxattn._plan import Plan
 from jaxattn._problems import MAX_OFFSET, Arrays, Attention, Call, Mode, Shapes, primal
 
 ROW_ALIGNMENT_BYTES = 16
 """TMA and cp.async both move rows that start at multiples of this. Other widths are padded in a copy."""
 
 _OPERANDS_WITH_ROWS = ("query", "key", "value", "out", "d_out")
-
-
-@dataclasses.dataclass(frozen=True)
-class Geometry:
-    """A call as the kernels see it: one batch axis, and aligned widths.
-
-    The buffers are `query`, `out` and their cotangents [batch, q_len, heads, width]; `key`, `value` and theirs
-    [batch, kv_len, kv_heads, width]; `lse` and `d_lse` [batch, heads, q_len]; and the options of `scoring`.
-    """
-
-    problem: Attention
-    inputs: Shapes
-    dtype: np.dtype
-    batch: int
-    q_len: int
-    kv_len: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-
-    @classmethod
-    def of(cls, problem: Attention, inputs: Shapes) -> "Geometry":
-        batch, q_len, heads, head_dim = inputs["query"].shape
-        _, kv_len, kv_heads, value_dim = inputs["value"].shape
-        dtype = np.dtype(inputs["query"].dtype)
-        return cls(problem, inputs, dtype, batch, q_len, kv_len, heads, kv_heads, head_dim, value_dim)
-
-    @property
-    def heads_per_kv(self) -> int:
-        return self.heads // self.kv_heads
-
-    @property
-    def scale(self) -> float:
-        assert self.problem.scale is not None
-        return self.problem.scale
-
-    @property
-    def scale_log2(self) -> float:
-        return self.scale * math.log2(math.e)
-
-    @property
-    def scoring(self) -> scoring.Scoring:
-        return scoring.Scoring(self.problem, self.inputs, self.q_len, self.kv_len, self.heads)
-
-    @property
-    def has_edges(self) -> bool:
-        """Whether a window or causality makes rows differ in the keys that they see."""
-        return self.problem.window != (None, None)
-
-    @property
-    def tiles_differ(self) -> bool:
-        """Whether some tiles may have more work than others."""
-        return self.has_edges or self.scoring.has_lengths or self.scoring.has_pattern
-
-    def constants(self) -> Constants:
-        """Those that every flash kernel takes."""
-        widths = {"HEAD_DIM": self.head_dim, "VALUE_DIM": self.value_dim}
-        return {"Element": self.dtype, **widths, **self.scoring.constants()}
-
-    def mask_params(self) -> dict[str, Any]:
-        return self.scoring.mask_params()
-
-    def optional(self, name: str) -> Pointer | None:
-        return Pointer(name) if name in self.inputs else None
-
-    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
-        out = jax.ShapeDtypeStruct((self.batch, self.q_len, self.heads, self.value_dim), self.dtype)
-        return {name: out if name == "out" else self._per_row() for name in self.problem.result_dtypes(self.inputs)}
-
-    def gradients(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """With `deltas`, where other gradients may need them: `d_out·out - d_lse` of each query, and 0 for padding."""
-        operands = ("query", "key", "value")
-        gradients = {f"d_{name}": jax.ShapeDtypeStruct(self.inputs[name].shape, self.dtype) for name in operands}
-        return gradients | ({"deltas": self._per_row()} if self.gives_deltas else {})
-
-    @property
-    def gives_deltas(self) -> bool:
-        return not {"sinks", "bias", "scale"}.isdisjoint(self.inputs)
-
-    def _per_row(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.batch, self.heads, self.q_len), np.float32)
 
 
 def decline(
@@ -150,6 +66,9 @@ def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu],
     if call.mode is Mode.FORWARD:
         outputs["out"] = outputs["out"][..., : arrays["value"].shape[-1]]
         return {name: outputs[name].reshape(batch + outputs[name].shape[1:]) for name in call.outputs}
+    for name, gradient in {"d_bias": score_gradient.of_bias, "d_scale": score_gradient.of_scale}.items():
+        if name in call.outputs:
+            outputs[name] = gradient(geometry, inputs | {"deltas": outputs["deltas"]}, gpu)
     if "d_sinks" in call.outputs:
         outputs["d_sinks"] = _sink_gradient(inputs, outputs["deltas"])
     return {name: _unfold_gradient(outputs[name], arrays[primal(name)], batch) for name in call.outputs}

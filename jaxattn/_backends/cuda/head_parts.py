@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxattn._backends.cuda.entry_point import EntryPoint
-from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._plan import Launch, Pointer
 
 _SUM = EntryPoint("common/sum_parts.cu", "jaxattn_sum_parts")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxattn._backends.cuda.entry_point import EntryPoint
-from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._plan import Launch, Pointer
 
 _CLASSIFY = EntryPoint("common/classify_blocks.cu", "jaxattn_classify_blocks")
@@ -27,6 +27,8 @@ class Routes:
     """Whether a tile is a block of keys, which all the query heads of its group then visit together."""
     turns: int = 0
     """1 or -1 numbers the key tiles that visit each block of queries, first to last or last to first."""
+    has_lists: bool = True
+    """A kernel that looks up each block's cell needs none."""
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
         if not self.geometry.scoring.has_pattern:
@@ -36,14 +38,16 @@ class Routes:
             raise ValueError(
                 f"{self.geometry.problem.op}: a mask or bias of 2^31 blocks is more than the kernels take."
             )
-        return {
-            self._name("cells"): jax.ShapeDtypeStruct((self._matrices, tiles * blocks), np.uint32),
-            self._name("lists"): jax.ShapeDtypeStruct((self._matrices, tiles, 1 + blocks, 2), np.uint32),
-        }
+        scratch = {self._name("cells"): jax.ShapeDtypeStruct((self._matrices, tiles * blocks), np.uint32)}
+        if self.has_lists:
+            scratch[self._name("lists")] = jax.ShapeDtypeStruct((self._matrices, tiles, 1 + blocks, 2), np.uint32)
+        return scratch
 
     def steps(self) -> list[Launch]:
         if not self.geometry.scoring.has_pattern:
             return []
+        if not self.has_lists:
+            return [self._classify()]
         numbering = [self._list(holds_keys=False, lists=None, turns=self.turns)] if self.turns else []
         return [self._classify(), *numbering, self._list(self.holds_keys, Pointer(self._name("lists")), turns=0)]
 
@@ -59,6 +63,18 @@ class Routes:
             "head_stride": matrix * (self._lists_per_item > 1),
             "tile_stride": 1 + blocks,
             "heads_per_list": self._heads_per_list,
+        }
+
+    def cell_params(self) -> dict[str, Any]:
+        """`CellParams`."""
+        q_blocks, kv_blocks = self._tiles_and_blocks(holds_keys=False)
+        if not self.geometry.scoring.has_pattern:
+            return {"cells": None, "item_stride": 0, "head_stride": 0, "row_stride": 0}
+        return {
+            "cells": Pointer(self._name("cells")),
+            "item_stride": self._lists_per_item * q_blocks * kv_blocks * (self._items > 1),
+            "head_stride": q_blocks * kv_blocks * (self._lists_per_item > 1),
+            "row_stride": kv_blocks,
         }
 
     @property

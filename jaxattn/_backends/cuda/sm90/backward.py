@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends.cuda.entry_point import EntryPoint
-from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.cuda.head_parts import HeadParts
 from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule

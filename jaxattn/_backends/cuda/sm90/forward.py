@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxattn._backends.cuda.entry_point import EntryPoint
-from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule
 from jaxattn._backends.cuda.sm90 import tiles

@@ -8,7 +8,7 @@ import math
 import os
 
 from jaxattn._backends.cuda.entry_point import Constants
-from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._plan import TensorMap
 from jaxattn._problems import Shaped
 
