@@ -11,7 +11,7 @@ import pytest
 import jaxattn
 from jaxattn._backends.target import Gpu, Target
 from jaxattn._cli import check, machine
-from jaxattn._cli.bench import cases, clocks, startup
+from jaxattn._cli.bench import cases, catalog, clocks, startup
 from jaxattn._cli.bench.report import Report, Side, Timing
 from jaxattn._cli.bench.workload import Contender
 from jaxattn._cli.main import main
@@ -28,7 +28,7 @@ def pretend(monkeypatch, target):
 
 def offer(monkeypatch, *lists):
     for name in ("gpu_cases", "other_cases"):
-        monkeypatch.setattr(cases, name, lambda: [case for some in lists for case in some])
+        monkeypatch.setattr(catalog, name, lambda: [case for some in lists for case in some])
 
 
 def test_info_needs_only_the_base_dependencies():
@@ -137,7 +137,7 @@ def test_bench_filters(monkeypatch, capsys):
 
 
 def test_bench_cases_describe_their_contenders():
-    races = [case for case in (*cases.gpu_cases(), *cases.other_cases()) if isinstance(case, cases.Race)]
+    races = [case for case in (*catalog.gpu_cases(), *catalog.other_cases()) if isinstance(case, cases.Race)]
     for workload in {race.workload for race in races if not race.name.startswith("dense")}:
         assert dict(workload.ours.options)["implementation"] == workload.ours.name
         operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in workload.operands]

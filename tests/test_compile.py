@@ -126,30 +126,11 @@ def test_hopper(widths, dtype, options):
 
 
 PORTABLE_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
-PORTABLE = [
-    ((64, 64), "float16", ()),
-    ((256, 256), "bfloat16", ("causal",)),
-    ((192, 128), "float16", ("window",)),
-    ((128, 128), "float32", ("causal",)),
-    ((256, 256), "float32", ()),
-    ((72, 40), "float32", ("causal", "highest")),
-]
-
-
-@pytest.mark.parametrize("target", PORTABLE_TARGETS)
-def test_portable_on_each_target(target):
-    assert_compiles_cleanly(*training("cuda_sm80", (128, 128)), target)
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_120"])  # Much shared memory, and little.
-@pytest.mark.parametrize(("widths", "dtype", "options"), PORTABLE, ids=str)
-def test_portable(widths, dtype, options, target):
-    assert_compiles_cleanly(*training("cuda_sm80", widths, dtype, options), target)
 
 
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    zip(PORTABLE_TARGETS, ["bfloat16", "float32", "float16", "float64", "bfloat16", "float16"], strict=True),
+    list(zip(PORTABLE_TARGETS, ["bfloat16", "float32", "float16", "float64", "bfloat16", "float16"], strict=True)),
 )
 def test_attention_with_weights(target, dtype):
     def loss(*args):

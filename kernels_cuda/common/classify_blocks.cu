@@ -38,20 +38,8 @@ struct SegmentRange {
   }
 };
 
-DEVICE void examine(const Scores& scores, Span queries, Span keys, Findings& found) {
-  if constexpr (HAS_SEGMENTS) {  // Packed documents are told apart without a look at any pair.
-    const auto ours = SegmentRange::of(queries, [&](int query) { return scores.q_segment(query); });
-    const auto theirs = SegmentRange::of(keys, [&](int key) { return scores.kv_segment(key); });
-    if (ours.highest < theirs.lowest || theirs.highest < ours.lowest) {
-      found.any_hidden = true;
-      return;
-    }
-    if (!HAS_MASK && !HAS_MASK_MOD && !HAS_BIAS) {
-      found = {true, ours.lowest != theirs.highest || ours.highest != theirs.lowest};
-      return;
-    }
-  }
-  // Pairs outside the Mask's range are examined too. At worst they cause a needless visit or test.
+// Pairs outside the Mask's range are examined too. At worst they cause a needless visit or test.
+DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Findings& found) {
 #pragma unroll 1
   for (int first = queries.begin; first < queries.end && !found.is_settled(); first += ROWS_AT_ONCE) {
     bool seen = false, hidden = false;
@@ -64,6 +52,22 @@ DEVICE void examine(const Scores& scores, Span queries, Span keys, Findings& fou
       seen |= kept & (!HAS_BIAS || found.any_seen || to_float(scores.bias().at(query, key)) != minus_infinity());
     }
     found = {any_in_warp(seen || found.any_seen), any_in_warp(hidden || found.any_hidden)};
+  }
+}
+
+DEVICE void examine(const Scores& scores, Span queries, Span keys, Findings& found) {
+  if constexpr (HAS_SEGMENTS) {  // Packed documents are told apart without a look at any pair.
+    const auto ours = SegmentRange::of(queries, [&](int query) { return scores.q_segment(query); });
+    const auto theirs = SegmentRange::of(keys, [&](int key) { return scores.kv_segment(key); });
+    if (ours.highest < theirs.lowest || theirs.highest < ours.lowest) {
+      found.any_hidden = true;
+    } else if (!HAS_MASK && !HAS_MASK_MOD && !HAS_BIAS) {
+      found = {true, ours.lowest != theirs.highest || ours.highest != theirs.lowest};
+    } else {
+      examine_pairs(scores, queries, keys, found);
+    }
+  } else {
+    examine_pairs(scores, queries, keys, found);
   }
 }
 

@@ -212,8 +212,24 @@ class Scores {
       }
     }
     if (TESTS_ELEMENTS && cell.is_partial()) {
+      // With all the tests unrolled, their loads would take as many registers as the scores.
+      constexpr int AT_ONCE = N > 32 && N <= 64 && N % 16 == 0 ? 16 : N;
+      if constexpr (AT_ONCE == N) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) s[i] = pattern_keeps(corner.query(i), corner.key(i)) ? s[i] : minus_infinity();
+        for (int i = 0; i < N; ++i) s[i] = pattern_keeps(corner.query(i), corner.key(i)) ? s[i] : minus_infinity();
+      } else {
+        u64 kept = 0;
+#pragma unroll 1
+        for (int first = 0; first < N; first += AT_ONCE) {
+          const Corner<TRANSPOSED> moved = {corner.warp_row, corner.warp_column + 2 * first};
+          u32 bits = 0;
+#pragma unroll
+          for (int i = 0; i < AT_ONCE; ++i) bits |= pattern_keeps(moved.query(i), moved.key(i)) ? 1 << i : 0;
+          kept |= u64(bits) << first;
+        }
+#pragma unroll
+        for (int i = 0; i < N; ++i) s[i] = kept >> i & 1 ? s[i] : minus_infinity();
+      }
     }
   }
 

@@ -1,6 +1,6 @@
 // Runs before the backward pass on Hopper: computes each query's statistics, and zeroes the counters.
 //
-// A block takes BLOCK_Q queries of one head. A few neighbouring lanes share a query, 16 bytes each.
+// A block takes BLOCK_Q queries of one head. A few neighbouring lanes share a query, 16 bytes at a time.
 //
 // Constants: Element, VALUE_DIM, BLOCK_Q.
 #include "common/math.cuh"
@@ -24,12 +24,16 @@ using Chunk = Vector<u32, 4>;
 constexpr int CHUNKS = VALUE_DIM / 8;
 constexpr int LANES = CHUNKS <= 4 ? 4 : CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : 32;
 constexpr int ROWS_PER_ROUND = THREADS / LANES, ROUNDS = BLOCK_Q / ROWS_PER_ROUND;
-static_assert(CHUNKS <= LANES && ROUNDS * ROWS_PER_ROUND == BLOCK_Q);
+constexpr int CHUNKS_PER_LANE = ceil_div(CHUNKS, LANES);
+using Share = Chunk[CHUNKS_PER_LANE];
+static_assert(ROUNDS * ROWS_PER_ROUND == BLOCK_Q);
 
-DEVICE float dot_across_lanes(const Chunk& a, const Chunk& b) {
+DEVICE float dot_across_lanes(const Share& a, const Share& b) {
   float sum = 0.f;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) sum = fmaf(unpack<Element>(a.at[i / 2], i % 2), unpack<Element>(b.at[i / 2], i % 2), sum);
+  for (int i = 0; i < 8 * CHUNKS_PER_LANE; ++i) {
+    sum = fmaf(unpack<Element>(a[i / 8].at[i / 2 % 4], i % 2), unpack<Element>(b[i / 8].at[i / 2 % 4], i % 2), sum);
+  }
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) sum += shuffle_xor(sum, distance);
   return sum;
@@ -45,7 +49,7 @@ KERNEL(THREADS, 2) jaxattn_sm90_backward_prepare(PARAMS(Params) p) {
   const int length = p.q_lengths ? p.q_lengths[batch] : p.q_len;
 
   // All the loads are issued before any is used.
-  Chunk out[ROUNDS] = {}, d_out[ROUNDS] = {};
+  Share out[ROUNDS] = {}, d_out[ROUNDS] = {};
   float lse[ROUNDS], d_lse[ROUNDS] = {};
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) {
@@ -53,8 +57,12 @@ KERNEL(THREADS, 2) jaxattn_sm90_backward_prepare(PARAMS(Params) p) {
     lse[i] = minus_infinity();
     if (row >= length || chunk >= CHUNKS) continue;
     const u64 at = ((u64(batch) * p.q_len + row) * p.heads + head) * CHUNKS + chunk;
-    out[i] = reinterpret_cast<const Chunk*>(p.out)[at];
-    d_out[i] = reinterpret_cast<const Chunk*>(p.d_out)[at];
+#pragma unroll
+    for (int j = 0; j < CHUNKS_PER_LANE; ++j) {
+      if (chunk + j * LANES >= CHUNKS) continue;
+      out[i][j] = reinterpret_cast<const Chunk*>(p.out)[at + j * LANES];
+      d_out[i][j] = reinterpret_cast<const Chunk*>(p.d_out)[at + j * LANES];
+    }
     lse[i] = p.lse[flat_head * p.q_len + row];
     if (p.d_lse) d_lse[i] = p.d_lse[flat_head * p.q_len + row];
   }

@@ -203,7 +203,8 @@ struct Consumer {
       values.finish_first(s);
       finish_values();
     }
-    round_and_sum(weights, softmax.sum, scores, corner, [&](int i) { return s[i]; });
+    round_and_sum(weights, softmax.sum, [&](int i) { return s[i]; });
+    drop(weights, scores, corner);
   }
 
   DEVICE void step(int stop) {
@@ -221,7 +222,7 @@ struct Consumer {
       values.finish_first(early);
     }
     finish_values();
-    round_and_sum(weights, added, scores, corner, [&](int i) { return i < EARLY_WEIGHTS ? early[i] : weight(i); });
+    round_and_sum(weights, added, [&](int i) { return i < EARLY_WEIGHTS ? early[i] : weight(i); });
 
     const bool overflowed = fmaxf(added[0], added[1]) > Softmax::SUM_LIMIT;
     if (any_in_warp(overflowed || factor[0] != 1.f || factor[1] != 1.f)) {
@@ -229,7 +230,7 @@ struct Consumer {
         float again[2];
         softmax.sharp = true;
         softmax.search(s, scores, again);
-        round_and_sum(weights, added, scores, corner, weight);
+        round_and_sum(weights, added, weight);
         factor[0] *= again[0];
         factor[1] *= again[1];
       }
@@ -238,6 +239,7 @@ struct Consumer {
     }
     softmax.sum[0] += added[0];
     softmax.sum[1] += added[1];
+    drop(weights, scores, corner);
   }
 
   // Each warp stores its own rows, so the warps need not meet.

@@ -44,18 +44,28 @@ struct Softmax {
   DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
 };
 
-// Sums weight(0) to weight(2 N - 1) by row, and rounds those that dropout keeps into an A operand.
+// Sums weight(0) to weight(2 N - 1) by row, and rounds them into an A operand.
 template <int N, typename Weight>
-DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], const Scores& scores, Corner<false> corner,
-                          Weight weight) {
-  auto kept = [&](int i, float x) { return scores.dropout_keeps(corner.query(i), corner.key(i)) ? x : 0.f; };
+DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Weight weight) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const float a = weight(2 * i), b = weight(2 * i + 1);
-    packed[i] = pack<Element>(kept(2 * i, a), kept(2 * i + 1, b));
+    packed[i] = pack<Element>(a, b);
     sum[i % 2] = i < 2 ? a + b : sum[i % 2] + (a + b);
   }
   pin(packed);
+}
+
+// Clears the weights that dropout does not keep. It comes last, when the scores have left their registers.
+template <int N>
+DEVICE void drop(u32 (&packed)[N], const Scores& scores, Corner<false> corner) {
+  if constexpr (HAS_DROPOUT) {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i) {
+      if (!scores.dropout_keeps(corner.query(i), corner.key(i))) packed[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
+    }
+    pin(packed);
+  }
 }
 
 // Writes the lse of a warp's rows, from `first_row` on. Row 0 of the head is at `head_start`.

@@ -147,8 +147,8 @@ struct Staging {
   // Scales each of the thread's two rows, rounds, and starts the store; the map's box is 16 rows of one panel.
   // The warp must call wait_stores_read before the memory is put to any other use.
   template <int R>
-  DEVICE void store(const TensorMap& map, int row, int head, int batch, const float (&x)[R],
-                    const float (&scale)[2]) const {
+  DEVICE void store(const TensorMap& map, int row, int head, int batch, const float (&x)[R], const float (&scale)[2],
+                    int column = 0) const {
     constexpr int FRAGMENTS = R / 8;  // Of 16 columns; a panel has four.
     const int lane = lane_index();
 #pragma unroll
@@ -169,7 +169,7 @@ struct Staging {
       if (elect_one()) {
 #pragma unroll
         for (int i = 0; i < PANELS && first + 4 * i < FRAGMENTS; ++i) {
-          tma_store(map, {16 * first + i * PANEL_COLUMNS, row, head, batch}, address + i * PANEL_STRIDE_BYTES);
+          tma_store(map, {column + 16 * first + i * PANEL_COLUMNS, row, head, batch}, address + i * PANEL_STRIDE_BYTES);
         }
         commit_stores();
       }

@@ -25,6 +25,8 @@ _PART_COST_QUERIES = 800
 class HeadParts:
     geometry: Geometry
     count: int
+    in_float32: bool = False
+    """Whether even a single part is kept in float32, because several launches add to it."""
 
     @classmethod
     def choose(cls, g: Geometry, *, block_kv: int, resident_blocks: int) -> "HeadParts":
@@ -42,9 +44,13 @@ class HeadParts:
 
         return cls(g, min((n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0), key=time))
 
+    @property
+    def are_kept(self) -> bool:
+        return self.count > 1 or self.in_float32
+
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The plan's extra outputs."""
-        if self.count == 1:
+        if not self.are_kept:
             return {}
         g = self.geometry
         rows = (g.batch, g.kv_len, g.kv_heads * self.count)
@@ -55,11 +61,11 @@ class HeadParts:
 
     def pointer(self, name: str) -> Pointer | None:
         """To `d_key_parts` or `d_value_parts`, if there are parts."""
-        return Pointer(name) if self.count > 1 else None
+        return Pointer(name) if self.are_kept else None
 
     def steps(self) -> list[Launch]:
         """What follows the kernel that wrote the parts."""
-        if self.count == 1:
+        if not self.are_kept:
             return []
         g = self.geometry
         rows = g.batch * g.kv_len * g.kv_heads

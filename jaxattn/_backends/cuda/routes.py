@@ -29,6 +29,8 @@ class Routes:
     """1 or -1 numbers the key tiles that visit each block of queries, first to last or last to first."""
     has_lists: bool = True
     """A kernel that looks up each block's cell needs none."""
+    by_group: bool = False
+    """Whether query tiles too share their lists with all the heads of their group."""
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
         if not self.geometry.scoring.has_pattern:
@@ -83,7 +85,8 @@ class Routes:
 
     @property
     def _heads_per_list(self) -> int:
-        return self.geometry.heads_per_kv if self.holds_keys and self.geometry.scoring.pattern_varies_by_head else 1
+        shared = self.holds_keys or self.by_group
+        return self.geometry.heads_per_kv if shared and self.geometry.scoring.pattern_varies_by_head else 1
 
     @property
     def _lists_per_item(self) -> int:

@@ -1,4 +1,4 @@
-"""The benchmark's cases. To add one, add a line to a table at the end."""
+"""What a case is, and the cases for plain attention. To add one, add a line to a table at the end."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -130,8 +130,6 @@ def gpu_cases() -> Iterator[Case]:
                 yield from races(f"dense/d{width}-t{length}-{mask}", workload)
     yield from races("portable/bfloat16", attention(PORTABLE))
     yield from races("portable/float32", attention(PORTABLE, XLA, dtype="float32"), (FORWARD,))
-    yield from races("features/llama", attention(batch=2, length=8192, heads=32, kv_heads=8))
-    yield from races("features/window", attention(batch=1, length=16384, window=1024))
     for kv_heads in (1, 2):
         yield from races(f"few-kv-heads/h32-g{kv_heads}", attention(batch=1, heads=32, kv_heads=kv_heads))
     for mask, is_causal in _MASKS.items():

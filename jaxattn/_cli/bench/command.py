@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from jaxattn._cli import machine
-from jaxattn._cli.bench import cases, runner
+from jaxattn._cli.bench import cases, catalog, runner
 from jaxattn._cli.bench.report import Report
 from jaxattn._cli.console import UsageError
 
@@ -56,10 +56,10 @@ def _select(patterns: Sequence[str]) -> list[cases.Case]:
     def matches(case: cases.Case, pattern: str) -> bool:
         return fnmatch.fnmatchcase(case.name, f"*{pattern}*")
 
-    available = list(cases.gpu_cases() if machine.target().gpu else cases.other_cases())
+    available = list(catalog.gpu_cases() if machine.target().gpu else catalog.other_cases())
     for pattern in patterns:
         if not any(matches(case, pattern) for case in available):
-            needs_gpu = any(matches(case, pattern) for case in cases.gpu_cases())
+            needs_gpu = any(matches(case, pattern) for case in catalog.gpu_cases())
             hint = "those cases need an NVIDIA GPU" if needs_gpu else "--list names them all"
             raise UsageError(f"{pattern!r} matches no case on this device; {hint}")
     return [case for case in available if any(matches(case, pattern) for pattern in patterns or [""])]

@@ -60,13 +60,20 @@ class _Runner:
             (self.row.ours, programs.timed(workload, workload.ours, mode, self._device)),
             (self.row.peer, programs.timed(workload, workload.peer, mode, self._device)),
         ]
+        self._witness = workload.witness and programs.timed(workload, workload.witness, mode, self._device)
 
     def programs(self) -> Iterator[Program]:
         workload, mode, device = self._workload, self._mode, self._device
         yield from (program for _, program in self._sides)
-        yield from (programs.preparation(workload, x, device) for x in (workload.ours, workload.peer) if x.extras)
+        yield from (
+            programs.preparation(workload, x, device)
+            for x in (workload.ours, workload.peer, workload.witness)
+            if x and x.extras
+        )
         yield from (programs.generator(x, device) for group in programs.arguments(workload, mode) for x in group)
         yield from (programs.distance(x, device) for x in programs.outputs(workload, mode))
+        if self._witness:
+            yield self._witness
         if self._has_errors:
             yield programs.errors(workload, device)
 
@@ -118,6 +125,8 @@ class _Runner:
                     errors = library[programs.errors(self._workload, self._device)](*args, outputs[-1])
                     side.errors = dict(zip(report.ERROR_NAMES, map(float, errors), strict=True))
         if len(outputs) == len(self._sides):
+            if self._witness:
+                outputs[1] = library[self._witness](*self._with_extras(library, self._witness, args))
             triples = zip(programs.outputs(self._workload, self._mode), *outputs, strict=True)
             distances = [float(library[programs.distance(x, self._device)](*pair)) for x, *pair in triples]
             if not all(distance <= _MAX_DISTANCE for distance in distances):

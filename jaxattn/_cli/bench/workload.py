@@ -61,6 +61,8 @@ class Workload:
     """Of the forward pass. None if memory sets the pace, and the rate is in bytes."""
     exact: Contender | None = None
     """If given, training also reports each contender's error against this one in float32."""
+    witness: Contender | None = None
+    """If the peer computes something else, our results are compared with this one's, which is not timed."""
     bytes: float | None = None
     """What the forward pass must move, if that is not the size of the operands and results."""
 

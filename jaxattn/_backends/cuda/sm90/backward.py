@@ -21,7 +21,7 @@ _FUSED = EntryPoint("sm90/backward_fused.cu", "jaxattn_sm90_backward_fused")
 _KEYS = EntryPoint("sm90/backward_keys.cu", "jaxattn_sm90_backward_keys")
 _QUERIES = EntryPoint("sm90/backward_queries.cu", "jaxattn_sm90_backward_queries")
 
-_PREPARE_ROWS, _PREPARE_THREADS = 64, 256
+_PREPARE_THREADS = 256
 _PADDING_ROWS = 128  # Every kernel's block of queries divides this.
 _TILE_COUNTERS = 2
 _MIB = 1 << 20
@@ -33,13 +33,13 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
     fused = tiles.fused_tiles(g)
     key_tiles = fused or tiles.key_tiles()
     parts = HeadParts.choose(g, block_kv=key_tiles.held_rows, resident_blocks=gpu.sm_count)
-    padded_queries = g.batch * g.heads * _padded_q_len(g)
+    padded_queries = g.batch * g.heads * padded_q_len(g)
     counters = _TILE_COUNTERS + (padded_queries // fused.step_rows if fused else 0)
     outputs = g.gradients() | parts.scratch()
     outputs["statistics"] = jax.ShapeDtypeStruct((padded_queries, 8), jnp.bfloat16)
     outputs["counters"] = jax.ShapeDtypeStruct((counters,), np.uint32)
 
-    steps: list[Zero | Launch] = [*_zero_unvisited(g, parts), _prepare(g, counters)]
+    steps: list[Zero | Launch] = [*_zero_unvisited(g, parts), prepare(g, counters)]
     if fused:
         width = tiles.panels(g.head_dim) * tiles.PANEL_COLUMNS
         outputs["dq_sum"] = jax.ShapeDtypeStruct((padded_queries, width), np.float32)
@@ -52,7 +52,7 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
     return Plan("flash_backward", g.inputs, outputs, steps + parts.steps())
 
 
-def _padded_q_len(g: Geometry) -> int:
+def padded_q_len(g: Geometry) -> int:
     return math.ceil(g.q_len / _PADDING_ROWS) * _PADDING_ROWS
 
 
@@ -69,7 +69,9 @@ def _zero_unvisited(g: Geometry, parts: HeadParts) -> list[Zero]:
     return [Zero(name) for name in ["d_query"] * blind_queries + key_gradients * unseen_keys]
 
 
-def _prepare(g: Geometry, counters: int) -> Launch:
+def prepare(g: Geometry, counters: int) -> Launch:
+    """Writes `statistics` and `deltas`, and zeroes so many `counters`."""
+    rows = 64 if g.value_dim <= 256 else 32  # A block holds them all in registers.
     params = {
         **{name: Pointer(name) for name in ("out", "d_out", "lse", "statistics", "counters")},
         **{name: g.optional(name) for name in ("lse_rest", "d_lse", "q_lengths")},
@@ -77,14 +79,14 @@ def _prepare(g: Geometry, counters: int) -> Launch:
         "plain_weights": g.scoring.plain_weights,
         "counter_count": counters,
         "q_len": g.q_len,
-        "padded_q_len": _padded_q_len(g),
+        "padded_q_len": padded_q_len(g),
         "heads": g.heads,
         "scale": g.problem.scale or 0.0,
     }
     return _PREPARE.launch(
-        {"Element": g.dtype, "VALUE_DIM": g.value_dim, "BLOCK_Q": _PREPARE_ROWS},
+        {"Element": g.dtype, "VALUE_DIM": g.value_dim, "BLOCK_Q": rows},
         params,
-        blocks=g.batch * g.heads * _padded_q_len(g) // _PREPARE_ROWS,
+        blocks=g.batch * g.heads * padded_q_len(g) // rows,
         threads=_PREPARE_THREADS,
     )
 
@@ -167,7 +169,7 @@ def _launch(
         "scores": g.scoring.params(),
         "routes": routes.params(),
         "schedule": schedule.params(),
-        "padded_q_len": _padded_q_len(g),
+        "padded_q_len": padded_q_len(g),
         "heads": g.heads,
         "heads_per_kv": g.heads_per_kv,
         "parts": 1,
