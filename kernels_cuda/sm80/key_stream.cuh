@@ -1,13 +1,15 @@
-// Brings one block of keys and values after another through shared memory, for a kernel that stays with its queries.
+// Brings the blocks of keys and values on a route through shared memory, for a kernel that stays with its queries.
 //
 // Each step needs two tiles, one after the other. With one stage, either is copied while the other is in use, at two
 // barriers a step. With two, both are copied a step ahead, at one barrier.
 //
-// Constants: BLOCK_KV, STAGES.
+// Constants: BLOCK_Q, BLOCK_KV, STAGES.
 #pragma once
 
-#include "common/mask.cuh"
-#include "sm80/tile.cuh"
+#include "sm80/work.cuh"
+
+// Each warp has this many of the block's queries.
+constexpr int WARP_ROWS = BLOCK_Q / (THREADS / 32);
 
 template <int FIRST_WIDTH, int SECOND_WIDTH>
 class KeyStream {
@@ -20,46 +22,68 @@ class KeyStream {
   static constexpr int BYTES = STAGES * STAGE_BYTES;
 
   // Starts the first copies.
-  DEVICE KeyStream(u32 address, Rows<const Element, FIRST_WIDTH> first, Rows<const Element, SECOND_WIDTH> second,
-                   Span blocks)
-      : address_(address),
-        first_(first.from(blocks.begin * BLOCK_KV)),
-        second_(second.from(blocks.begin * BLOCK_KV)),
-        rows_(first.count),
-        end_(blocks.end) {
-    if (!blocks.empty()) load_ahead(blocks.begin);
+  DEVICE KeyStream(u32 address, const QueryBlock& own, const Element* first, const Element* second)
+      : routes_(own.p.routes),
+        route_(own.route()),
+        next_(look_up(route_.stops.begin)),
+        address_(address),
+        first_(own.streamed<FIRST_WIDTH>(first).from(next_.block * BLOCK_KV)),
+        second_(own.streamed<SECOND_WIDTH>(second).from(next_.block * BLOCK_KV)),
+        rows_(own.mask.kv_len()) {
+    if (!stops().empty()) load_ahead(stops().begin, next_.block);
   }
 
-  // All threads call these two in turn for each block. A tile is valid until the next call of `await_first`; the first
+  DEVICE Span stops() const { return route_.stops; }
+
+  // All threads call these three in turn for each stop. A tile is valid until the next call of `await_first`; the first
   // one only until that of `await_second`.
-  DEVICE First await_first(int block) {
-    if constexpr (STAGES == 1) {
-      await_tiles(first_tile(block));
-      second_tile(block).load_next(second_, rows_from(block));
-    } else {
-      await_tiles(first_tile(block), second_tile(block));
-    }
-    return first_tile(block);
+  DEVICE Visit visit(int stop) {
+    current_ = HAS_PATTERN ? next_ : look_up(stop);
+    next_ = route_.at(routes_, HAS_PATTERN ? min(stop + 1, stops().end - 1) : stop + 1);
+    return current_;
   }
 
-  DEVICE Second await_second(int block) {
-    if constexpr (STAGES == 1) await_tiles(second_tile(block));
-    if (block + 1 < end_) load_ahead(block + 1);
-    return second_tile(block);
+  DEVICE First await_first(int stop) {
+    if constexpr (STAGES == 1) {
+      await_tiles(first_tile(stop));
+      second_tile(stop).load_next(second_, rows_from(current_.block));
+    } else {
+      await_tiles(first_tile(stop), second_tile(stop));
+    }
+    return first_tile(stop);
+  }
+
+  DEVICE Second await_second(int stop) {
+    if constexpr (STAGES == 1) await_tiles(second_tile(stop));
+    if constexpr (HAS_PATTERN) {
+      next_ = next_.uniform();
+      const int skipped_rows = (next_.block - current_.block - 1) * BLOCK_KV;
+      first_.skip(skipped_rows);
+      second_.skip(skipped_rows);
+    }
+    if (stop + 1 < stops().end) load_ahead(stop + 1, next_.block);
+    return second_tile(stop);
   }
 
  private:
+  DEVICE Visit look_up(int stop) const {
+    const Visit visit = route_.at(routes_, stop);
+    return HAS_PATTERN ? visit.uniform() : visit;
+  }
   DEVICE int rows_from(int block) const { return rows_ - block * BLOCK_KV; }
-  DEVICE First first_tile(int block) const { return {address_ + u32(block) % STAGES * STAGE_BYTES}; }
-  DEVICE Second second_tile(int block) const { return {first_tile(block).end()}; }
+  DEVICE First first_tile(int stop) const { return {address_ + u32(stop) % STAGES * STAGE_BYTES}; }
+  DEVICE Second second_tile(int stop) const { return {first_tile(stop).end()}; }
 
-  DEVICE void load_ahead(int block) {
-    first_tile(block).load_next(first_, rows_from(block));
-    if constexpr (STAGES == 2) second_tile(block).load_next(second_, rows_from(block));
+  DEVICE void load_ahead(int stop, int block) {
+    first_tile(stop).load_next(first_, rows_from(block));
+    if constexpr (STAGES == 2) second_tile(stop).load_next(second_, rows_from(block));
   }
 
+  const RouteParams& routes_;
+  Route route_;
+  Visit current_, next_;
   u32 address_;
   Reader<FIRST_WIDTH> first_;
   Reader<SECOND_WIDTH> second_;
-  int rows_, end_;
+  int rows_;
 };

@@ -24,8 +24,9 @@ struct Accumulator {
   float at[BANDS][COLUMNS / 2];
 
   // By the lane's own numbering of its rows and columns.
-  DEVICE float& operator()(int r, int c) { return at[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2]; }
-  DEVICE float operator()(int r, int c) const { return at[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2]; }
+  static constexpr int index(int r, int c) { return c / 2 * 4 + r % 2 * 2 + c % 2; }
+  DEVICE float& operator()(int r, int c) { return at[r / 2][index(r, c)]; }
+  DEVICE float operator()(int r, int c) const { return at[r / 2][index(r, c)]; }
 
   // Calls visit(element, r, c) on each of the lane's elements.
   template <typename Visit>
@@ -108,12 +109,36 @@ struct Factor {
     return factor;
   }
 
+  // A factor passes through shared memory to the same lanes of another warp as it lies in the registers, step by step.
+  static constexpr int BYTES = ROWS * COLUMNS * sizeof(Element);
+
+  DEVICE void put(u32 address) const {
+#pragma unroll
+    for (int i = 0; i < BANDS * STEPS; ++i) {
+      const auto& words = at[i % BANDS][i / BANDS];
+      store_shared(piece(address, i), Vector<u32, 4>{{words[0], words[1], words[2], words[3]}});
+    }
+  }
+  static DEVICE Factor take(u32 address) {
+    Factor factor;
+#pragma unroll
+    for (int i = 0; i < BANDS * STEPS; ++i) {
+      const auto words = load_shared<Vector<u32, 4>>(piece(address, i));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) factor.at[i % BANDS][i / BANDS][j] = words.at[j];
+    }
+    return factor;
+  }
+
   // Numbered as in an `Accumulator`.
   DEVICE float operator()(int r, int c) const {
     constexpr int PER_WORD = 4 / sizeof(Element);
     const int word = c / PER_WORD;
     return element_of(&at[r / 2][word / 2][word % 2 * 2 + r % 2], c % PER_WORD);
   }
+
+ private:
+  static DEVICE u32 piece(u32 address, int i) { return address + lane_index() * CHUNK_BYTES + 32 * i * CHUNK_BYTES; }
 };
 
 // Adds one step to a 16 x 8 matrix.
@@ -166,29 +191,42 @@ DEVICE void add_product_transposed(Accumulator<ROWS, B_ROWS>& c, Tile<A_ROWS, WI
   }
 }
 
+// Where a lane starts to read the right factor of `add_product`, if that begins at an even `chunk` of the tile.
+template <typename TileType>
+DEVICE u32 right_factor_lane(TileType b, int chunk = 0) {
+  const u32 lane = lane_index();
+  return IS_FLOAT32 ? b.at(lane_column(), chunk + lane / 16) + lane_row() % 4 * 4 : b.at(lane % 16, chunk + lane / 16);
+}
+
+// Adds one step of `a` times a square of the right factor to STEP columns of `c`, from `column` on. The square lies
+// `rows` and `chunks` from `b_lane`.
+template <typename TileType, int ROWS, int COLUMNS, int DEPTH>
+DEVICE void add_square(Accumulator<ROWS, COLUMNS>& c, int column, const Factor<ROWS, DEPTH>& a, int step, u32 b_lane,
+                       int rows, int chunks) {
+  u32 right[4];
+  if constexpr (IS_FLOAT32) {  // ldmatrix cannot transpose 32-bit elements.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) right[i] = load_shared<u32>(TileType::moved(b_lane, rows + i, chunks));
+  } else {
+    load_matrices_transposed(right, TileType::moved(b_lane, rows, chunks));
+  }
+#pragma unroll
+  for (int band = 0; band < ROWS / 16; ++band) {
+#pragma unroll
+    for (int i = 0; i < STEP / 8; ++i)
+      multiply_step(&c.at[band][column / 2 + 4 * i], a.at[band][step], right[2 * i], right[2 * i + 1]);
+  }
+}
+
 // c += A B.
 template <int ROWS, int COLUMNS, int B_ROWS, int WIDTH, bool SWIZZLED>
 DEVICE void add_product(Accumulator<ROWS, COLUMNS>& c, const Factor<ROWS, B_ROWS>& a, Tile<B_ROWS, WIDTH, SWIZZLED> b) {
   static_assert(COLUMNS == Tile<B_ROWS, WIDTH>::COLUMNS, "the accumulator must be as wide as the zero-filled tile");
-  const u32 lane = lane_index();
-  const u32 b_lane = IS_FLOAT32 ? b.at(lane_column(), lane / 16) + lane_row() % 4 * 4 : b.at(lane % 16, lane / 16);
+  const u32 b_lane = right_factor_lane(b);
 #pragma unroll
   for (int row = 0; row < B_ROWS; row += STEP) {
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column += STEP) {
-      u32 right[4];
-      if constexpr (IS_FLOAT32) {  // ldmatrix cannot transpose 32-bit elements.
-#pragma unroll
-        for (int i = 0; i < 2; ++i) right[i] = load_shared<u32>(b.moved(b_lane, row + i, column / CHUNK_ELEMENTS));
-      } else {
-        load_matrices_transposed(right, b.moved(b_lane, row, column / CHUNK_ELEMENTS));
-      }
-#pragma unroll
-      for (int band = 0; band < ROWS / 16; ++band) {
-#pragma unroll
-        for (int i = 0; i < STEP / 8; ++i)
-          multiply_step(&c.at[band][column / 2 + 4 * i], a.at[band][row / STEP], right[2 * i], right[2 * i + 1]);
-      }
-    }
+    for (int column = 0; column < COLUMNS; column += STEP)
+      add_square<decltype(b)>(c, column, a, row / STEP, b_lane, row, column / CHUNK_ELEMENTS);
   }
 }

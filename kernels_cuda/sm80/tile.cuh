@@ -32,6 +32,7 @@ struct Rows {
 
   DEVICE T* row(int index) const { return first + index * stride; }
   DEVICE Rows from(int index) const { return {row(index), stride, count - index}; }
+  DEVICE Rows up_to(int end) const { return {first, stride, end}; }
 };
 
 // One head of an array [batch, length, heads, WIDTH].
@@ -54,6 +55,8 @@ struct Reader {
 
   DEVICE Reader(Rows<const Element, WIDTH> rows)
       : next(rows.row(own_row()) + own_chunk() * CHUNK_ELEMENTS), stride(rows.stride) {}
+
+  DEVICE void skip(int rows) { next += rows * stride; }
 };
 
 // ROWS x WIDTH elements in shared memory. A row is filled with zeros up to an even number of chunks, since a product

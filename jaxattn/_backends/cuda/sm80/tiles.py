@@ -3,10 +3,9 @@
 import dataclasses
 import enum
 
-import jax
 import numpy as np
 
-from jaxattn._backends.cuda.flash import Geometry
+from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.target import Gpu
 
 _CHUNK_BYTES = 16
@@ -121,21 +120,21 @@ def shared_bytes(kernel: Pass, tiles: Tiles, g: Geometry) -> int:
     if kernel is Pass.BACKWARD_Q:
         return queries + cotangents + tiles.stages * keys_and_values
     weights = tiles.block_kv * tiles.block_q * g.dtype.itemsize
-    row_terms = 2 * tiles.block_q * 4
-    return keys_and_values + 2 * queries + cotangents + weights + row_terms
+    return keys_and_values + 2 * queries + cotangents + weights + terms_bytes(tiles, g)
 
 
-def is_true_float32(g: Geometry) -> bool:
-    return g.dtype == np.float32 and g.problem.precision == jax.lax.Precision.HIGHEST
+def terms_bytes(tiles: Tiles, g: Geometry) -> int:
+    """`TermsTile<BLOCK_Q>::BYTES` of sm80/saved_terms.cuh."""
+    return tiles.block_q * (12 if g.scoring.may_be_huge else 8)
 
 
-def choose(kernel: Pass, g: Geometry, gpu: Gpu) -> Tiles:
-    """The first tiles of the table that fit both the registers and the shared memory."""
-    table = _TRUE_FLOAT32 if is_true_float32(g) else _TF32 if g.dtype == np.float32 else _SIXTEEN_BITS
+def choose(kernel: Pass, g: Geometry, gpu: Gpu) -> Tiles | None:
+    """The first tiles of the table that fit both the registers and the shared memory, if any do."""
+    table = _TRUE_FLOAT32 if g.is_true_float32 else _TF32 if g.dtype == np.float32 else _SIXTEEN_BITS
     accumulated = {Pass.FORWARD: g.value_dim, Pass.BACKWARD_Q: g.head_dim}.get(kernel, max(g.head_dim, g.value_dim))
 
     def fits(tiles: Tiles) -> bool:
         taken = tiles.blocks_per_sm * (shared_bytes(kernel, tiles, g) + _RESERVED_BYTES)
         return accumulated <= tiles.widest and taken <= gpu.shared_bytes + _RESERVED_BYTES
 
-    return next(filter(fits, table[kernel]))
+    return next(filter(fits, table[kernel]), None)

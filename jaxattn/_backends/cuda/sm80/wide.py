@@ -1,0 +1,75 @@
+"""Plans the kernels in sm80/wide/, which take whatever no tiles of the ordinary ones fit."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxattn._backends.cuda.entry_point import EntryPoint
+from jaxattn._backends.cuda.geometry import Geometry
+from jaxattn._backends.cuda.sm80.tiles import Pass, Tiles, terms_bytes
+from jaxattn._backends.cuda.sm80.work import Work
+from jaxattn._plan import Launch, Pointer
+
+WIDEST = (576, 512)
+"""Of keys and of values. The registers hold no wider result."""
+
+_FORWARD = EntryPoint("sm80/wide/forward.cu", "flash_wide_forward")
+_BACKWARD = EntryPoint("sm80/wide/backward.cu", "flash_wide_backward")
+_HELD_ROWS, _WARPS = 64, 8
+_PANEL_ROW_BYTES, _STEP_BYTES, _ROWS_PER_PASS = 128, 32, 32
+_POOL_BYTES = _WARPS * 32 * 16
+
+
+def tiles(kernel: Pass, g: Geometry) -> Tiles:
+    """They fit 99 KB."""
+    roomy = g.dtype.itemsize == 2 and (kernel is Pass.FORWARD or (g.head_dim <= 512 and g.scoring.plain_weights))
+    streamed, stages = (128, 3) if roomy else (64, 3)
+    block_q, block_kv = (streamed, _HELD_ROWS) if kernel is Pass.BACKWARD_KV else (_HELD_ROWS, streamed)
+    return Tiles(widest=max(WIDEST), block_q=block_q, block_kv=block_kv, warps=_WARPS, stages=stages)
+
+
+def forward(work: Work, lse: Mapping[str, Any]) -> list[Launch]:
+    g = work.geometry
+    params = {"operands": _operands(("query", "key"), None, "value"), "out": Pointer("out"), "lse": lse}
+    constants = {"HOLDS_KEYS": False, "MIXED_DIM": g.value_dim}
+    return [work.launch(_FORWARD, params, _panels_bytes(work, g.value_dim) + _POOL_BYTES, constants)]
+
+
+def backward_q(work: Work, terms: Mapping[str, Any]) -> list[Launch]:
+    return [_gradient(work, "query", _operands(("query", "key"), ("d_out", "value"), "key"), terms)]
+
+
+def backward_kv(work: Work, terms: Mapping[str, Any]) -> list[Launch]:
+    scores, saved = ("key", "query"), {"terms": terms["saved"]}
+    return [
+        _gradient(work, "key", _operands(scores, ("value", "d_out"), "query") | saved, terms),
+        _gradient(work, "value", _operands(scores, None, "d_out") | saved, terms),
+    ]
+
+
+def _gradient(work: Work, name: str, operands: Mapping[str, Any], terms: Mapping[str, Any]) -> Launch:
+    g = work.geometry
+    width = g.inputs[name].shape[-1]
+    params = {
+        "operands": operands,
+        "gradient": Pointer(f"d_{name}"),
+        "gradient_parts": work.parts.pointer(f"d_{name}_parts"),
+        "terms": terms,
+    }
+    constants = {"HOLDS_KEYS": work.routes.holds_keys, "MIXES_WEIGHTS": name == "value", "MIXED_DIM": width}
+    return work.launch(_BACKWARD, params, _panels_bytes(work, width) + terms_bytes(work.tiles, g), constants)
+
+
+def _operands(scores: tuple[str, str], values: tuple[str, str] | None, mixed: str) -> dict[str, Pointer | None]:
+    """`Operands`. A pair is held and streamed."""
+    fields = ("held_score", "streamed_score", "held_value", "streamed_value", "mixed", "terms")
+    names = (*scores, *(values or (None, None)), mixed, None)
+    return {field: Pointer(name) if name else None for field, name in zip(fields, names, strict=True)}
+
+
+def _panels_bytes(work: Work, mixed_dim: int) -> int:
+    """`Panels::BYTES`."""
+    t, element_bytes = work.tiles, work.geometry.dtype.itemsize
+    mixed_rows = math.ceil(mixed_dim * element_bytes / _PANEL_ROW_BYTES) * _STEP_BYTES // element_bytes
+    slot_rows = max(t.block_q + t.block_kv, mixed_rows + -mixed_rows % _ROWS_PER_PASS)
+    return t.stages * slot_rows * _PANEL_ROW_BYTES + t.block_q * t.block_kv * element_bytes

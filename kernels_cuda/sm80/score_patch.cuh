@@ -1,0 +1,79 @@
+// One warp's patch of the scores in one step. It applies common/scores.cuh to each band of an accumulator.
+#pragma once
+
+#include "common/scores.cuh"
+#include "sm80/product.cuh"
+
+// The rows are queries, or keys if TRANSPOSED.
+template <int ROWS, int COLUMNS, bool TRANSPOSED>
+class ScorePatch {
+  using Products = Accumulator<ROWS, COLUMNS>;
+  static constexpr int BANDS = Products::BANDS, N = COLUMNS / 2;
+
+ public:
+  const Scores scores;
+
+  DEVICE ScorePatch(const Scores& scores, int row, int column, Cell cell)
+      : scores(scores), row_(CHANGES_PRODUCTS || HAS_DROPOUT ? opaque(row) : row), column_(column), cell_(cell) {}
+
+  // Before `evaluate` or `weigh`, and best before a product, which hides the latency.
+  DEVICE void load_bias() {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) scores.load_bias(bias_[band], corner(band));
+  }
+
+  // Turns products into values, and hidden ones into minus infinity.
+  DEVICE void evaluate(Products& s) {
+    if constexpr (CHANGES_PRODUCTS) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) scores.evaluate(s.at[band], bias_[band], corner(band), cell_);
+    } else {
+      hide(s);
+    }
+  }
+
+  // Gives the weights for dV, and turns each product into the factor by which dropped(dP) - delta is multiplied to give
+  // dS. `terms(r, c)` gives the RowTerms of the query of that element.
+  template <typename Terms>
+  DEVICE Products weigh(Products& s, Terms terms) {
+    Products weights;
+    if constexpr (CHANGES_PRODUCTS) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        scores.weigh(s.at[band], weights.at[band], bias_[band], corner(band), cell_,
+                     [&](int i) { return terms(2 * band + i / 2 % 2, i / 4 * 2 + i % 2); });
+      }
+    } else {
+      hide(s);
+      s.for_each([&](float& x, int r, int c) {
+        x = fast_exp2(scores.exponent(x, terms(r, c).reference));
+        weights(r, c) = dropped(x, r, c);
+      });
+    }
+    return weights;
+  }
+
+  DEVICE bool dropout_keeps(int r, int c) const { return scores.dropout_keeps(query(r, c), key(r, c)); }
+  DEVICE float dropped(float x, int r, int c) const { return scores.dropped(x, query(r, c), key(r, c)); }
+
+ private:
+  DEVICE Corner<TRANSPOSED> corner(int band) const { return {row_ + 16 * band, column_}; }
+  DEVICE int query(int r, int c) const { return corner(r / 2).query(Products::index(r, c)); }
+  DEVICE int key(int r, int c) const { return corner(r / 2).key(Products::index(r, c)); }
+
+  // One test for all bands leaves the usual step a single branch.
+  DEVICE void hide(Products& s) const {
+    const Span rows = {row_, row_ + ROWS}, columns = {column_, column_ + COLUMNS};
+    const bool at_edge = scores.mask.is_partial(TRANSPOSED ? columns : rows, TRANSPOSED ? rows : columns);
+    if (!at_edge && !(TESTS_ELEMENTS && cell_.is_partial())) return;
+    const int row = opaque(row_);
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      scores.hide<HAS_LENGTHS>(s.at[band], Corner<TRANSPOSED>{row + 16 * band, column_}, cell_);
+    }
+  }
+
+  int row_, column_;
+  Cell cell_;
+  BiasFragment<N, TRANSPOSED> bias_[BANDS];
+};
