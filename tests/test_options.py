@@ -28,6 +28,12 @@ def test_bias(implementation, finest, shape):
     compare.check(implementation, *inputs(finest), bias=normal(shape, seed=5))
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 1, 131, 67), (2, H, 1, 67), (3, 2, 1, 131, 1)], ids=str)
+def test_bias_that_some_batch_axes_share(implementation, finest, shape):
+    arrays = inputs(finest, batch=(3, 2), q_len=131, kv_len=67)
+    compare.check(implementation, *arrays, bias=normal(shape, seed=5))
+
+
 @pytest.mark.parametrize(("element", "bias_dtype"), [("bfloat16", "float32"), ("float32", "bfloat16")])
 def test_bias_of_another_dtype(implementation, element, bias_dtype):
     compare.check(implementation, *inputs(element), bias=normal((1, 1, T, S), bias_dtype, 5), is_causal=True)

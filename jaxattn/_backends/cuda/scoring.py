@@ -40,21 +40,23 @@ def fold_shared(name: str, x: jax.Array, batch: tuple[int, ...]) -> Arrays:
 def decline(problem: Attention) -> str | None:
     if (count := len(problem.captured)) > _CAPTURED_SLOTS:
         return f"the kernels take modifiers that capture up to {_CAPTURED_SLOTS} arrays, not {count}"
-    try:
-        _modifier_code(problem)
-    except emit.Unsupported as error:
-        return str(error)
+    for name in ("score_mod", "mask_mod"):
+        try:
+            _code(problem, name)
+        except emit.Unsupported as error:
+            return f"{name} uses what no kernel can do: {error}"
     return None
 
 
+def _code(problem: Attention, name: str) -> emit.Code | None:
+    if name == "score_mod":
+        return problem.score_mod and emit.score_mod_code(problem.score_mod, 0)
+    modifier = problem.mask_mod
+    return modifier and emit.mask_mod_code(modifier, len(problem.captured) - len(modifier.captured))
+
+
 def _modifier_code(problem: Attention) -> dict[str, emit.Code]:
-    code = {}
-    if problem.score_mod is not None:
-        code["score_mod"] = emit.score_mod_code(problem.score_mod, 0)
-    if problem.mask_mod is not None:
-        first_slot = len(problem.captured) - len(problem.mask_mod.captured)
-        code["mask_mod"] = emit.mask_mod_code(problem.mask_mod, first_slot)
-    return code
+    return {name: code for name in ("score_mod", "mask_mod") if (code := _code(problem, name))}
 
 
 def mask_constants(problem: Scores, inputs: Shapes) -> Constants:

@@ -1,0 +1,191 @@
+"""The C that is emitted for modifiers gives JAX's values and slopes, on the GPU or in the simulator."""
+
+import random
+import struct
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxattn
+from jaxattn._backends.cuda import device, handler, sources
+from jaxattn._mods import emit, tracing
+from jaxattn._plan import Kernel, Launch, Params, Plan, Pointer
+from tests import simulator, support
+from tests.compare import normal
+from tests.simulator import build, probe, runtime
+
+POINTS, SLOTS = 256, 64
+SCALARS = [np.dtype(np.float32)] + [np.dtype(np.int32)] * 4
+TABLE, INTEGERS = jnp.asarray(normal((5, 7))), jnp.arange(-9, 9, dtype=np.int32) * 3
+
+KERNEL = """
+struct Params {
+  const float* scores;
+  const int* counters;
+  float* out;
+  const char* captured;
+  int offsets[%(slots)d];
+
+  template <typename T, typename Index>
+  DEVICE T read(int slot, Index index) const { return reinterpret_cast<const T*>(captured + offsets[slot])[index]; }
+};
+KERNEL(%(points)d, 1) evaluate(PARAMS(Params) p) {
+  const int i = thread_index(), *c = p.counters + 4 * i;
+  float* out = p.out + 3 * i;
+  %(calls)s
+}
+"""
+CALL = """
+  out[0] = case%(number)d::score_mod(p, p.scores[i], c[0], c[1], c[2], c[3]);
+  out[1] = case%(number)d::score_mod_with_slope(p, p.scores[i], c[0], c[1], c[2], c[3], out[2]);
+  out += 3 * %(points)d;
+"""
+
+
+def points():
+    rng = np.random.default_rng(0)
+    counters = rng.integers(-40, 40, (POINTS, 4), np.int32)
+    counters[:4] = [[0, 0, 0, 0], [1, -1, 0, 7], [-7, 2, 7, -2], [3, 3, 3, 3]]
+    return normal(POINTS, deviation=2), counters
+
+
+def emitted(functions):
+    """Each function's value, its value beside the slope, and its slope: `[functions, POINTS, 3]`."""
+    text, offsets, captured = "", [], b""
+    for number, fn in enumerate(functions):
+        modifiers, arrays = tracing.trace({"f": (fn, SCALARS)}, beside={})
+        text += f"namespace case{number} {{\n{emit.score_mod_code(modifiers['f'], len(offsets)).text}}}\n"
+        for x in arrays.values():
+            offsets.append(len(captured))
+            captured += np.asarray(x).tobytes() + bytes(8 - x.nbytes % 8)
+    calls = "".join(CALL % {"number": number, "points": POINTS} for number in range(len(functions)))
+    text += KERNEL % {"slots": SLOTS, "points": POINTS, "calls": calls}
+    kernel = Kernel("common/scalar.cuh", "evaluate", "", text)
+
+    inputs = dict(zip(("scores", "counters"), points(), strict=True)) | {
+        "captured": np.frombuffer(captured + b"0", "u1")
+    }
+    out = np.zeros((len(functions), POINTS, 3), np.float32)
+    pointers = {8 * i: Pointer(name) for i, name in enumerate(("scores", "counters", "out", "captured"))}
+    params = Params(struct.pack(f"<32x{SLOTS}i", *offsets, *[0] * (SLOTS - len(offsets))), pointers, {})
+    plan = Plan("flash_forward", inputs, {"out": out}, [Launch(kernel, params, blocks=1, threads=POINTS)])
+    if support.has_gpu():
+        return np.asarray(handler.run(plan, inputs, device.present_gpu())["out"])
+    if not simulator.available():
+        pytest.skip("needs a CUDA device or the simulator")
+    encoded = plan.encode({kernel: runtime.image(build.kernel_library(*sources.translation_unit(kernel)), probe.GPU)})
+    outcome = runtime.Launcher().run(encoded, runtime.Context(probe.GPU), list(inputs.values()), [out])
+    assert not outcome.error
+    return out
+
+
+def assert_agree(functions, tolerance):
+    """`functions` are by name. JAX runs on the CPU."""
+    functions = {name: lambda *xs, fn=fn: jnp.asarray(fn(*xs), np.float32) for name, fn in functions.items()}
+
+    def by_jax(score, counters):
+        moved = [jax.jvp(lambda s, fn=fn: fn(s, *counters), (score,), (np.float32(1),)) for fn in functions.values()]
+        return jnp.array([[value, value, slope] for value, slope in moved])
+
+    expected = jax.jit(jax.vmap(by_jax, out_axes=1))(*jax.device_put(points(), jax.devices("cpu")[0]))
+    for name, found, wanted in zip(functions, emitted(list(functions.values())), np.asarray(expected), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+# By the kind of their result. A capital stands for an expression: F float, I integer, B bool. Tests and roundings are
+# made only of exact values, where an error in the last place cannot flip them.
+GRAMMAR = {
+    "F": [
+        *("(F + F)", "(F - F)", "(F * F)", "(F / (1 + F ** 2))", "(-F)", "abs(F)", "jnp.exp(jnp.tanh(F))"),
+        *("jnp.log(1 + abs(F))", "jnp.tanh(F)", "(1 + abs(F)) ** jnp.tanh(F)", "jnp.minimum(F, F)"),
+        *("jnp.maximum(F, F)", "jnp.where(B, F, F)", "(I / 16)", "jnp.float32(B)", "TABLE[I, I]", "jax.nn.sigmoid(F)"),
+    ],
+    "I": [
+        *("(I + I)", "(I - I)", "(I * I % 50)", "(I // (I | 1))", "(I % (I | 1))", "(I // -3)", "(I % 7)", "abs(I)"),
+        *("jnp.minimum(I, I)", "jnp.maximum(I, I)", "jnp.where(B, I, I)", "(I & I)", "(I ^ I)", "(I >> 2)"),
+        *("INTEGERS[I]", "jnp.int32(s * 4)", "jnp.int32(B)", "jnp.clip(I, -5, 9)"),
+    ],
+    "B": ["(I < I)", "(I >= I)", "(I == I)", "(I != I)", "(s > I / 16)", "(B & B)", "(B | B)", "(B ^ B)", "(~B)"],
+}
+LEAVES = {"F": ["s", "s", "(0.3 * s)", "(p / 8)"], "I": ["b", "h", "p", "j"], "B": ["(j <= p)", "(s < 0)"]}
+
+
+def expression(rng, kind, depth):
+    form = rng.choice(GRAMMAR[kind] if depth else LEAVES[kind])
+    words = form.replace("TABLE", "\0").replace("INTEGERS", "\1")
+    grown = "".join(expression(rng, c, rng.randrange(depth)) if c in GRAMMAR else c for c in words)
+    return grown.replace("\0", "TABLE").replace("\1", "INTEGERS")
+
+
+def functions_of(expressions):
+    return {text: eval(f"lambda s, b, h, p, j: {text}") for text in expressions}
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(1, 4))])
+@pytest.mark.parametrize(("kind", "tolerance"), [("F", 2e-5), ("I", 0), ("B", 0)])
+def test_random_expressions(kind, tolerance, seed):
+    rng = random.Random(seed)
+    assert_agree(functions_of(expression(rng, kind, 5) for _ in range(40)), tolerance)
+
+
+def test_integers_at_their_edges():
+    expressions = [
+        *("p // j", "p % j", "lax.div(p, j)", "lax.rem(p, j)", "jnp.sign(p)", "p ** 3", "~p", "p << j", "p >> j"),
+        *("lax.shift_right_logical(p, j) % 999", "lax.population_count(p)", "lax.clz(p)", "p * 2**30 * j % 999"),
+        *("(p.astype('int8') * 77) // j.astype('int8')", "p.astype('uint32') % j.astype('uint32') % 999"),
+        *("(p * 0 + -(2**31)) // (j | 1) % 999", "abs(p.astype('uint8'))", "(s * 1e9).astype('int32') % 999"),
+        *(
+            "(s * 99).astype('uint8')",
+            "(s / (p * 0)).astype('int16')",
+            "jnp.round(p / 2)",
+            "jnp.floor(s)",
+            "jnp.ceil(s)",
+        ),
+    ]
+    assert_agree(functions_of(expressions), 0)
+
+
+def test_functions_of_floats():
+    expressions = [
+        *("jnp.exp(9 * s)", "jnp.exp2(s)", "jnp.expm1(s / 999)", "jnp.log(s)", "jnp.log2(abs(s))", "jnp.log1p(s / 99)"),
+        *("jnp.sqrt(s)", "lax.rsqrt(abs(s))", "jnp.sin(s)", "jnp.cos(s + p)", "lax.erf(s)", "s ** -2", "2 ** s"),
+        *("s ** (p % 4)", "abs(s) ** 0.3", "jax.nn.softplus(s)", "jax.nn.gelu(s)", "jax.nn.relu(s)", "s / p"),
+        *("30 * jnp.tanh(s / 30)", "jnp.clip(s, -1, 2)", "jnp.where(p < j, -jnp.inf, s)", "jnp.maximum(s, jnp.log(s))"),
+        *("s.astype('bfloat16')", "s.astype('float16')", "jnp.isnan(jnp.log(s))", "lax.stop_gradient(s) * s"),
+    ]
+    assert_agree(functions_of(expressions), 1e-5)
+
+
+def test_captured_arrays():
+    expressions = [
+        *("TABLE[p][j]", "TABLE.T[p, 2]", "TABLE.at[p, j].get(mode='fill', fill_value=9)", "jnp.take(INTEGERS, p)"),
+        *("TABLE[p] @ TABLE[j]", "TABLE[p, 1:6:2].sum()", "TABLE[:, j][::-1][b]", "jnp.array([s, p, j])[b]"),
+        *("TABLE.astype('bfloat16')[p, j] * s", "(INTEGERS > 0)[p]", "INTEGERS.astype('int8')[INTEGERS[p]]"),
+        *("jnp.concatenate([TABLE[p], TABLE[j]])[h]", "jnp.abs(jnp.array([p, j]) - b).max()"),
+        *("lax.cond(p > j, lambda: s * TABLE[p, j], lambda: -s)", "lax.dynamic_slice(INTEGERS, (p,), (4,))[3]"),
+    ]
+    assert_agree(functions_of(expressions), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "named"),
+    [
+        (lambda s, *_: jnp.arctan(s), "atan"),
+        (lambda s, b, h, p, j: s + jnp.cumsum(TABLE[p])[j], "cumsum"),
+        (lambda s, b, h, p, j: s + lax.fori_loop(0, j, lambda i, x: x + i, 0), "while"),
+    ],
+)
+def test_what_cannot_be_emitted_declines_by_name(score_mod, named):
+    x = jax.ShapeDtypeStruct((1, 8, 2, 64), "bfloat16")
+
+    def attend(x, implementation=None):
+        return jaxattn.dot_product_attention(x, x, x, score_mod=score_mod, implementation=implementation)
+
+    (choice,) = jaxattn.explain(attend, x, target="sm_90")
+    assert choice.implementation == "xla"
+    assert all(f"the primitive {named}" in reason and "score_mod" in reason for reason in choice.declined.values())
+    with pytest.raises(ValueError, match=f"the primitive {named}"):
+        jaxattn.explain(lambda x: attend(x, "cuda"), x, target="sm_90")
