@@ -4,12 +4,10 @@
 #include <chrono>
 
 #include "cuda_launcher.h"
-#include "xla/ffi/api/ffi.h"
+#include "xla_call.h"
 
 namespace jaxattn::cuda {
 namespace {
-
-namespace ffi = xla::ffi;
 
 std::atomic<uint64_t> total_launches, total_nanoseconds;
 
@@ -17,34 +15,6 @@ std::atomic<uint64_t> total_launches, total_nanoseconds;
 Launcher& TheLauncher() {
   static Launcher* const launcher = new Launcher(OpenDriver());
   return *launcher;
-}
-
-template <typename Body>
-ffi::Error Guarded(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("jaxattn: ") + error.what());
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("jaxattn: ") + error.what());
-  }
-}
-
-std::vector<Buffer> Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  std::vector<Buffer> buffers;
-  buffers.reserve(operands.size() + results.size());
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const auto operand = operands.get<ffi::AnyBuffer>(i);
-    if (!operand.has_value()) throw std::invalid_argument(operand.error().message());
-    buffers.push_back({operand->untyped_data(), operand->size_bytes()});
-  }
-  for (size_t i = 0; i < results.size(); ++i) {
-    auto result = results.get<ffi::AnyBuffer>(i);
-    if (!result.has_value()) throw std::invalid_argument(result.error().message());
-    buffers.push_back({(*result)->untyped_data(), (*result)->size_bytes()});
-  }
-  return buffers;
 }
 
 // XLA calls this before it enqueues any of a program's work, so no collective is in flight and no graph is being

@@ -38,19 +38,6 @@ int TensorMapSwizzle(uint64_t swizzle_bytes) {
   throw std::invalid_argument("malformed launch plan: a tensor map's swizzle is not 0, 32, 64 or 128 bytes");
 }
 
-void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers) {
-  if (buffers.size() != plan.buffer_bytes.size()) {
-    throw std::invalid_argument("the plan is for " + std::to_string(plan.buffer_bytes.size()) +
-                                " buffers, but the call has " + std::to_string(buffers.size()));
-  }
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    if (buffers[i].bytes != plan.buffer_bytes[i]) {
-      throw std::invalid_argument("the plan expects " + std::to_string(plan.buffer_bytes[i]) + " bytes in buffer " +
-                                  std::to_string(i) + ", but the call has " + std::to_string(buffers[i].bytes));
-    }
-  }
-}
-
 }  // namespace
 
 void Launcher::Check(Result result, const char* call) const {

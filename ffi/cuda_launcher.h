@@ -11,11 +11,6 @@
 
 namespace jaxattn::cuda {
 
-struct Buffer {
-  void* address;
-  uint64_t bytes;
-};
-
 // Safe to share between threads and devices. Failures are thrown as std::exception.
 class Launcher {
  public:

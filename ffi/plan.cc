@@ -119,4 +119,17 @@ Plan DecodePlan(std::string_view encoded) {
   return plan;
 }
 
+void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers) {
+  if (buffers.size() != plan.buffer_bytes.size()) {
+    throw std::invalid_argument("the plan is for " + std::to_string(plan.buffer_bytes.size()) +
+                                " buffers, but the call has " + std::to_string(buffers.size()));
+  }
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i].bytes != plan.buffer_bytes[i]) {
+      throw std::invalid_argument("the plan expects " + std::to_string(plan.buffer_bytes[i]) + " bytes in buffer " +
+                                  std::to_string(i) + ", but the call has " + std::to_string(buffers[i].bytes));
+    }
+  }
+}
+
 }  // namespace jaxattn

@@ -57,4 +57,12 @@ struct Plan {
 // The plan refers to `encoded`. Throws std::invalid_argument unless every offset and buffer number is in range.
 Plan DecodePlan(std::string_view encoded);
 
+struct Buffer {
+  void* address;
+  uint64_t bytes;
+};
+
+// Throws std::invalid_argument unless these are as many, and as large, as the plan was made for.
+void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers);
+
 }  // namespace jaxattn

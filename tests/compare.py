@@ -88,7 +88,8 @@ class Expected:
         self.exact = oracle.Attention(query, key, value, **options)
         self._plain = oracle.Attention(query, key, value, **options, arithmetic=name)
         # Scores are summed in float32 whatever the inputs' dtype, and lse must show it.
-        is_narrow = query.dtype.itemsize == 2
+        # Only the soft cap of bfloat16 is coarser, with a tanh of 11 bits.
+        is_narrow = query.dtype.itemsize == 2 and not (name == "bfloat16" and options.get("soft_cap"))
         self._wide = oracle.Attention(query, key, value, **options, arithmetic="float32") if is_narrow else self._plain
 
     def check_results(self, **results):

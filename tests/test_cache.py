@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxattn._backends.cuda import cache, compiler, nvrtc, sources, structs
+from jaxattn._backends.cuda import cache, compiler, nvrtc, sources
 from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._plan import Pointer
 
@@ -88,13 +88,13 @@ def test_key_follows_everything_that_shapes_the_code(monkeypatch):
 
 
 def test_params_are_packed_where_the_struct_has_them():
-    params = structs.layout(SUM.source, "Params").pack(PARAMS)
+    params = SUM.layout.pack(PARAMS)
     assert params.pointers == {0: Pointer("a")}
     assert params.data == bytes(32) + (2**40).to_bytes(8, "little") + (3).to_bytes(8, "little")
 
 
 def test_wrong_params_are_refused():
-    layout = structs.layout(SUM.source, "Params")
+    layout = SUM.layout
     with pytest.raises(KeyError, match="extra"):
         layout.pack(PARAMS | {"extra": 1})
     with pytest.raises(TypeError, match="d_key is a pointer"):
@@ -103,7 +103,7 @@ def test_wrong_params_are_refused():
 
 @needs_nvrtc
 def test_compiler_rejects_a_layout_that_differs():
-    layout = structs.layout(SUM.source, "Params")
+    layout = SUM.layout
     moved = dataclasses.replace(layout.fields[-1], offset=layout.fields[-1].offset + 4)
     wrong = dataclasses.replace(layout, fields=(*layout.fields[:-1], moved))
     with pytest.raises(nvrtc.CompileError, match="the host lays out Params differently"):

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn._backends.cuda import structs
+from jaxattn._backends import structs
+from jaxattn._backends.cuda import sources
 from jaxattn._plan import Kernel, Launch
 
 Constants = Mapping[str, bool | int | np.dtype | str]
@@ -30,6 +31,10 @@ class EntryPoint:
     name: str
     params: str = "Params"
 
+    @property
+    def layout(self) -> structs.Layout:
+        return structs.layout("\n".join(sources.with_includes(self.source).values()), self.params)
+
     def launch(
         self,
         constants: Constants,
@@ -41,7 +46,7 @@ class EntryPoint:
         blocks_per_sm: int = 0,
     ) -> Launch:
         """The source sees `constants`, `THREADS` and `SHARED_BYTES` as `constexpr` values."""
-        layout = structs.layout(self.source, self.params)
+        layout = self.layout
         definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
         prelude = '#pragma once\n#include "ptx/base.cuh"\n'
         prelude += "".join(_define(*item) for item in definitions.items())

@@ -49,7 +49,18 @@ def decline(
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu], Plan]) -> Arrays:
-    """Folds the batch axes into one and aligns the widths, runs the plan, and undoes both."""
+    def execute(geometry: Geometry, inputs: Arrays) -> Arrays:
+        outputs = handler.run(planner(geometry, gpu), inputs, gpu)
+        for name, gradient in {"d_bias": score_gradient.of_bias, "d_scale": score_gradient.of_scale}.items():
+            if name in call.outputs:
+                outputs[name] = gradient(geometry, inputs | {"deltas": outputs["deltas"]}, gpu)
+        return outputs
+
+    return run_folded(call, arrays, execute)
+
+
+def run_folded(call: Call, arrays: Arrays, execute: Callable[[Geometry, Arrays], Arrays]) -> Arrays:
+    """Folds the batch axes into one and aligns the widths, runs the kernels, and undoes both."""
     assert isinstance(call.problem, Attention)
     batch = call.batch_shape(arrays)
     if 0 in (*batch, *arrays["query"].shape[-3:-1], arrays["key"].shape[-3]):
@@ -61,14 +72,10 @@ def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu],
             inputs |= scoring.fold_shared(name, arrays[name], batch)
         else:
             inputs[name] = _fold(name, arrays[name], batch)
-    geometry = Geometry.of(call.problem, inputs)
-    outputs = handler.run(planner(geometry, gpu), inputs, gpu)
+    outputs = execute(Geometry.of(call.problem, inputs), inputs)
     if call.mode is Mode.FORWARD:
         outputs["out"] = outputs["out"][..., : arrays["value"].shape[-1]]
         return {name: outputs[name].reshape(batch + outputs[name].shape[1:]) for name in call.outputs}
-    for name, gradient in {"d_bias": score_gradient.of_bias, "d_scale": score_gradient.of_scale}.items():
-        if name in call.outputs:
-            outputs[name] = gradient(geometry, inputs | {"deltas": outputs["deltas"]}, gpu)
     if "d_sinks" in call.outputs:
         outputs["d_sinks"] = _sink_gradient(inputs, outputs["deltas"])
     return {name: _unfold_gradient(outputs[name], arrays[primal(name)], batch) for name in call.outputs}

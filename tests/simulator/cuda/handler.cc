@@ -13,7 +13,7 @@ namespace simulator::cuda {
 namespace {
 
 namespace ffi = xla::ffi;
-using jaxattn::cuda::Buffer;
+using jaxattn::Buffer;
 using jaxattn::cuda::Launcher;
 
 // Runs a plan on guarded copies of the buffers, of which the first `inputs` are read-only. Returns the error, if any.

@@ -1,4 +1,4 @@
-"""Fills in a kernel's parameter struct from its declaration in the CUDA source, the only one there is.
+"""Fills in a kernel's parameter struct from its declaration in the kernel's source, the only one there is.
 
 Such a struct holds plain fields: the scalars below, pointers, `TensorMap`s, other such structs, and arrays of those.
 """
@@ -10,7 +10,6 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxattn._backends.cuda import sources
 from jaxattn._plan import Params, Pointer, TensorMap
 
 _SCALARS = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
@@ -28,6 +27,8 @@ class _Field:
     """Dotted, through nested structs."""
     kind: str
     offset: int
+    declared: str
+    """The type as it is written; of a pointer, the type that it points to."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,33 +66,33 @@ class Layout:
 
 
 @functools.cache
-def layout(source: str, name: str) -> Layout:
-    """The layout of a struct that `source` declares or includes."""
+def layout(text: str, name: str) -> Layout:
+    """The layout of a struct that `text` declares, as it does any structs within that one."""
     fields: list[_Field] = []
     offset, alignment = 0, 1
-    for field_name, kind in _declarations(source, name):
-        nested = None if kind in _SIZES_AND_ALIGNMENTS else layout(source, kind)
+    for field_name, kind, declared in _declarations(text, name):
+        nested = None if kind in _SIZES_AND_ALIGNMENTS else layout(text, kind)
         size, needed = (nested.size, nested.alignment) if nested else _SIZES_AND_ALIGNMENTS[kind]
         offset += -offset % needed
         if nested:
-            fields += [_Field(f"{field_name}.{f.path}", f.kind, offset + f.offset) for f in nested.fields]
+            fields += [_Field(f"{field_name}.{f.path}", f.kind, offset + f.offset, f.declared) for f in nested.fields]
         else:
-            fields.append(_Field(field_name, kind, offset))
+            fields.append(_Field(field_name, kind, offset, declared))
         offset, alignment = offset + size, max(alignment, needed)
     return Layout(name, tuple(fields), offset + -offset % alignment, alignment)
 
 
-def _declarations(source: str, name: str) -> Iterator[tuple[str, str]]:
-    text = re.sub(r"//.*", "", "\n".join(sources.with_includes(source).values()))
+def _declarations(text: str, name: str) -> Iterator[tuple[str, str, str]]:
+    text = re.sub(r"//.*", "", text)
     found = re.search(rf"\bstruct {name} \{{([^{{}}]*)\}};", text)
     if found is None:
-        raise LookupError(f"{source} declares no plain struct {name}")
+        raise LookupError(f"the kernel declares no plain struct {name}")
     for statement in found[1].split(";")[:-1]:
-        kind, declarators = re.split(r"(?<=\w)\b", statement.strip().removeprefix("const "), maxsplit=1)
+        _, declared, kind, declarators = re.split(r"((?:const )?(?:device )?(\w+))", statement, maxsplit=1)
         for declarator in declarators.split(","):
             field, _, count = declarator.strip("* \n]").partition("[")
             for element in [f"{field}[{i}]" for i in range(int(count))] if count else [field]:
-                yield element, _POINTER if "*" in declarator else kind
+                yield element, _POINTER if "*" in declarator else kind, declared
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
