@@ -1,15 +1,22 @@
 """Plans `dot_product_attention` for the Hopper kernels."""
 
 from jaxattn._backends.cuda import flash
-from jaxattn._backends.cuda.sm90.backward import plan_backward
-from jaxattn._backends.cuda.sm90.forward import plan_forward
+from jaxattn._backends.cuda.sm90 import backward, forward
+from jaxattn._backends.cuda.sm90.wide import backward as wide_backward
+from jaxattn._backends.cuda.sm90.wide import forward as wide_forward
+from jaxattn._backends.cuda.sm90.wide.roles import WIDEST
 from jaxattn._backends.target import Gpu
 from jaxattn._problems import Arrays, Call, Mode, Shapes
 
+_WIDEST_FOR_ONE_WARPGROUP = 256
+
 
 def decline(call: Call, shapes: Shapes, gpu: Gpu) -> str | None:
-    return flash.decline(call, shapes, ("bfloat16", "float16"), takes_options=True)
+    return flash.decline(call, shapes, ("bfloat16", "float16"), WIDEST, takes_options=True)
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
-    return flash.run(call, arrays, gpu, plan_forward if call.mode is Mode.FORWARD else plan_backward)
+    is_wide = max(arrays["query"].shape[-1], arrays["value"].shape[-1]) > _WIDEST_FOR_ONE_WARPGROUP
+    if call.mode is Mode.FORWARD:
+        return flash.run(call, arrays, gpu, wide_forward.plan_forward if is_wide else forward.plan_forward)
+    return flash.run(call, arrays, gpu, wide_backward.plan_backward if is_wide else backward.plan_backward)

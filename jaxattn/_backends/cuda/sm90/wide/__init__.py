@@ -1,0 +1,1 @@
+"""Hopper's kernels for heads wider than 256 columns."""

@@ -1,0 +1,35 @@
+"""Hopper's wide kernels compile without a complaint from ptxas."""
+
+import pytest
+
+from jaxattn._backends.cuda import nvrtc
+from tests.test_compile import complaints, kernels_of, training
+
+pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
+
+
+def wide_kernels(*arguments, **sizes):
+    return {kernel for kernel in kernels_of(*training("cuda", *arguments, **sizes), "sm_90") if "wide" in kernel.name}
+
+
+@pytest.mark.parametrize(
+    ("widths", "dtype", "options"),
+    [
+        ((512, 512), "bfloat16", ("causal",)),
+        ((576, 512), "float16", ()),
+        ((320, 264), "float16", ("window", "cap", "sinks")),
+        ((512, 512), "bfloat16", ("causal", "segments", "lengths")),
+        ((512, 512), "bfloat16", ("bias",)),
+        ((512, 512), "bfloat16", ("causal", "dropout")),
+        ((128, 512), "bfloat16", ("causal", "alibi")),
+    ],
+    ids=str,
+)
+def test_attention(widths, dtype, options):
+    found = {kernel.name: complaints(kernel, "sm_90") for kernel in wide_kernels(widths, dtype, options)}
+    assert len(found) == 3
+    assert not any(found.values()), found
+
+
+def test_a_new_length_or_batch_compiles_no_new_kernel():
+    assert wide_kernels((512, 512), batch=1, length=77) == wide_kernels((512, 512), batch=3, length=32768)
