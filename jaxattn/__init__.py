@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jaxattn._ops.attention import dot_product_attention
 from jaxattn._ops.decode import decode_attention
 from jaxattn._ops.merge import merge_attention
+from jaxattn._ops.mla import mla_attention, sparse_mla_attention
 from jaxattn._ops.mla_decode import mla_decode, mla_decode_partials
 from jaxattn._ops.update_cache import update_cache
 from jaxattn._ops.weights import attention_with_weights
@@ -23,7 +24,9 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "merge_attention",
+    "mla_attention",
     "mla_decode",
     "mla_decode_partials",
+    "sparse_mla_attention",
     "update_cache",
 ]

@@ -144,6 +144,11 @@ def _integer_pow(x: Scalar, exponent: int) -> Scalar:
     return apply("mul", x, half) if exponent % 2 else half
 
 
+def _one_minus_square(x: Scalar) -> Scalar:
+    one = constant(1, x.dtype)
+    return apply("mul", apply("add", one, x), apply("sub", one, x))
+
+
 def _round(x: Scalar, method: lax.RoundingMethod) -> Scalar:
     away = method == lax.RoundingMethod.AWAY_FROM_ZERO
     return operation(x.dtype, "scalar::round_away({0})" if away else "whole_nearest({0})", x)
@@ -156,6 +161,7 @@ _SPECIAL: dict[str, Callable[[Sequence[Scalar], np.dtype, Mapping[str, Any]], Sc
     "convert_element_type": lambda xs, dtype, _: convert(xs[0], dtype),
     "integer_pow": lambda xs, _, params: _integer_pow(xs[0], params["y"]),
     "mul": lambda xs, dtype, _: apply("mul", *(convert(x, dtype) for x in xs)),
+    "one_minus_square": lambda xs, *_: _one_minus_square(xs[0]),
     "pow": lambda xs, dtype, _: apply("pow", *(convert(x, dtype) for x in xs)),
     "round": lambda xs, _, params: _round(xs[0], params["rounding_method"]),
     "select_n": lambda xs, *_: choose(xs[0], xs[1:]),

@@ -1,5 +1,6 @@
 """`dot_product_attention`."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -83,35 +84,44 @@ def dot_product_attention(
       >>> dot_product_attention(query, key, value, is_causal=True, local_window_size=32).shape
       (2, 128, 8, 64)
     """
+    options = dict(locals())
     with arguments.errors_from(Attention.op):
         operands = Operands(query, key, value)
-        operands.add_bias(bias)
-        operands.add_mask(mask)
-        operands.add_lengths(query_seq_lengths, key_value_seq_lengths)
-        operands.add_segments(segment_ids)
-        operands.add_sinks(sinks)
-        static_scale = operands.add_scale(scale)
-        rate = operands.add_dropout(dropout_rate, dropout_rng)
-        one_pattern = arguments.flag("dropout_broadcast", dropout_broadcast) and rate > 0
-        has_modifier = score_mod is not None or mask_mod is not None
+    return attend(Attention, operands, options)
+
+
+def attend(kind: type[Attention], operands: Operands, options: dict[str, Any], **fields: Any) -> Any:
+    """Runs a problem of this kind, given all of `dot_product_attention`'s options and the kind's own fields."""
+    given = types.SimpleNamespace(**options)
+    with arguments.errors_from(kind.op):
+        operands.add_bias(given.bias)
+        operands.add_mask(given.mask)
+        operands.add_lengths(given.query_seq_lengths, given.key_value_seq_lengths)
+        operands.add_segments(given.segment_ids)
+        operands.add_sinks(given.sinks)
+        static_scale = operands.add_scale(given.scale)
+        rate = operands.add_dropout(given.dropout_rate, given.dropout_rng)
+        one_pattern = arguments.flag("dropout_broadcast", given.dropout_broadcast) and rate > 0
+        has_modifier = given.score_mod is not None or given.mask_mod is not None
         if has_modifier or (rate > 0 and not one_pattern):
             operands.add_counters()
-        window = indices.window(local_window_size, arguments.flag("is_causal", is_causal))
-        static_offset, window = operands.add_positions(q_offset, window, are_read=has_modifier or rate > 0)
-        traced = modifiers.add(operands, score_mod=score_mod, mask_mod=mask_mod)
-        problem = Attention(
-            implementation=arguments.implementation(implementation),
-            precision=arguments.precision(precision, operands.dtype),
+        window = indices.window(given.local_window_size, arguments.flag("is_causal", given.is_causal))
+        static_offset, window = operands.add_positions(given.q_offset, window, are_read=has_modifier or rate > 0)
+        traced = modifiers.add(operands, score_mod=given.score_mod, mask_mod=given.mask_mod)
+        problem = kind(
+            implementation=arguments.implementation(given.implementation),
+            precision=arguments.precision(given.precision, operands.dtype),
             scale=static_scale,
             q_offset=static_offset,
             window=window,
-            soft_cap=arguments.soft_cap(soft_cap),
+            soft_cap=arguments.soft_cap(given.soft_cap),
             score_mod=traced.get("score_mod"),
             mask_mod=traced.get("mask_mod"),
             dropout_rate=rate,
             dropout_broadcast=one_pattern,
-            deterministic_grad=arguments.flag("deterministic_grad", deterministic_grad),
+            deterministic_grad=arguments.flag("deterministic_grad", given.deterministic_grad),
+            **fields,
         )
-        return_residual = arguments.flag("return_residual", return_residual)
+        return_residual = arguments.flag("return_residual", given.return_residual)
     results = autodiff.apply(problem, operands.arrays)
     return (results["out"], jnp.swapaxes(results["lse"], -1, -2)) if return_residual else results["out"]

@@ -1,6 +1,6 @@
 // The first half of the pre-pass for a pattern: finds each block of queries by keys empty, full or partial.
 //
-// A warp takes one block, with its lanes along the keys, and stops as soon as it knows. So it reads all of a mask's
+// A warp takes one block, and stops as soon as it knows. So it reads all of a mask's
 // empty and full blocks, but only the first rows of an ordinary bias.
 //
 // Constants: BLOCK_Q, BLOCK_KV, and those of scores.cuh.
@@ -13,8 +13,11 @@ struct Params {
   int heads_per_list;  // The heads that share a list, if the pattern differs between them; otherwise 1.
 };
 
-constexpr int KEYS_PER_LANE = ceil_div(BLOCK_KV, 32);
-constexpr int ROWS_AT_ONCE = 8;  // Their loads are in flight together.
+// An array is read with all lanes along its rows. A mask_mod does less work with more keys in a lane, which share what
+// depends on the query alone.
+constexpr int KEY_LANES = HAS_MASK || HAS_BIAS ? 32 : 8, QUERY_LANES = 32 / KEY_LANES;
+constexpr int KEYS_PER_LANE = ceil_div(BLOCK_KV, KEY_LANES);
+constexpr int QUERIES_PER_LANE = KEY_LANES == 32 ? 8 : 4;  // At a time. Their loads are in flight together.
 
 struct Findings {
   bool any_seen, any_hidden;
@@ -41,12 +44,12 @@ struct SegmentRange {
 // Pairs outside the Mask's range are examined too. At worst they cause a needless visit or test.
 DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Findings& found) {
 #pragma unroll 1
-  for (int first = queries.begin; first < queries.end && !found.is_settled(); first += ROWS_AT_ONCE) {
+  for (int first = queries.begin; first < queries.end && !found.is_settled(); first += QUERIES_PER_LANE * QUERY_LANES) {
     bool seen = false, hidden = false;
 #pragma unroll
-    for (int i = 0; i < ROWS_AT_ONCE * KEYS_PER_LANE; ++i) {
-      const int query = min(first + i / KEYS_PER_LANE, queries.end - 1);
-      const int key = min(keys.begin + i % KEYS_PER_LANE * 32 + lane_index(), keys.end - 1);
+    for (int i = 0; i < QUERIES_PER_LANE * KEYS_PER_LANE; ++i) {
+      const int query = min(first + i / KEYS_PER_LANE * QUERY_LANES + lane_index() / KEY_LANES, queries.end - 1);
+      const int key = min(keys.begin + i % KEYS_PER_LANE * KEY_LANES + lane_index() % KEY_LANES, keys.end - 1);
       const bool kept = scores.pattern_keeps(query, key);
       hidden |= !kept;
       seen |= kept & (!HAS_BIAS || found.any_seen || to_float(scores.bias().at(query, key)) != minus_infinity());

@@ -8,7 +8,14 @@ from jaxattn._plan import Plan
 from jaxattn._problems import Arrays
 
 # One handler serves them all; the names are for profiles. Exported programs refer to them, so none may go.
-TARGETS = ("jaxattn_flash_forward", "jaxattn_flash_backward", "jaxattn_weights_forward", "jaxattn_weights_backward")
+TARGETS = (
+    "jaxattn_flash_forward",
+    "jaxattn_flash_backward",
+    "jaxattn_weights_forward",
+    "jaxattn_weights_backward",
+    "jaxattn_sparse_forward",
+    "jaxattn_sparse_backward",
+)
 
 try:
     from jaxattn import _ffi

@@ -3,14 +3,18 @@
 import jax
 import jax.numpy as jnp
 
-from jaxattn._backends.xla import attention, decode, weights
+from jaxattn._backends import rotary
+from jaxattn._backends.xla import attention, decode, sparse, weights
 from jaxattn._backends.xla.tiles import Grid
 from jaxattn._problems import Arrays, Attention, Call, Mode, Scores, derivative, primal
 from jaxattn._problems.decode import Decode
+from jaxattn._problems.mla import MlaAttention, SparseMla
 
 
 def run(call: Call, arrays: Arrays) -> Arrays:
     problem = call.problem
+    if isinstance(problem, MlaAttention):
+        return rotary.run_joined(call, arrays, run)
     assert isinstance(problem, Scores)
     op = attention if isinstance(problem, Attention) else weights
     batch = call.batch_shape(arrays)
@@ -21,6 +25,8 @@ def run(call: Call, arrays: Arrays) -> Arrays:
     def forward(changed: Arrays) -> Arrays:
         if isinstance(problem, Decode):
             return decode.forward(problem, arrays | changed, batch)
+        if isinstance(problem, SparseMla):
+            return sparse.forward(problem, arrays | changed, batch)
         return op.forward(grid(changed))
 
     # The program must not depend on the settings of whoever happens to lower it.
@@ -29,6 +35,8 @@ def run(call: Call, arrays: Arrays) -> Arrays:
             return forward({})
         if call.mode is Mode.BACKWARD and isinstance(problem, Decode):
             return decode.backward(problem, arrays, batch, [primal(name) for name in call.outputs])
+        if call.mode is Mode.BACKWARD and isinstance(problem, SparseMla):
+            return sparse.backward(problem, arrays, batch, [primal(name) for name in call.outputs])
         if call.mode is Mode.BACKWARD:
             sums = op.backward(grid({}), [primal(name) for name in call.outputs])
             return {derivative(name): x.astype(arrays[name].dtype) for name, x in sums.items()}

@@ -30,12 +30,10 @@ def mix_values(grid: Grid, weights: jax.Array, values: jax.Array) -> jax.Array:
 
 def _per_kv_head(grid: Grid, lhs: jax.Array, rhs: jax.Array, contracted: int) -> jax.Array:
     """Contracts the last axis of `lhs` with one of `rhs`. Batch and heads stay apart: folding them would gather."""
-    # 16-bit factors were widened on loading. These precisions lose none of their bits, on a GPU or a TPU.
-    exact = {"bfloat16": lax.Precision.DEFAULT, "float16": lax.Precision.HIGH, "float64": lax.Precision.HIGHEST}
     lhs, rhs = (jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :]) for x in (lhs, rhs))
     shared = tuple(range(len(grid.batch) + 1))
     axes = (((lhs.ndim - 1,), (rhs.ndim + contracted,)), (shared, shared))
-    return lax.dot_general(lhs, rhs, axes, precision=exact.get(grid.dtype.name, grid.problem.precision))
+    return lax.dot_general(lhs, rhs, axes, precision=grid.precision)
 
 
 def load(tile: Tile, names: Iterable[str]) -> Arrays:

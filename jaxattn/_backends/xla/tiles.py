@@ -52,6 +52,9 @@ class Grid:
         self.kv_len, self.kv_heads, self.value_dim = arrays["value"].shape[-3:]
         self.dtype = arrays["query"].dtype
         self.accumulator = accumulator_dtype(self.dtype)
+        # 16-bit factors are widened on loading. These precisions lose none of their bits, on a GPU or a TPU.
+        exact = {"bfloat16": lax.Precision.DEFAULT, "float16": lax.Precision.HIGH, "float64": lax.Precision.HIGHEST}
+        self.precision = exact.get(self.dtype.name, problem.precision)
         self.blocks = {"q_len": Blocks.of(self.q_len, block_q), "kv_len": Blocks.of(self.kv_len, block_kv)}
         self.has_rows = 0 not in (*batch, self.q_len, self.heads)
 

@@ -81,14 +81,14 @@ def forward_tiles(g: Geometry) -> ForwardTiles:
     key_panels, value_panels, options = panels(g.head_dim), panels(g.value_dim), g.scoring
     # These options keep values of their own in registers: a bias a whole block of them.
     crowded = options.has_pattern or options.may_be_huge or g.problem.dropout_rate > 0
-    early_weights = 0 if options.bias_bytes or g.problem.dropout_rate else 16 if crowded else 32
+    early_weights = 0 if options.bias_bytes or g.problem.dropout_rate else 16 if options.may_be_huge else 32
     if key_panels == value_panels == 1:
         # The exponentials take as long as the products here, so a third warpgroup pays.
         three = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
         return ForwardTiles(consumer_registers=232, out_panels=1) if crowded else three
     if value_panels <= 2 and options.bias_bytes < 4:
         if key_panels <= 2:
-            return ForwardTiles(consumer_registers=232 if crowded else 240, early_weights=early_weights)
+            return ForwardTiles(early_weights=early_weights)
         if key_panels == 3:
             return ForwardTiles(q_stages=1, out_panels=1, early_weights=early_weights)
     # 128 keys would overflow shared memory or, beside a wide output, the registers.
