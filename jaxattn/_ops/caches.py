@@ -37,6 +37,14 @@ def page_table(x: Any, batch: int) -> jax.Array:
     return _int32(x)
 
 
+def capacity(cache: jax.Array, table: jax.Array | None) -> int:
+    """The most tokens that a sequence can have."""
+    tokens = cache.shape[1] * (1 if table is None else table.shape[1])
+    if isinstance(tokens, int) and tokens > MAX_OFFSET:
+        raise BadValue(f"a sequence's cache may have room for {MAX_OFFSET} tokens, but has it for {tokens}.")
+    return tokens
+
+
 def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
     """`[G]`, in the accumulator's dtype."""
     x = arguments.array(name, x)
@@ -125,7 +133,5 @@ class CacheOperands(Operands):
         return x
 
     def _add_caches(self, **caches: jax.Array) -> None:
-        self.kv_len = caches["key"].shape[1] * (self.arrays["page_table"].shape[1] if self.is_paged else 1)
-        if isinstance(self.kv_len, int) and self.kv_len > MAX_OFFSET:
-            raise BadValue(f"a sequence's cache may have room for {MAX_OFFSET} tokens, but has it for {self.kv_len}.")
+        self.kv_len = capacity(caches["key"], self.arrays.get("page_table"))
         self.arrays |= {name: jnp.expand_dims(x, 0) if self.is_paged else x for name, x in caches.items()}

@@ -56,7 +56,10 @@ def update_cache(
         start = caches.per_sequence("start", start, batch)
         lengths = None if lengths is None else caches.per_sequence("lengths", lengths, batch)
         table = None if page_table is None else caches.page_table(page_table, batch)
+        caches.capacity(cache, table)
         if scale is not None:
+            if isinstance(scale := arguments.array("scale", scale), np.ndarray) and not scale.all():
+                raise BadValue(f"scale must not be zero, since it divides new, but is {scale}.")
             scale = caches.head_scales("scale", scale, new.shape[2] if new.ndim == 4 else 1, new.dtype)
     return _update(cache, new, start, lengths, table, scale)
 
@@ -71,7 +74,7 @@ def _update(
     scale: jax.Array | None,
 ) -> jax.Array:
     (batch, count), rows = new.shape[:2], cache.shape[1]
-    capacity = rows if table is None else rows * table.shape[1]
+    capacity = caches.capacity(cache, table)
     if 0 in (*cache.shape, *new.shape, capacity):
         return cache
     tokens = jnp.arange(count, dtype=np.int32)[None]

@@ -1,0 +1,191 @@
+// Attention of a few queries to long caches, with mma.sync and cp.async.
+//
+// A block takes its worker's pieces (division.cuh) for HEAD_WARPS key/value heads, and for 16 ROW_WARPS of the rows
+// that share each: those are the queries times the heads of a group. Each warp has one head, 16 rows and one of
+// COLUMN_WARPS slices of the columns, and keeps its queries and sums in registers. The warps of a row add up their
+// products through shared memory, and then each does the same softmax.
+//
+// All warps copy. A step has the CacheStream's barrier, and with several slices one more for their products.
+#include "common/scores.cuh"
+#include "decode/results.cuh"
+#include "decode/slices.cuh"
+
+struct Params {
+  Items query, query_pe;  // [q_len, heads, width]
+  Items key_scales;       // float [kv_heads]
+  Caches caches;
+  Division division;
+  Results results;
+  ScoreParams scores;
+  int blocks_per_worker, row_tiles;
+};
+
+constexpr int LANE_PRODUCTS = LANE_ROWS * BLOCK_KV / 4;
+constexpr int EXCHANGE_BYTES = COLUMN_WARPS > 1 ? THREADS * LANE_PRODUCTS * sizeof(float) : 0;
+static_assert(THREADS == 32 * HEAD_WARPS * ROW_WARPS * COLUMN_WARPS, "every warp has one role");
+static_assert(CacheStream::BYTES + EXCHANGE_BYTES == SHARED_BYTES, "the planner counts shared memory differently");
+
+// Where the lane's c-th key of a step lies, in the step and for row r in Products.
+DEVICE int key_of(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+constexpr int index_of(int r, int c) { return c / 2 * 4 + 2 * r + c % 2; }
+
+// Adds up the products of a row's slices. Each warp does so in the same order, so that all get the same bits.
+DEVICE void sum_slices(Products& s, int warp) {
+  if constexpr (COLUMN_WARPS > 1) {
+    using Four = Vector<float, 4>;
+    const auto at = [](int warp, int four) {
+      return shared_base() + CacheStream::BYTES + ((four * (THREADS / 32) + warp) * 32 + lane_index()) * sizeof(Four);
+    };
+    const auto own = [&](int i) -> float& { return s[index_of(i % LANE_ROWS, i / LANE_ROWS)]; };
+#pragma unroll
+    for (int i = 0; i < LANE_PRODUCTS; i += 4)
+      store_shared(at(warp, i / 4), Four{{own(i), own(i + 1), own(i + 2), own(i + 3)}});
+    sync_block();
+#pragma unroll
+    for (int slice = 0; slice < COLUMN_WARPS; ++slice) {
+#pragma unroll
+      for (int i = 0; i < LANE_PRODUCTS; i += 4) {
+        const Four x = load_shared<Four>(at(warp - warp % COLUMN_WARPS + slice, i / 4));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) own(i + j) = slice ? own(i + j) + x.at[j] : x.at[j];
+      }
+    }
+  }
+}
+
+// One of a lane's rows, and its running softmax over a piece.
+class Row {
+  static constexpr int KEYS = BLOCK_KV / 4;
+
+ public:
+  const bool exists;  // Otherwise it stands in for the last row that does, with a query of zeros.
+  const int query, head;
+
+  // `index` counts the rows that share the key/value head.
+  DEVICE Row(const Params& p, const Piece& piece, int kv_head, int index)
+      : exists(index < p.division.q_len * p.results.heads_per_kv),
+        query(min(floor_div(index, p.results.heads_per_kv), p.division.q_len - 1)),
+        head(kv_head * p.results.heads_per_kv + u32(index) % u32(p.results.heads_per_kv)),
+        scores_(p.scores, {piece.q_offset, 0, 0}, piece.item, head),
+        seen_(scores_.mask.keys_seen_by({query, query + 1})) {
+    seen_.end = exists ? min(seen_.end, piece.keys.end) : 0;
+    if constexpr (HAS_BIAS) bias_plane_ = scores_.bias();
+    if constexpr (HAS_MASK) keep_plane_ = plane_of<u8>(p.scores.keep, piece.item, head);
+  }
+
+  // Starts the loads for the step that begins at `first_key`.
+  DEVICE void prepare(int first_key) {
+#pragma unroll
+    for (int c = 0; c < KEYS; ++c) {
+      if constexpr (HAS_BIAS) bias_[c] = bias_plane_.at(query, first_key + key_of(c));
+      if constexpr (HAS_MASK) keep_[c] = keep_plane_.at(query, first_key + key_of(c));
+    }
+  }
+
+  // Turns the products of the lane's row r into weights, and keeps its sums of values relative to the same reference.
+  DEVICE void weigh(Products& s, int r, int first_key, float key_scale, OutSlice& out) {
+    float largest = minus_infinity();
+#pragma unroll
+    for (int c = 0; c < KEYS; ++c) {
+      const int key = first_key + key_of(c);
+      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) && key < seen_.end && (!HAS_MASK || keep_[c]);
+      float& x = s[index_of(r, c)];
+      const float value = scores_.value(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
+      x = is_seen ? value : minus_infinity();
+      largest = fmaxf(largest, x);
+    }
+    if (any_in_warp(scores_.as_reference(largest) > reference_)) {
+      const float raised = fmaxf(reference_, scores_.as_reference(quad_max(largest)));
+      const float decay = Scores::rebase(reference_, raised);
+      reference_ = raised;
+      sum_ *= decay;
+      out.scale_row(r, decay);
+    }
+#pragma unroll
+    for (int c = 0; c < KEYS; ++c) {
+      float& x = s[index_of(r, c)];
+      x = fast_exp2(scores_.exponent(x, reference_));
+      sum_ += x;
+    }
+  }
+
+  DEVICE Totals totals() const {
+    const float sum = quad_sum(sum_);
+    return {sum == 0 ? minus_infinity() : MAY_BE_HUGE ? reference_ : reference_ * LN_2, sum};
+  }
+
+ private:
+  const Scores scores_;
+  Span seen_;
+  float reference_ = NO_REFERENCE;
+  float sum_ = 0;  // Of the lane's own keys.
+  Plane<Bias> bias_plane_;
+  Plane<u8> keep_plane_;
+  Bias bias_[KEYS];
+  u8 keep_[KEYS];
+};
+
+KERNEL(THREADS, BLOCKS_PER_SM) decode(PARAMS(Params) p) {
+  const int worker = floor_div(block_index(), p.blocks_per_worker), part = block_index() - worker * p.blocks_per_worker;
+  const int warp = warp_uniform(thread_index() / 32);
+  const int slice = u32(warp) % COLUMN_WARPS, own_head = floor_div(warp, COLUMN_WARPS * ROW_WARPS);
+  const int first_kv_head = floor_div(part, p.row_tiles) * HEAD_WARPS, kv_head = first_kv_head + own_head;
+  const int band = u32(part) % u32(p.row_tiles) * ROW_WARPS + u32(warp) / COLUMN_WARPS % ROW_WARPS;
+  const u32 slot = own_head * COLUMN_WARPS + slice;  // Of the warp's slice, among those of a token.
+
+  Pieces pieces(p.division, worker);
+  if (part == 0 && thread_index() == 0) write_duty(p.results, worker, pieces);
+  sync_warp();
+
+  while (pieces.remain()) {
+    const Piece piece = pieces.next();
+    const int first_row = 16 * band + lane_index() / 4;
+    Row rows[2] = {{p, piece, kv_head, first_row}, {p, piece, kv_head, first_row + 8}};
+    const float key_scale = p.key_scales.data ? item_of<float>(p.key_scales, piece.item)[kv_head] : 1.f;
+
+    // The queries are asked for first, or they would arrive behind a whole ring of keys.
+    QuerySlice<KeyTile, HEAD_DIM> query;
+    QuerySlice<RotaryTile, ROTARY_DIM> query_pe;
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      const i64 row = rows[r].query * p.results.heads + rows[r].head;
+      query.load(r, item_of<Element>(p.query, piece.item) + row * HEAD_DIM, slice * KeyTile::SLICE_COLUMNS,
+                 rows[r].exists);
+      query_pe.load(r, item_of<Element>(p.query_pe, piece.item) + row * ROTARY_DIM, slice * RotaryTile::SLICE_COLUMNS,
+                    rows[r].exists);
+    }
+    const CacheStream stream(shared_base(), p.caches, piece.item, first_kv_head, piece.keys);
+
+    OutSlice out;
+    for (int step = 0, key = piece.keys.begin; key < piece.keys.end; ++step, key += BLOCK_KV) {
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) rows[r].prepare(key);
+      const Stage stage = stream.await(step);
+      Products s = {};
+      query.multiply(s, stage.key(), slot * KeyTile::SLICE_BYTES);
+      query_pe.multiply(s, stage.key_pe(), slot * RotaryTile::SLICE_BYTES);
+      sum_slices(s, warp);
+      Products weights = {};
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        rows[r].weigh(s, r, key, key_scale, out);
+#pragma unroll
+        for (int c = 0; c < BLOCK_KV / 4; ++c) weights[index_of(r, c)] = s[index_of(r, c)];
+      }
+      out.add(weights, stage.value(), slot * ValueTile::SLICE_BYTES);
+    }
+
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      const Totals totals = rows[r].totals();
+      if (rows[r].exists) {
+        const RowWriter writer(p.results, piece, rows[r].query * p.results.heads + rows[r].head, totals);
+        const int first = slice * ValueTile::SLICE_COLUMNS + lane_index() % 4 * OutSlice::RUN;
+        if (first == 0) writer.write_totals();
+        writer.write_columns<OutSlice::RUNS, OutSlice::RUN>(first, 4 * OutSlice::RUN,
+                                                            [&](int run, auto& x) { out.get(r, run, x); });
+      }
+    }
+    sync_block();
+  }
+}

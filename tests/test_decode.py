@@ -1,0 +1,224 @@
+"""`decode_attention` against the oracle, on every implementation. All padding holds junk."""
+
+import functools
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import jaxattn
+from tests import compare, decoding, support
+from tests.decoding import check
+
+RAGGED = [300, 0, 17, 1, 64]
+
+
+@pytest.mark.parametrize("page_size", [None, 1, 5, 400])
+def test_pages_of_any_size(implementation, page_size):
+    check(implementation, RAGGED, page_size=page_size)
+
+
+def test_each_dtype(implementation, dtype):
+    check(implementation, RAGGED, page_size=16, q_len=2, heads=32, kv_heads=8, head_dim=128, dtype=dtype)
+
+
+def test_float64(x64):
+    check("xla", RAGGED, page_size=7, q_len=2, dtype="float64", sinks=np.arange(4.0))
+
+
+def test_no_lengths_means_a_full_cache(implementation):
+    query, key, value = compare.inputs(q_len=2, kv_len=333, dtype="bfloat16")
+    out = jaxattn.decode_attention(query, key, value, implementation=implementation)
+    decoding.expected(implementation, query, key, value, [333, 333]).check_results(out=out)
+
+
+@pytest.mark.parametrize("page_size", [None, 4])
+def test_junk_in_padding(implementation, dtype, page_size):
+    query, key, value = map(np.asarray, compare.ramp(1, 16, dtype))
+    caches, table = decoding.stored([key, value], [6], page_size)
+    out = jaxattn.decode_attention(query, *caches, [6], page_table=table, implementation=implementation)
+    compare.assert_rounds_to(out, 3.5)
+
+
+@pytest.mark.parametrize("page_size", [None, 4])
+def test_empty_sequences(implementation, dtype, page_size):
+    query, key, value = map(np.asarray, compare.ramp(1, 16, dtype, batch=2))
+    for lengths, means, lses in (([0, 3], [0, 2], [-np.inf, np.log(3)]), ([0, 0], [0, 0], [-np.inf] * 2)):
+        caches, table = decoding.stored([key, value], lengths, page_size)
+        out, lse = jaxattn.decode_attention(
+            query, *caches, lengths, page_table=table, implementation=implementation, return_residual=True
+        )
+        compare.assert_rounds_to(out, np.reshape(means, (2, 1, 1, 1)))
+        compare.assert_within(lse.ravel(), lses, 1e-6)
+
+
+@pytest.mark.parametrize("page_size", [None, 8])
+def test_lengths_are_clamped(implementation, page_size):
+    check(implementation, [2**31 - 1, -(2**31), 161, -1, 160], capacity=160, page_size=page_size)
+
+
+def test_wide_integers_saturate(implementation):
+    query, key, value = compare.ramp(1, 8, "bfloat16", batch=2)
+    lengths = np.array([2**32 + 3, 3], np.uint64)
+    out = jaxattn.decode_attention(query, key, value, lengths, implementation=implementation)
+    compare.assert_rounds_to(out, np.reshape([4.5, 2], (2, 1, 1, 1)))
+
+
+def test_wild_entries_in_use_are_clamped_to_the_pool(implementation):
+    query = compare.normal((1, 1, 4, 64), "bfloat16")
+    keys, values = (compare.normal((3, 40, 2, 64), "bfloat16", seed) for seed in (1, 2))
+    table = decoding.WILD_ENTRIES[None]
+    out = jaxattn.decode_attention(query, keys, values, page_table=table, implementation=implementation)
+    key, value = (pool[table.clip(0, 2)].reshape(1, 200, 2, 64) for pool in (keys, values))
+    decoding.expected(implementation, query, key, value, [200]).check_results(out=out)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": False},
+        {"local_window_size": (70, None)},
+        {"local_window_size": (0, 1), "is_causal": False},
+    ],
+    ids=str,
+)
+def test_several_queries(implementation, options):
+    check(implementation, [300, 0, 2, 73, 75], q_len=4, page_size=8, **options)
+
+
+def test_soft_cap_and_sinks(implementation):
+    sinks = np.array([-np.inf, 0.5, 7, -2], np.float32)
+    check(implementation, RAGGED, soft_cap=1.5, sinks=sinks)
+
+
+@pytest.mark.parametrize("scale", [np.array(0.3, np.float32), 0.0, -0.2], ids=["traced", "zero", "negative"])
+def test_scale(implementation, scale):
+    check(implementation, RAGGED, scale=scale)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 2, 304), (4, 1, 304), (3, 1, 2, 1)], ids=str)
+def test_bias_and_mask(implementation, shape):
+    bias = compare.normal(shape, "float32", 5)
+    bias[compare.normal(shape, seed=6) > 1] = -np.inf
+    mask = compare.normal(shape, seed=7) > -0.5
+    check(implementation, [300, 0, 40], capacity=304, page_size=8, q_len=2, bias=bias, mask=mask)
+
+
+def test_a_huge_bias_loses_no_count_of_keys_between_splits(implementation):
+    query, key, value = compare.ramp(2, 200, "bfloat16", heads=4, kv_heads=2)
+    hidden = np.finfo(np.float32).min
+    bias = np.stack([np.full(200, hidden), np.where(np.arange(200) < 128, hidden, 0)]).astype(np.float32)
+    out = jaxattn.decode_attention(
+        query, key, value, bias=bias, mask=np.ones(200, bool), num_splits=3, implementation=implementation
+    )
+    compare.assert_rounds_to(out, np.reshape([100, 164.5], (2, 1, 1)))
+
+
+def test_score_mod(implementation):
+    slopes, shifts = np.float32([0.1, 0.02, 0, -0.01]), np.float32([1, -2, 3, 0, 5])
+
+    def alibi(score, batch, head, q_pos, kv_pos):
+        xp = np if isinstance(score, np.ndarray) else jnp
+        return score + xp.asarray(slopes)[head] * (kv_pos - q_pos) + xp.asarray(shifts)[batch]
+
+    check(implementation, RAGGED, q_len=2, page_size=16, score_mod=alibi)
+
+
+@pytest.mark.parametrize(("key_dtype", "value_dtype"), [("float8_e4m3fn", "int8"), ("int8", "float8_e4m3fn")])
+def test_narrow_caches(implementation, key_dtype, value_dtype):
+    scales = {"key_scale": np.float32([1 / 64, -1 / 100]), "value_scale": np.array(0.03, np.float32)}
+    check(implementation, RAGGED, page_size=16, key_dtype=key_dtype, value_dtype=value_dtype, **scales)
+
+
+@pytest.mark.parametrize(("key_dtype", "value_dtype"), [("float8_e4m3fn", "int8"), ("int8", "float8_e4m3fn")])
+def test_every_narrow_value_is_exact(implementation, dtype, key_dtype, value_dtype):
+    """A sequence of one token has its value as `out`, and with a one-hot query a column of its key as `lse`."""
+    codes = np.arange(256, dtype=np.uint8)
+    column = np.arange(64) == (codes % 64)[:, None]
+    key, value = (
+        np.where(column, codes[:, None], 0).astype(np.uint8).view(jnp.dtype(x)) for x in (key_dtype, value_dtype)
+    )
+    query, key, value = (
+        np.tile(x[:, None, None], (1, 1, n, 1)) for x, n in ((column.astype(dtype), 4), (key, 2), (value, 2))
+    )
+    out, lse = jaxattn.decode_attention(
+        query, key, value, scale=1.0, implementation=implementation, return_residual=True
+    )
+    keys, values = (codes.view(jnp.dtype(x)).astype(np.float32) for x in (key_dtype, value_dtype))
+    np.testing.assert_allclose(lse[:, 0, 0], keys, rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(
+        np.asarray(out, np.float32)[:, 0, 0][column], values + 0 * keys, rtol=1e-6 if dtype != "float32" else 1e-4
+    )
+
+
+@pytest.mark.parametrize("num_splits", [1, 3, 1000])
+def test_num_splits(implementation, num_splits):
+    check(implementation, RAGGED, page_size=16, num_splits=num_splits)
+
+
+def test_with_num_splits_no_bit_depends_on_the_other_sequences(implementation):
+    query, key, value = compare.inputs(batch=(3,), q_len=1, kv_len=400, dtype="bfloat16")
+    run = functools.partial(
+        jaxattn.decode_attention, query, key, value, num_splits=4, implementation=implementation, return_residual=True
+    )
+    first, second = run(np.array([400, 333, 5])), run(np.array([0, 333, 400]))
+    compare.assert_same_bits([x[1] for x in first], [x[1] for x in second])
+
+
+@pytest.mark.parametrize("axis", ["batch", "q_len", "heads", "capacity", "pages", "head_dim", "value_dim"])
+def test_an_axis_of_size_zero(implementation, axis):
+    sizes = {"batch": 2, "q_len": 1, "heads": 2, "capacity": 3, "pages": 4, "head_dim": 8, "value_dim": 8, axis: 0}
+    batch, q_len, heads, capacity, pages, head_dim, value_dim = sizes.values()
+    out, lse = jaxattn.decode_attention(
+        np.zeros((batch, q_len, heads, head_dim), np.float32),
+        np.ones((pages, 100, 1, head_dim), np.float32),
+        np.ones((pages, 100, 1, value_dim), np.float32),
+        page_table=np.zeros((batch, capacity), np.int32),
+        implementation=implementation,
+        return_residual=True,
+    )
+    has_keys = capacity > 0 and pages > 0
+    compare.assert_within(out, np.full((batch, q_len, heads, value_dim), float(has_keys)), 1e-6)
+    compare.assert_within(lse, np.full((batch, q_len, heads), np.log(300) if has_keys else -np.inf), 1e-5)
+
+
+@pytest.mark.parametrize("page_size", [None, 24])
+def test_any_lengths(implementation, page_size):
+    query, key, value = compare.inputs(batch=(6,), q_len=3, kv_len=360, dtype="bfloat16")
+    run = jax.jit(functools.partial(jaxattn.decode_attention, implementation=implementation, return_residual=True))
+
+    @hypothesis.settings(max_examples=10 if support.is_simulated(implementation) else 25)
+    @hypothesis.given(st.lists(st.integers(-1, 4) | st.integers(0, 365), min_size=6, max_size=6))
+    def agrees(lengths):
+        caches, table = decoding.stored([key, value], lengths, page_size)
+        out, lse = run(query, *caches, np.array(lengths, np.int32), page_table=table)
+        decoding.expected(implementation, query, key, value, lengths).check_results(out=out, lse=lse)
+
+    agrees()
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits(implementation):
+    pool = jnp.zeros((33000, 64, 8, 128), jnp.bfloat16).at[-1].set(jnp.arange(1, 65, dtype=jnp.bfloat16)[:, None, None])
+    query = jnp.zeros((1, 1, 8, 128), jnp.bfloat16)
+    out = jaxattn.decode_attention(query, pool, pool, page_table=[[32999]], implementation=implementation)
+    compare.assert_rounds_to(out, 32.5)
+
+
+@pytest.mark.gpu
+def test_a_batch_past_65535(implementation):
+    query, key, value = compare.ramp(1, 8, "bfloat16", batch=70_000)
+    lengths = np.arange(70_000) % 9
+    out = jaxattn.decode_attention(query, key, value, lengths, implementation=implementation)
+    compare.assert_rounds_to(out, np.where(lengths, (lengths + 1) / 2, 0).reshape(-1, 1, 1, 1))
+
+
+@pytest.mark.gpu
+def test_one_long_sequence_among_short_ones_repeats_bit_for_bit(implementation):
+    lengths = [9, 20_000, 0, 130, 1]
+    run = functools.partial(check, implementation, lengths, page_size=16, heads=8, kv_heads=1)
+    compare.assert_same_bits(run(), run())
