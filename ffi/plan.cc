@@ -64,7 +64,8 @@ void CheckTensorMap(const TensorMapSlot& map, uint64_t buffer_bytes) {
   }
 }
 
-Launch ReadLaunch(Reader& reader, const std::vector<uint64_t>& buffer_bytes) {
+Launch ReadLaunch(Reader& reader, const Plan& so_far) {
+  const std::vector<uint64_t>& buffer_bytes = so_far.buffer_bytes;
   // Braces evaluate left to right.
   Launch launch{reader.Bytes(),
                 reader.Bytes(),
@@ -76,6 +77,10 @@ Launch ReadLaunch(Reader& reader, const std::vector<uint64_t>& buffer_bytes) {
                 reader.Word(),  //
                 reader.List<PointerSlot>(),
                 reader.List<TensorMapSlot>()};
+  for (auto step = so_far.steps.rbegin(); launch.image.empty() && step != so_far.steps.rend(); ++step) {
+    const Launch* earlier = std::get_if<Launch>(&*step);
+    if (earlier && earlier->digest == launch.digest) launch.image = earlier->image;
+  }
   Require(!launch.digest.empty() && !launch.name.empty() && !launch.image.empty(), "a kernel is missing");
   Require(!launch.params.empty() && launch.params.size() <= kMaxParamBytes, "parameters are not 1 to 4096 bytes");
   Require(launch.blocks >= 1 && launch.blocks <= INT32_MAX && launch.blocks_per_sm <= 64, "the grid is out of range");
@@ -112,7 +117,7 @@ Plan DecodePlan(std::string_view encoded) {
       Require(zero.buffer < plan.buffer_bytes.size(), "a step clears no buffer");
       plan.steps.emplace_back(zero);
     } else {
-      plan.steps.emplace_back(ReadLaunch(reader, plan.buffer_bytes));
+      plan.steps.emplace_back(ReadLaunch(reader, plan));
     }
   }
   Require(reader.done(), "bytes follow its last step");

@@ -6,6 +6,8 @@
 //   step    0 (zero), buffer
 //           1 (launch), bytes digest, bytes name, bytes image, bytes params,
 //                       blocks, blocks_per_sm, threads, shared_bytes, list of PointerSlot, list of TensorMapSlot
+//
+// An empty image stands for that of an earlier launch with the same digest.
 #pragma once
 
 #include <cstdint>

@@ -103,22 +103,24 @@ class Plan:
         buffers = {**self.inputs, **self.outputs}
         numbers = {name: number for number, name in enumerate(buffers)}
         sizes = [math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in buffers.values()]
+        sent: set[bytes] = set()
         steps = [
             _words(_ZERO, numbers[step.buffer])
             if isinstance(step, Zero)
-            else _encode_launch(step, images[step.kernel], numbers)
+            else _encode_launch(step, images[step.kernel], numbers, sent)
             for step in self.steps
         ]
         return _MAGIC + _words(VERSION) + _list([_words(size) for size in sizes]) + _list(steps)
 
 
-def _encode_launch(launch: Launch, image: bytes, numbers: Mapping[str, int]) -> bytes:
+def _encode_launch(launch: Launch, image: bytes, numbers: Mapping[str, int], sent: set[bytes]) -> bytes:
     name, params = launch.kernel.name.encode(), launch.params
     digest = hashlib.sha256(_bytes(name) + _words(launch.shared_bytes) + image).digest()
     pointers = [_words(offset, numbers[pointer.buffer]) for offset, pointer in params.pointers.items()]
     maps = [_words(offset, numbers[m.buffer]) + _encode_map(m) for offset, m in params.tensor_maps.items()]
     grid = _words(launch.blocks, launch.blocks_per_sm, launch.threads, launch.shared_bytes)
-    blobs = b"".join(map(_bytes, (digest, name, image, params.data)))
+    blobs = b"".join(map(_bytes, (digest, name, b"" if digest in sent else image, params.data)))
+    sent.add(digest)
     return _words(_LAUNCH) + blobs + grid + _list(pointers) + _list(maps)
 
 

@@ -63,6 +63,15 @@ def test_a_plan_runs():
     assert written == [36, 255, 9, 2, 2]
 
 
+def test_a_kernel_that_is_launched_again_is_stored_once():
+    plan, image = probe.plan(), runtime.image(probe.library("if (thread == 0) p.out[0] = ++*p.counter;"), probe.GPU)
+    encoded = dataclasses.replace(plan, steps=[*plan.steps, *plan.steps[1:] * 2]).encode({probe.KERNEL: image})
+    assert encoded.count(image) == 1
+    inputs, outputs = probe.buffers()
+    assert not runtime.Launcher().run(encoded, runtime.Context(probe.GPU), inputs, outputs).error
+    assert outputs[0][0] == 3
+
+
 def test_a_plan_of_version_1_still_runs(tmp_path, monkeypatch):
     (tmp_path / "frozen.so").symlink_to(probe.library(BODY))
     monkeypatch.chdir(tmp_path)

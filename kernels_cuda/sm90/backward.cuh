@@ -118,7 +118,7 @@ DEVICE void fill(const RingType& ring, const TensorMap& map, int row, int head, 
   TileType{ring.data()}.load(map, row, head, batch, ring.full());
 }
 
-// Tiles with no steps are passed over; the plan zeroes the gradients first wherever there can be any.
+// Tiles with no steps are passed over; their gradients are cleared beforehand.
 // VALUE_FREES_FIRST says which of the held buffers the consumers release first.
 template <bool VALUE_FREES_FIRST>
 DEVICE void produce(const Params& p) {

@@ -20,13 +20,7 @@ ROW_ALIGNMENT_BYTES = 16
 _OPERANDS_WITH_ROWS = ("query", "key", "value", "out", "d_out")
 
 
-def decline(
-    call: Call,
-    shapes: Shapes,
-    dtypes: tuple[str, ...],
-    widest: tuple[int, int] = (256, 256),
-    takes_options: bool = False,
-) -> str | None:
+def decline(call: Call, shapes: Shapes, dtypes: tuple[str, ...], widest: tuple[int, int]) -> str | None:
     """Why a family that has kernels for `dtypes`, up to the `widest` keys and values, cannot run the call; or None."""
     problem = call.problem
     assert isinstance(problem, Attention)
@@ -41,10 +35,6 @@ def decline(
         )
     if (length := max(shapes["query"].shape[-3], shapes["key"].shape[-3])) > MAX_OFFSET:
         return f"the kernels take sequences of up to {MAX_OFFSET} tokens, not {length}"
-    if not takes_options:
-        plain = {"query", "key", "value", "q_offset", "out", "lse", "d_out", "d_lse"}
-        if not plain.issuperset(shapes) or problem.soft_cap or not 1e-12 <= (problem.scale or 0) <= 1e12:
-            return "these kernels take no options but causality, windows and offsets"
     return scoring.decline(problem)
 
 

@@ -10,7 +10,7 @@ __all__ = ["decline", "plan_backward", "plan_forward", "run"]
 
 
 def decline(call: Call, shapes: Shapes, gpu: Gpu) -> str | None:
-    return flash.decline(call, shapes, ("bfloat16", "float16", "float32"), WIDEST, takes_options=True)
+    return flash.decline(call, shapes, ("bfloat16", "float16", "float32"), WIDEST)
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:

@@ -12,7 +12,7 @@ _WIDEST_FOR_ONE_WARPGROUP = 256
 
 
 def decline(call: Call, shapes: Shapes, gpu: Gpu) -> str | None:
-    return flash.decline(call, shapes, ("bfloat16", "float16"), WIDEST, takes_options=True)
+    return flash.decline(call, shapes, ("bfloat16", "float16"), WIDEST)
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:

@@ -12,7 +12,7 @@ from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.cuda.head_parts import HeadParts
 from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule
-from jaxattn._backends.cuda.sm90 import tiles
+from jaxattn._backends.cuda.sm90 import tiles, unvisited
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Launch, Plan, Pointer, Zero
 
@@ -39,7 +39,7 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
     outputs["statistics"] = jax.ShapeDtypeStruct((padded_queries, 8), jnp.bfloat16)
     outputs["counters"] = jax.ShapeDtypeStruct((counters,), np.uint32)
 
-    steps: list[Zero | Launch] = [*_zero_unvisited(g, parts), prepare(g, counters)]
+    steps: list[Zero | Launch] = [prepare(g, counters)]
     if fused:
         width = tiles.panels(g.head_dim) * tiles.PANEL_COLUMNS
         outputs["dq_sum"] = jax.ShapeDtypeStruct((padded_queries, width), np.float32)
@@ -48,25 +48,17 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
         passes = [_keys(g, gpu, key_tiles, parts), _queries(g, gpu)]
     for routes, launch in passes:
         outputs |= routes.scratch()
-        steps += [*routes.steps(), launch]
+        steps += routes.steps()
+        for name in ["d_query"] if fused or not routes.holds_keys else []:
+            steps += unvisited.zero(routes, name, outputs[name], by_keys=False)
+        for name in (list(parts.scratch()) or ["d_key", "d_value"]) if routes.holds_keys else []:
+            steps += unvisited.zero(routes, name, outputs[name], by_keys=True)
+        steps.append(launch)
     return Plan("flash_backward", g.inputs, outputs, steps + parts.steps())
 
 
 def padded_q_len(g: Geometry) -> int:
     return math.ceil(g.q_len / _PADDING_ROWS) * _PADDING_ROWS
-
-
-def _zero_unvisited(g: Geometry, parts: HeadParts) -> list[Zero]:
-    """The kernels write nothing for blocks of queries that see no key, or of keys that no query sees."""
-    (left, right), offset = g.problem.window, g.problem.q_offset
-    if offset is None or g.scoring.has_lengths or g.scoring.has_pattern:
-        blind_queries = unseen_keys = g.tiles_differ
-    else:
-        first, last = offset, offset + g.q_len - 1
-        blind_queries = (right is not None and first + right < 0) or (left is not None and last - left >= g.kv_len)
-        unseen_keys = (right is not None and last + right < g.kv_len - 1) or (left is not None and first - left > 0)
-    key_gradients = list(parts.scratch()) or ["d_key", "d_value"]
-    return [Zero(name) for name in ["d_query"] * blind_queries + key_gradients * unseen_keys]
 
 
 def prepare(g: Geometry, counters: int) -> Launch:
