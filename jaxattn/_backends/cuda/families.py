@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
-from jaxattn._backends.cuda import sm80, sm90, weights
+from jaxattn._backends.cuda import decode, mla, sm80, sm90, weights
+from jaxattn._backends.cuda.sparse import hopper as sparse_sm90
+from jaxattn._backends.cuda.sparse import portable as sparse_sm80
 from jaxattn._backends.target import Gpu, Target
 from jaxattn._problems import Arrays, Attention, AttentionWithWeights, Call, Problem, Shapes
+from jaxattn._problems.decode import Decode, MlaDecode, MlaDecodePartials
+from jaxattn._problems.mla import MlaAttention, SparseMla
 
 
 class Planner(Protocol):
@@ -41,10 +45,21 @@ class Family:
         return self.planners[type(call.problem)].run(call, arrays, target.gpu)
 
 
-HOPPER = Family("cuda", range(90, 91), "the Hopper kernels need sm_90", {Attention: sm90})
+HOPPER = Family(
+    "cuda",
+    range(90, 91),
+    "the Hopper kernels need sm_90",
+    {Attention: sm90, MlaAttention: mla.HOPPER, SparseMla: sparse_sm90},
+)
 PORTABLE = Family(
     "cuda_sm80",
     range(80, 1000),
     "the portable kernels need sm_80 or later",
-    {Attention: sm80, AttentionWithWeights: weights},
+    {
+        Attention: sm80,
+        AttentionWithWeights: weights,
+        MlaAttention: mla.PORTABLE,
+        SparseMla: sparse_sm80,
+        **dict.fromkeys((Decode, MlaDecode, MlaDecodePartials), decode),
+    },
 )

@@ -15,6 +15,7 @@ TARGETS = (
     "jaxattn_weights_backward",
     "jaxattn_sparse_forward",
     "jaxattn_sparse_backward",
+    "jaxattn_decode",
 )
 
 try:

@@ -176,7 +176,7 @@ class Scoring:
             **{name: self._pointer(name) for name in ("batch_index", "head_index")},
             "scales": self._pointer("scale"),
             "dropout_seeds": self._pointer("dropout_seed"),
-            "captured": [self._items(name) for name in slots],
+            "captured": [self.items(name) for name in slots],
             "heads": self.heads,
             "scale": scale,
             "soft_cap": cap or 0.0,
@@ -192,11 +192,12 @@ class Scoring:
     def _pointer(self, name: str) -> Pointer | None:
         return Pointer(name) if name in self.inputs else None
 
-    def _items(self, name: str) -> dict[str, Any]:
+    def items(self, name: str) -> dict[str, Any]:
+        """An input as `Items`, whose data is null if the call has no such input."""
         items, *core = self.inputs[name].shape if name in self.inputs else (1,)
         stride = math.prod(core) if items > 1 else 0
         return {"data": self._pointer(name), "numbers": self._pointer(f"{name}_items"), "stride": stride}
 
     def _planes(self, name: str) -> dict[str, Any]:
         heads, rows, columns = self.inputs[name].shape[1:] if name in self.inputs else (0, 0, 0)
-        return {"items": self._items(name), "heads": heads, "rows": rows, "columns": columns}
+        return {"items": self.items(name), "heads": heads, "rows": rows, "columns": columns}
