@@ -96,3 +96,14 @@ class Call:
         first = self.inputs[0]
         rank = len(arrays[first].shape) - len(self.axes(first))
         return np.broadcast_shapes(*(arrays[name].shape[:rank] for name in self.inputs))
+
+    def output_shapes(self, inputs: Shapes) -> dict[str, tuple[int, ...]]:
+        batch = self.batch_shape(inputs)
+        if self.mode is Mode.BACKWARD:
+            return {name: batch[: self.mapped] + inputs[primal(name)].shape[self.mapped :] for name in self.outputs}
+        sizes: dict[str, int] = {}
+        for name in self.inputs:
+            for axis, size in zip(self.axes(name), inputs[name].shape[len(batch) :], strict=True):
+                if sizes.get(axis, 1) == 1:
+                    sizes[axis] = size
+        return {name: batch + tuple(sizes[axis] for axis in self.axes(name)) for name in self.outputs}

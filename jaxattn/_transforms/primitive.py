@@ -11,8 +11,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxattn._backends import xla
-from jaxattn._problems import Arrays, Call, Mode, Shapes, derivative, primal
-from jaxattn._transforms import dispatch, sharding
+from jaxattn._problems import Arrays, Call, Mode, derivative, primal
+from jaxattn._transforms import dispatch, partitioning, sharding
 
 call_p = Primitive("jaxattn_call")
 call_p.multiple_results = True
@@ -22,56 +22,49 @@ def bind(call: Call, arrays: Arrays) -> Arrays:
     return dict(zip(call.outputs, call_p.bind(*(arrays[name] for name in call.inputs), call=call), strict=True))
 
 
-def _output_shapes(call: Call, inputs: Shapes) -> dict[str, tuple[int, ...]]:
-    batch = call.batch_shape(inputs)
-    if call.mode is Mode.BACKWARD:
-        return {name: batch[: call.mapped] + inputs[primal(name)].shape[call.mapped :] for name in call.outputs}
-    sizes: dict[str, int] = {}
-    for name in call.inputs:
-        for axis, size in zip(call.axes(name), inputs[name].shape[len(batch) :], strict=True):
-            if sizes.get(axis, 1) == 1:
-                sizes[axis] = size
-    return {name: batch + tuple(sizes[axis] for axis in call.axes(name)) for name in call.outputs}
-
-
 @call_p.def_abstract_eval
 def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     inputs = dict(zip(call.inputs, avals, strict=True))
-    split = sharding.Split(call, inputs)
+    shardings = sharding.output_shardings(call, inputs)
     dtypes = {**{name: x.dtype for name, x in inputs.items()}, **call.problem.result_dtypes(inputs)}
     # Updating an input keeps the axes that it varies over inside shard_map; a new abstract value would lose them.
     return [
-        avals[0].update(
-            shape=shape,
-            dtype=dtypes[primal(name)],
-            weak_type=False,
-            sharding=jax.sharding.NamedSharding(split.mesh, split.output_spec(name, shape)),
-        )
-        for name, shape in _output_shapes(call, inputs).items()
+        avals[0].update(shape=shape, dtype=dtypes[primal(name)], weak_type=False, sharding=shardings[name])
+        for name, shape in call.output_shapes(inputs).items()
     ]
 
 
-def _evaluate(backend: Callable[[Call, Arrays], Arrays], *args: jax.Array, call: Call) -> list[jax.Array]:
-    def on_shard(local: Arrays) -> Arrays:
-        if call.mode is Mode.BACKWARD:  # A back end gives each gradient the shape of its operand.
-            shapes = _output_shapes(call, local)
-            local = local | {primal(name): jnp.broadcast_to(local[primal(name)], shapes[name]) for name in shapes}
-        outputs = backend(call, local)
-        return {name: outputs[name] for name in call.outputs}
+def _on_one_device(backend: sharding.Backend, call: Call, arrays: Arrays) -> Arrays:
+    if call.mode is Mode.BACKWARD:  # A back end gives each gradient the shape of its operand.
+        shapes = call.output_shapes(arrays)
+        arrays = arrays | {primal(name): jnp.broadcast_to(arrays[primal(name)], shapes[name]) for name in shapes}
+    outputs = backend(call, arrays)
+    return {name: outputs[name] for name in call.outputs}
 
-    arrays = dict(zip(call.inputs, args, strict=True))
-    split = sharding.Split(call, {name: jax.typeof(x) for name, x in arrays.items()})
-    outputs = split.run(on_shard, arrays, _output_shapes(call, arrays))
+
+def _evaluate(spread: Callable[..., Arrays], backend: sharding.Backend, call: Call, *args: Any) -> list[jax.Array]:
+    """`spread` runs a back end on each device's part of the call."""
+    outputs = spread(functools.partial(_on_one_device, backend), call, dict(zip(call.inputs, args, strict=True)))
     return [outputs[name] for name in call.outputs]
 
 
-def _register_lowerings() -> None:
-    def rule(platform: str) -> Any:
-        return mlir.lower_fun(functools.partial(_evaluate, functools.partial(dispatch.run, platform)))
+def _lower(platform: str, context: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
+    avals: dict[str, Any] = dict(zip(call.inputs, context.avals_in, strict=True))
+    spread: Callable[..., Arrays] = sharding.on_explicit_axes
+    # XLA can partition jax.numpy by itself, but would gather the operands of a kernel.
+    if partitioning.has_auto_axes(context, avals):
+        target = dispatch.target_for(platform)
+        has_kernels = any(decision.kernels for _, decision in dispatch.parts(call, avals, target))
+        if has_kernels and (prepared := partitioning.prepare(context, call)):
+            context, spread = prepared, functools.partial(partitioning.on_auto_axes, bind, target)
+    backend = functools.partial(dispatch.run, platform)
+    return mlir.lower_fun(functools.partial(_evaluate, spread, backend, call))(context, *args)
 
-    mlir.register_lowering(call_p, rule("a platform without kernels"))
+
+def _register_lowerings() -> None:
+    mlir.register_lowering(call_p, functools.partial(_lower, "a platform without kernels"))
     for platform in ("cpu", "cuda", "tpu"):
-        mlir.register_lowering(call_p, rule(platform), platform=platform)
+        mlir.register_lowering(call_p, functools.partial(_lower, platform), platform=platform)
 
 
 _register_lowerings()
@@ -95,7 +88,7 @@ def _jvp(args: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> t
     moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 
     def evaluate(moved: dict[int, jax.Array]) -> list[jax.Array]:
-        return _evaluate(xla.run, *(moved.get(i, x) for i, x in enumerate(args)), call=call)
+        return _evaluate(sharding.on_explicit_axes, xla.run, call, *(moved.get(i, x) for i, x in enumerate(args)))
 
     return jax.jvp(evaluate, ({i: args[i] for i in moving},), (moving,))
 

@@ -1,19 +1,25 @@
-"""Splits a call over the mesh axes that its operands' types carry.
+"""Splits a call over a mesh, and runs it so on the Explicit axes that its operands' types carry.
 
-Batch axes and heads are independent, so each shard runs the call on its own part. Any other sharded axis is gathered.
+Batch axes and `Problem.independent_axes` need no communication, so each shard runs the call on its own part. Any other
+sharded axis is gathered.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxattn._problems import Arrays, Axes, Call, Mode, primal
+from jaxattn._mods import tracing
+from jaxattn._problems import Arrays, Axes, Call, Mode, Shapes, primal
 
 MeshAxes = tuple[str, ...]
+Backend = Callable[[Call, Arrays], Arrays]
 
 
 def vary_together(arrays: Arrays) -> Arrays:
@@ -21,80 +27,154 @@ def vary_together(arrays: Arrays) -> Arrays:
 
     It must be called outside the derivative rules: its transpose is the sum that a replicated operand's gradient needs.
     """
-    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
-    union = frozenset().union(*varying.values())
-    return {
-        name: lax.pcast(x, tuple(sorted(union - varying[name], key=str)), to="varying") if union - varying[name] else x
-        for name, x in arrays.items()
+    union = tracing.varying_axes(arrays.values())
+    return {name: tracing.vary(x, union) for name, x in arrays.items()}
+
+
+def all_axes(call: Call, name: str, rank: int) -> Axes:
+    """The names of an array's axes, batch axes included."""
+    return _batch_axes(rank - len(call.axes(name))) + call.axes(name)
+
+
+def _batch_axes(count: int) -> Axes:
+    return tuple(f"batch_{i}" for i in range(count))
+
+
+def head_counts(call: Call, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
+    """Of query heads and of key/value heads. An op without heads has one of each."""
+    sizes = {
+        axis: size
+        for name, shape in shapes.items()
+        for axis, size in zip(all_axes(call, name, len(shape)), shape, strict=True)
+        if size != 1
     }
+    return sizes.get("heads", 1), sizes.get("kv_heads", 1)
 
 
 class Split:
-    """Which mesh axes divide which axes of a call, given its inputs' abstract values."""
+    """Which mesh axes divide which axes of a call.
 
-    def __init__(self, call: Call, avals: dict[str, Any]) -> None:
-        self._call, self._avals = call, avals
-        self._batch_axes = tuple(f"batch_{i}" for i in range(len(call.batch_shape(avals))))
-        sharded = [aval for aval in avals.values() if any(aval.sharding.spec)]
-        self.is_sharded = bool(sharded)
-        self.mesh: AbstractMesh = (sharded or list(avals.values()))[0].sharding.mesh
+    `specs` say how inputs and outputs are sharded now, with an entry for each axis. Where they disagree the first wins.
+    """
+
+    def __init__(
+        self, call: Call, inputs: Shapes, specs: Mapping[str, PartitionSpec], mesh_shape: Mapping[str, int]
+    ) -> None:
+        self._call, self._mesh_shape = call, mesh_shape
+        self._shapes = {name: inputs[name].shape for name in call.inputs} | call.output_shapes(inputs)
+        self._heads, self._kv_heads = head_counts(call, self._shapes)
         self._mesh_axes: dict[str, MeshAxes] = {}
-        independent, kv_heads = self._batch_axes + call.problem.independent_axes, 1
-        for name, aval in avals.items():
-            for axis, size, entry in zip(self._axes(name), aval.shape, aval.sharding.spec, strict=True):
-                kv_heads = size if axis == "kv_heads" else kv_heads
+        independent = {*_batch_axes(len(call.batch_shape(inputs))), *call.problem.independent_axes}
+        on_kv_heads: MeshAxes = ()
+        for name, spec in specs.items():
+            shape = self._shapes[name]
+            for axis, size, entry in zip(all_axes(call, name, len(shape)), shape, spec, strict=True):
                 wanted = _as_tuple(entry)
-                if wanted and axis in independent and set(wanted).isdisjoint(self._used()):
+                if axis == "kv_heads":
+                    axis, on_kv_heads = "heads", on_kv_heads or wanted
+                if wanted and axis in independent and self._used().isdisjoint(wanted) and self._divides(wanted, size):
                     self._mesh_axes.setdefault(axis, wanted)
-        heads = self._mesh_axes.get("heads", ())
-        if kv_heads % math.prod(self.mesh.shape[axis] for axis in heads) == 0:
-            self._mesh_axes["kv_heads"] = heads
-        elif kv_heads > 1:
-            del self._mesh_axes["heads"]
+        on_heads = self._mesh_axes.get("heads", ())
+        if not self._divides(on_heads, self._kv_heads):
+            alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(on_heads, on_kv_heads, strict=False))
+            common = tuple(axis for axis, _ in alike)
+            on_heads = common if self._divides(common, self._kv_heads) else ()
+        self._mesh_axes["kv_heads"] = on_heads
 
-    def output_spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
-        """The sharding in an output's type. A gradient's is its operand's."""
-        spec = self._local_spec(name, shape)
-        if self._call.mode is not Mode.BACKWARD:
-            return spec
-        mapped = self._call.mapped
-        return PartitionSpec(*spec[:mapped], *self._avals[primal(name)].sharding.spec[mapped:])
+    def spec(self, name: str) -> PartitionSpec:
+        """How `on_shard` takes an input or gives an output."""
+        shape = self._shapes[name]
+        entries = zip(all_axes(self._call, name, len(shape)), shape, strict=True)
+        return PartitionSpec(*(None if size == 1 else self._mesh_axes.get(axis) or None for axis, size in entries))
 
-    def run(self, body: Callable[[Arrays], Arrays], arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> Arrays:
-        """Runs `body` on each shard. `shapes` are those of the whole outputs."""
-        if not self.is_sharded:
-            return body(arrays)
-        in_specs = {name: self._local_spec(name, x.shape) for name, x in arrays.items()}
-        out_specs = {name: self._local_spec(name, shape) for name, shape in shapes.items()}
+    def on_shard(self, backend: Backend, local: Arrays) -> Arrays:
+        """One shard's outputs. It needs the mesh's axis names."""
+        picks = self._kv_heads_in_use()
+        positions = {} if picks is None else self._kv_head_positions()
+        picked = {
+            name: jnp.take(x, picks, positions[name], mode="clip") for name, x in local.items() if name in positions
+        }
+        outputs = backend(self._call, local | picked)
+        for name in self._call.outputs:
+            if name in positions:
+                count = local[primal(name)].shape[positions[name]]
+                outputs[name] = _put_back(outputs[name], picks, positions[name], count)
+            # The shards that share an operand each hold a part of its gradient.
+            if shared := sorted(self._used().difference(*map(_as_tuple, self.spec(name))), key=str):
+                outputs[name] = lax.psum(outputs[name], tuple(shared))
+        return outputs
 
-        def on_shard(local: Arrays) -> Arrays:
-            outputs = body(local)
-            for name, spec in out_specs.items():
-                # The shards that share an operand each hold a part of its gradient.
-                if shared := sorted(self._used().difference(*map(_as_tuple, spec)), key=str):
-                    outputs[name] = lax.psum(outputs[name], tuple(shared))
-            return outputs
+    def _kv_heads_in_use(self) -> Any:
+        """Where a shard holds more key/value heads than its query heads read, the numbers of those; otherwise None."""
+        on_heads, on_kv_heads = self._mesh_axes.get("heads", ()), self._mesh_axes["kv_heads"]
+        if on_heads == on_kv_heads or self._kv_heads == self._count(on_kv_heads):
+            return None
+        heads, group = self._heads // self._count(on_heads), self._heads // self._kv_heads
+        first = lax.axis_index(on_heads[len(on_kv_heads) :]) * heads
+        # A shard that holds groups of unequal size repeats key/value heads until the groups are equal.
+        return (first + jnp.arange(0, heads, math.gcd(heads, group), dtype=np.int32)) // group
 
-        def reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
-            return jax.reshard(x, NamedSharding(self.mesh, spec))
-
-        with jax.sharding.use_abstract_mesh(self.mesh):
-            names = set(self.mesh.explicit_axes)
-            split = jax.shard_map(
-                on_shard, in_specs=(in_specs,), out_specs=out_specs, axis_names=names, check_vma=False
-            )
-            outputs = split({name: reshard(x, in_specs[name]) for name, x in arrays.items()})
-            return {name: reshard(x, self.output_spec(name, x.shape)) for name, x in outputs.items()}
-
-    def _axes(self, name: str) -> Axes:
-        return self._batch_axes + self._call.axes(name)
+    def _kv_head_positions(self) -> dict[str, int]:
+        return {
+            name: position
+            for name, shape in self._shapes.items()
+            for position, axis in enumerate(all_axes(self._call, name, len(shape)))
+            if axis == "kv_heads" and shape[position] != 1
+        }
 
     def _used(self) -> set[str]:
         return set().union(*self._mesh_axes.values())
 
-    def _local_spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
-        entries = zip(self._axes(name), shape, strict=True)
-        return PartitionSpec(*(None if size == 1 else self._mesh_axes.get(axis) or None for axis, size in entries))
+    def _count(self, axes: MeshAxes) -> int:
+        return math.prod(self._mesh_shape[axis] for axis in axes)
+
+    def _divides(self, axes: MeshAxes, size: int) -> bool:
+        return size % self._count(axes) == 0
+
+
+def _put_back(x: jax.Array, picks: jax.Array, position: int, count: int) -> jax.Array:
+    """The transpose of `take`. A scatter would add in no fixed order."""
+    matches = jnp.arange(count, dtype=np.int32)[:, None] == picks[None]
+    matches = jnp.expand_dims(matches, (*range(position), *range(position + 2, x.ndim + 1)))
+    return jnp.where(matches, jnp.expand_dims(x, position), jnp.zeros((), x.dtype)).sum(position + 1)
+
+
+def mesh_of(avals: Mapping[str, Any]) -> AbstractMesh:
+    meshes = [aval.sharding.mesh for aval in sorted(avals.values(), key=lambda aval: not any(aval.sharding.spec))]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def output_shardings(call: Call, avals: Mapping[str, Any]) -> dict[str, NamedSharding]:
+    """Those in the outputs' types. A gradient's is its operand's."""
+    mesh, split = mesh_of(avals), _split_by_types(call, avals)
+    specs = {name: split.spec(name) for name in call.outputs}
+    if call.mode is Mode.BACKWARD:
+        mapped = call.mapped
+        specs = {
+            name: PartitionSpec(*spec[:mapped], *avals[primal(name)].sharding.spec[mapped:])
+            for name, spec in specs.items()
+        }
+    return {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+
+
+def on_explicit_axes(backend: Backend, call: Call, arrays: Arrays) -> Arrays:
+    avals = {name: jax.typeof(x) for name, x in arrays.items()}
+    if not any(any(aval.sharding.spec) for aval in avals.values()):
+        return backend(call, arrays)
+    mesh, split = mesh_of(avals), _split_by_types(call, avals)
+    with jax.sharding.use_abstract_mesh(mesh):
+        outputs = jax.shard_map(
+            lambda local: split.on_shard(backend, local),
+            in_specs=({name: split.spec(name) for name in call.inputs},),
+            out_specs={name: split.spec(name) for name in call.outputs},
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )({name: jax.reshard(x, NamedSharding(mesh, split.spec(name))) for name, x in arrays.items()})
+        return jax.reshard(outputs, output_shardings(call, avals))
+
+
+def _split_by_types(call: Call, avals: Mapping[str, Any]) -> Split:
+    return Split(call, avals, {name: avals[name].sharding.spec for name in call.inputs}, mesh_of(avals).shape)
 
 
 def _as_tuple(entry: str | MeshAxes | None) -> MeshAxes:

@@ -1,0 +1,160 @@
+"""Runs kernels on Auto mesh axes, where only the compiler knows how arrays are sharded.
+
+XLA's partitioner is given a rule that says which axes go together, and calls back once it has chosen the shardings.
+Only then are shards' shapes known and kernels planned.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import pathlib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule, custom_partitioning
+from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxattn._backends.cuda import sources
+from jaxattn._backends.target import Target
+from jaxattn._problems import Arrays, Call
+from jaxattn._transforms import sharding
+
+
+def has_auto_axes(context: mlir.LoweringRuleContext, avals: Mapping[str, Any]) -> bool:
+    """Whether the compiler may shard these operands. Inside `shard_map`, even a partial one, it cannot call back."""
+    axes, mesh = context.module_context.axis_context, sharding.mesh_of(avals)
+    if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
+        return False
+    return mesh.empty or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def prepare(context: mlir.LoweringRuleContext, call: Call) -> mlir.LoweringRuleContext | None:
+    """A context in which to lower `on_auto_axes`, or None if the program cannot hold a callback."""
+    module = context.module_context
+    axes: Any = module.axis_context
+    devices = module.backend.devices()[: axes.num_devices] if module.backend else []
+    has_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    if module.lowering_parameters.for_export or len(devices) < axes.num_devices or not has_shardy:
+        warnings.warn(
+            f"{call.problem.op}: on Auto mesh axes, kernels run on whole, gathered arrays if the program is exported, "
+            "is lowered without its devices or does not use Shardy. Use Explicit axes or shard_map.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return None
+    # custom_partitioning wants the devices, which jit gives only if it met that primitive while tracing. They serve
+    # as labels for the shards, so any will do.
+    axes = dataclasses.replace(axes, device_assignment=tuple(devices), abstract_mesh=None)
+    return context.replace(module_context=module.replace(axis_context=axes))
+
+
+def on_auto_axes(
+    whole: Callable[[Call, Arrays], Arrays], target: Target, backend: sharding.Backend, call: Call, arrays: Arrays
+) -> Arrays:
+    """`whole` is traced only for the outputs' types."""
+    avals = {name: jax.typeof(x) for name, x in arrays.items()}
+
+    def by_position(fn: Callable[[Arrays], Arrays]) -> Callable[..., list[jax.Array]]:
+        def positional(digest: jax.Array, *args: jax.Array) -> list[jax.Array]:
+            outputs = fn(dict(zip(call.inputs, args, strict=True)))
+            return [outputs[name] for name in call.outputs]
+
+        return positional
+
+    def partition(_: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
+        mesh, specs = decode(dict(zip(call.inputs + call.outputs, (*operands[1:], *results), strict=True)))
+        split = sharding.Split(call, avals, specs, mesh.shape)
+        inputs, outputs = ([NamedSharding(mesh, split.spec(x)) for x in names] for names in (call.inputs, call.outputs))
+        on_shard = by_position(functools.partial(split.on_shard, backend))
+        return mesh, on_shard, outputs, (NamedSharding(mesh, PartitionSpec()), *inputs)
+
+    partitioned = custom_partitioning(by_position(functools.partial(whole, call)))
+    partitioned.def_partition(partition, decode_shardings=False, sharding_rule=_rule(call, avals))
+
+    def run(arrays: Arrays) -> Arrays:
+        outputs = partitioned(_digest(call, target), *(arrays[name] for name in call.inputs))
+        return dict(zip(call.outputs, outputs, strict=True))
+
+    mesh = sharding.mesh_of(avals)
+    if not mesh.explicit_axes:
+        return run(arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(run, out_sharding=sharding.output_shardings(call, avals))(arrays)
+
+
+def _rule(call: Call, avals: Mapping[str, Any]) -> SdyShardingRule:
+    """Axes of one name and size are one factor, and query heads are key/value heads times a group."""
+    shapes = {name: x.shape for name, x in avals.items()} | call.output_shapes(avals)
+    heads, kv_heads = sharding.head_counts(call, shapes)
+    is_grouped = 1 < kv_heads < heads
+
+    def factor(axis: str, size: int) -> Any:
+        if axis == "heads" and size == heads and is_grouped:
+            return CompoundFactor(f"heads_{kv_heads}", "group")
+        return f"{'heads' if axis == 'kv_heads' else axis}_{size}"
+
+    def mapping(name: str) -> ArrayMapping:
+        return ArrayMapping(*map(factor, sharding.all_axes(call, name, len(shapes[name])), shapes[name]))
+
+    sizes = {"group": heads // kv_heads} if is_grouped else {}
+    inputs = (ArrayMapping("digest"), *map(mapping, call.inputs))
+    return SdyShardingRule(inputs, tuple(map(mapping, call.outputs)), **sizes)
+
+
+def decode(arrays: Mapping[str, Any]) -> tuple[Mesh, dict[str, PartitionSpec]]:
+    """A mesh with axes of prime size, and on it the specs of these arrays, whose shardings name no mesh.
+
+    A device's place in the assignment is a number in mixed radix, each digit of which steps along one axis of an array
+    or along none. The digits are found from the lowest up. Arrays that are laid out in any other way count as whole.
+    """
+    tiles = {}
+    for name, x in arrays.items():
+        count = x.sharding.num_devices
+        # Not the array's own shape, which its shards need not divide.
+        slices = x.sharding.devices_indices_map((count,) * x.ndim)
+        tiles[name] = np.array([[part.start or 0 for part in parts] for parts in slices.values()], int)
+    devices = np.array(list(slices))
+    radices: list[int] = []
+    steps: list[dict[str, np.ndarray]] = []
+    while count > 1:
+        radix = next((p for p in range(2, count + 1) if count % p == 0 and _is_digit(tiles, p)), None)
+        if radix is None:
+            return Mesh(devices, ("all",)), {}
+        radices.insert(0, radix)
+        steps.insert(0, {name: x[1] for name, x in tiles.items()})
+        tiles, count = {name: x[::radix] for name, x in tiles.items()}, count // radix
+    names = tuple(f"digit_{i}" for i in range(len(radices)))
+
+    def entry(name: str, axis: int) -> tuple[str, ...] | None:
+        along = {digit: step[name][axis] for digit, step in zip(names, steps, strict=True) if step[name][axis]}
+        return tuple(sorted(along, key=lambda digit: -along[digit])) or None
+
+    specs = {name: PartitionSpec(*(entry(name, axis) for axis in range(x.ndim))) for name, x in arrays.items()}
+    return Mesh(devices.reshape(radices), names), specs
+
+
+def _is_digit(tiles: Mapping[str, np.ndarray], radix: int) -> bool:
+    """Whether, in each run of `radix` devices, every array's tiles advance by one and the same step."""
+    return all(
+        np.count_nonzero(x[1]) <= 1 and all((x[i::radix] == x[::radix] + i * x[1]).all() for i in range(radix))
+        for x in tiles.values()
+    )
+
+
+def _digest(call: Call, target: Target) -> np.ndarray:
+    """An operand that nothing reads.
+
+    The persistent cache's key is taken before the callback runs. Without this it would hold neither the options nor
+    the kernels, and one call could be given another's executable.
+    """
+    return np.frombuffer(hashlib.sha256(f"{call} {target} {_source_digest()}".encode()).digest(), np.uint32)
+
+
+@functools.cache
+def _source_digest() -> str:
+    paths = [*sorted(pathlib.Path(__file__).parents[1].rglob("*.py")), *sorted(sources.directory().rglob("*.cu*"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
