@@ -80,6 +80,10 @@ def gradient(f):
     return of
 
 
+def with_gradient(f):
+    return lambda *args: (f(*args), gradient(f)(*args))
+
+
 def assert_same(found, expected):
     """To rounding: a few units in float16's last place if any result has that dtype, and otherwise float32's."""
     pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True))

@@ -45,6 +45,7 @@ def test_one_gradient_of_one_result(implementation, wanted, result):
         assert_transforms_alike(transform, implementation, args)
 
 
+SUBSETS = list(itertools.product((0, None), repeat=3))
 MAPPINGS = {
     "vmap": lambda f, axes: jax.vmap(f, axes),
     "vmap of grad": lambda f, axes: jax.vmap(gradient(f), axes),
@@ -57,7 +58,7 @@ def mapped_over(args, axes):
 
 
 @pytest.mark.parametrize("mapping", MAPPINGS)
-@pytest.mark.parametrize("axes", [*itertools.product((0, None), repeat=3)][:-1] + [(2, 0, 3)], ids=str)
+@pytest.mark.parametrize("axes", [*SUBSETS[:-1], (2, 0, 3)], ids=str)
 @each_way
 def test_vmap(implementation, mapping, axes):
     args = mapped_over(inputs(implementation, batch=(3,)), axes)
@@ -73,7 +74,7 @@ def test_vmap_with_a_bias(implementation, mapping, axes):
     assert_transforms_alike(lambda f: MAPPINGS[mapping](f, axes), implementation, args)
 
 
-@pytest.mark.parametrize("axes", [(*others, 0) for others in itertools.product((0, None), repeat=3)], ids=str)
+@pytest.mark.parametrize("axes", [(*others, 0) for others in SUBSETS], ids=str)
 @each_way
 def test_vmap_with_a_mask(implementation, axes):
     mask = np.random.default_rng(1).random((3, 4, 5, 7)) < 0.6
@@ -136,7 +137,7 @@ def test_cond_and_while(implementation):
     def transform(f):
         def run(q, k, v):
             q = jax.lax.fori_loop(0, 2, lambda _, x: f(x, k, v)[0], q)
-            return jax.lax.cond(q.sum() < 1e9, f, lambda *xs: jax.tree.map(jnp.zeros_like, f(*xs)), q, k, v)
+            return jax.lax.cond(q.max() < 100, f, lambda *xs: jax.tree.map(jnp.zeros_like, f(*xs)), q, k, v)
 
         return gradient(run)
 

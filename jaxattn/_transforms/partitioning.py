@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -32,19 +32,29 @@ def has_auto_axes(context: mlir.LoweringRuleContext, avals: Mapping[str, Any]) -
     return mesh.empty or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def prepare(context: mlir.LoweringRuleContext, call: Call) -> mlir.LoweringRuleContext | None:
+def may_cut_groups(call: Call, avals: Mapping[str, Any]) -> bool:
+    """Whether some Auto axis divides the query heads but not the key/value heads."""
+    heads, kv_heads = sharding.head_counts(call, {name: x.shape for name, x in avals.items()})
+    mesh = sharding.mesh_of(avals)
+    return kv_heads != 1 and any(heads % mesh.shape[x] == 0 and kv_heads % mesh.shape[x] for x in mesh.auto_axes)
+
+
+def warn_of_gathers(call: Call) -> None:
+    warnings.warn(
+        f"{call.problem.op}: on Auto mesh axes, kernels run on whole, gathered arrays if the program is exported, "
+        "is lowered without its devices or does not use Shardy. Use Explicit axes or shard_map.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def prepare(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
     """A context in which to lower `on_auto_axes`, or None if the program cannot hold a callback."""
     module = context.module_context
     axes: Any = module.axis_context
     devices = module.backend.devices()[: axes.num_devices] if module.backend else []
     has_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
     if module.lowering_parameters.for_export or len(devices) < axes.num_devices or not has_shardy:
-        warnings.warn(
-            f"{call.problem.op}: on Auto mesh axes, kernels run on whole, gathered arrays if the program is exported, "
-            "is lowered without its devices or does not use Shardy. Use Explicit axes or shard_map.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
         return None
     # custom_partitioning wants the devices, which jit gives only if it met that primitive while tracing. They serve
     # as labels for the shards, so any will do.
@@ -87,22 +97,18 @@ def on_auto_axes(
 
 
 def _rule(call: Call, avals: Mapping[str, Any]) -> SdyShardingRule:
-    """Axes of one name and size are one factor, and query heads are key/value heads times a group."""
-    shapes = {name: x.shape for name, x in avals.items()} | call.output_shapes(avals)
-    heads, kv_heads = sharding.head_counts(call, shapes)
-    is_grouped = 1 < kv_heads < heads
+    """Axes of one name and size are one factor. So are query and key/value heads, if there are as many of each.
 
-    def factor(axis: str, size: int) -> Any:
-        if axis == "heads" and size == heads and is_grouped:
-            return CompoundFactor(f"heads_{kv_heads}", "group")
-        return f"{'heads' if axis == 'kv_heads' else axis}_{size}"
+    Grouped heads stay apart. As a compound factor they would have the compiler split key/value heads over a part of a
+    mesh axis and gather their gradients, or keep query heads whole where the shards do not hold whole groups.
+    """
+    shapes = {name: x.shape for name, x in avals.items()} | call.output_shapes(avals)
 
     def mapping(name: str) -> ArrayMapping:
-        return ArrayMapping(*map(factor, sharding.all_axes(call, name, len(shapes[name])), shapes[name]))
+        axes = ("heads" if x == "kv_heads" else x for x in sharding.all_axes(call, name, len(shapes[name])))
+        return ArrayMapping(*(f"{axis}_{size}" for axis, size in zip(axes, shapes[name], strict=True)))
 
-    sizes = {"group": heads // kv_heads} if is_grouped else {}
-    inputs = (ArrayMapping("digest"), *map(mapping, call.inputs))
-    return SdyShardingRule(inputs, tuple(map(mapping, call.outputs)), **sizes)
+    return SdyShardingRule((ArrayMapping("digest"), *map(mapping, call.inputs)), tuple(map(mapping, call.outputs)))
 
 
 def decode(arrays: Mapping[str, Any]) -> tuple[Mesh, dict[str, PartitionSpec]]:

@@ -51,12 +51,19 @@ def _evaluate(spread: Callable[..., Arrays], backend: sharding.Backend, call: Ca
 def _lower(platform: str, context: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
     avals: dict[str, Any] = dict(zip(call.inputs, context.avals_in, strict=True))
     spread: Callable[..., Arrays] = sharding.on_explicit_axes
-    # XLA can partition jax.numpy by itself, but would gather the operands of a kernel.
     if partitioning.has_auto_axes(context, avals):
         target = dispatch.target_for(platform)
         has_kernels = any(decision.kernels for _, decision in dispatch.parts(call, avals, target))
-        if has_kernels and (prepared := partitioning.prepare(context, call)):
-            context, spread = prepared, functools.partial(partitioning.on_auto_axes, bind, target)
+        # XLA gathers a kernel's operands. It can partition jax.numpy, as long as shards hold whole groups of heads.
+        if has_kernels or partitioning.may_cut_groups(call, avals):
+            if prepared := partitioning.prepare(context):
+                context, spread = prepared, functools.partial(partitioning.on_auto_axes, bind, target)
+            elif has_kernels:
+                partitioning.warn_of_gathers(call)
+    elif sharding.has_explicit_axes(avals):
+        # The shard_map over those axes tracks no variance, so what an outer one found must not enter it.
+        plain = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals.values()]
+        context = context.replace(avals_in=plain)
     backend = functools.partial(dispatch.run, platform)
     return mlir.lower_fun(functools.partial(_evaluate, spread, backend, call))(context, *args)
 

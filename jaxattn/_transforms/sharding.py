@@ -157,9 +157,13 @@ def output_shardings(call: Call, avals: Mapping[str, Any]) -> dict[str, NamedSha
     return {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
 
 
+def has_explicit_axes(avals: Mapping[str, Any]) -> bool:
+    return any(any(aval.sharding.spec) for aval in avals.values())
+
+
 def on_explicit_axes(backend: Backend, call: Call, arrays: Arrays) -> Arrays:
     avals = {name: jax.typeof(x) for name, x in arrays.items()}
-    if not any(any(aval.sharding.spec) for aval in avals.values()):
+    if not has_explicit_axes(avals):
         return backend(call, arrays)
     mesh, split = mesh_of(avals), _split_by_types(call, avals)
     with jax.sharding.use_abstract_mesh(mesh):
