@@ -1,12 +1,16 @@
 """The portable decoding kernel's own corners: each way to tile a call, and each way to divide its keys."""
 
 import contextlib
+import itertools
 
 import jax
 import numpy as np
 import pytest
 
-from jaxattn._backends.cuda.decode import division
+from jaxattn._backends.cuda.decode import division, tiles
+from jaxattn._backends.cuda.decode.geometry import Geometry
+from jaxattn._backends.target import Gpu
+from jaxattn._problems.decode import Decode
 from tests import simulator, support
 from tests.decoding import Latent, check
 
@@ -39,6 +43,20 @@ def test_tilings(arch, shape):
         check("cuda_sm80", [290, 0, 35], page_size=10, **shape)
 
 
+@pytest.mark.parametrize("arch", [80, 86, 90])
+def test_every_shape_has_tiles_that_fit(arch):
+    gpu = Gpu(arch, 100)
+    problem = Decode(implementation=None, precision=None, scale=1.0, window=(None, 0), is_paged=False)
+    dtypes = [("float16", "float16"), ("float16", "int8"), ("float32", "float32"), ("float32", "int8")]
+    widths = [(d, dv) for d in (0, 1, 65, 128, 161, 257, 640) for dv in (0, 8, 64, 129, 256, 512)]
+    for (dtype, stored), (d, dv), kv_heads, rows in itertools.product(dtypes, widths, (1, 2, 8), (1, 16, 17, 200)):
+        shapes = {"query": (rows * kv_heads, d, dtype), "key": (kv_heads, d, stored), "value": (kv_heads, dv, stored)}
+        g = Geometry.of(problem, {name: jax.ShapeDtypeStruct((1, 1, *x[:2]), x[2]) for name, x in shapes.items()}, 1)
+        chosen = tiles.choose(g, gpu)
+        assert chosen.blocks_per_sm * (chosen.shared_bytes(g) + 1024) <= gpu.shared_bytes + 1024, g
+        assert chosen.blocks_per_sm * chosen.warps <= 8, g
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("head_dim", [19, 59, 72, 96, 192, 256, 512])
@@ -56,8 +74,8 @@ def test_latent_in_float32(precision):
     ("sm_count", "lengths"),
     [
         (1, np.random.default_rng(0).integers(0, 300, 70).tolist()),  # A lane sums several lengths.
-        (20, [3, 9000, 0, 0, 40]),  # Many lanes combine one row.
-        (80, [17_000]),  # Each does so in several batches.
+        (20, [3, 3000, 0, 0, 40]),  # Many threads combine one row.
+        (170, [21_700]),  # Each does so in several batches.
         (40, [260, 300]),  # There are workers to spare.
         (2, [400] * 16),  # Nothing needs cutting.
     ],

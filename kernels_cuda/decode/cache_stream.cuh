@@ -10,8 +10,8 @@
 #include "decode/caches.cuh"
 #include "ptx/sm80.cuh"
 
-// Lanes that copy one token together: at least a cache line's worth, and so many that a thread has one token a step.
-constexpr int LANES_PER_TOKEN = TUNE_LANES ? TUNE_LANES : THREADS / BLOCK_KV > 8 ? THREADS / BLOCK_KV : 8;
+// Lanes that copy one token together: a cache line's worth, or more where threads would be left over.
+constexpr int LANES_PER_TOKEN = THREADS / BLOCK_KV > 8 ? THREADS / BLOCK_KV : 8;
 
 // BLOCK_KV tokens of a cache with rows of WIDTH: those of HEAD_WARPS heads side by side. Each head is filled with zeros
 // up to COLUMN_WARPS slices of whole 32 bytes. The 16-byte chunk c of token t lies at c ^ (t % 8), which spreads what

@@ -1,8 +1,8 @@
 // Joins the partial results of the items that were cut into several pieces.
 //
 // An item gets the blocks of all the workers that continue it, so the work is even however the items were cut. A team
-// of lanes takes four columns of one row. Each lane joins its share of the pieces in order, then the team joins those
-// in a fixed tree, so the result depends only on the pieces.
+// of threads takes four columns of one row. Each member joins its share of the pieces, and the first then joins those
+// shares through shared memory. The order depends only on the number of pieces.
 #include "decode/results.cuh"
 
 struct Params {
@@ -11,69 +11,78 @@ struct Params {
 };
 
 using Four = Vector<float, 4>;
-constexpr int WARPS = THREADS / 32;
 constexpr int FOURS = PARTIAL_COLUMNS / 4;
-constexpr int BATCH = 8;  // Pieces that a lane loads at once.
+constexpr int MOST_MEMBERS = 32;  // The teams that lie side by side in a block still read whole cache lines.
+constexpr int LOADS = 5;          // That a member makes at once. One round then covers a piece from each SM.
+static_assert(SHARED_BYTES == THREADS * (sizeof(Four) + sizeof(Totals)),
+              "the planner counts shared memory differently");
 
 struct Partial {
   Totals totals = {minus_infinity(), 0};
   Four out = {};
-
-  DEVICE void join(const Partial& other) {
-    const float reference = fmaxf(totals.reference, other.totals.reference);
-    const float own = relative_weight(totals.reference, reference);
-    const float others = relative_weight(other.totals.reference, reference);
-    totals = {reference, totals.sum * own + other.totals.sum * others};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) out.at[i] = out.at[i] * own + other.out.at[i] * others;
-  }
-
-  DEVICE Partial of_lane(int mask) const {
-    Partial other;
-    other.totals = {shuffle_xor(totals.reference, mask), shuffle_xor(totals.sum, mask)};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) other.out.at[i] = shuffle_xor(out.at[i], mask);
-    return other;
-  }
 };
 
-// Joins four columns of a row in every `members`-th of `count` slots, from the `member`-th on.
-DEVICE Partial join_share(const Results& r, int first_slot, int count, int member, int members, int row, int column) {
+// Joins fetch(i) for every `stride`-th i from `first` up to `end`, fetching BATCH at a time.
+template <int BATCH, typename Fetch>
+DEVICE Partial join(int first, int end, int stride, Fetch fetch) {
   Partial joined;
-  for (int first = member; first < count; first += BATCH * members) {
-    Partial parts[BATCH];
+#pragma unroll 1
+  for (; first < end; first += BATCH * stride) {
+    Partial parts[BATCH + 1] = {joined};
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      if (const int piece = first + i * members; piece < count) {
-        const i64 at = i64(first_slot + piece) * r.rows + row;
-        parts[i].totals = load_constant(r.totals + at);
-        parts[i].out = load_constant(reinterpret_cast<const Four*>(r.partial_out + at * PARTIAL_COLUMNS + column));
-      }
+      if (first + i * stride < end) parts[i + 1] = fetch(first + i * stride);
     }
+    joined = {};
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) joined.join(parts[i]);
+    for (const Partial& part : parts) joined.totals.reference = fmaxf(joined.totals.reference, part.totals.reference);
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float weight = relative_weight(part.totals.reference, joined.totals.reference);
+      joined.totals.sum = fmaf(part.totals.sum, weight, joined.totals.sum);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) joined.out.at[i] = fmaf(part.out.at[i], weight, joined.out.at[i]);
+    }
   }
   return joined;
 }
 
-KERNEL(THREADS, 1) decode_combine(PARAMS(Params) p) {
+// All threads take part. Only the first member of each team gets the result.
+DEVICE Partial join_members(const Partial& own, int teams) {
+  const auto out_at = [](int thread) { return shared_base() + thread * sizeof(Four); };
+  const auto totals_at = [&](int thread) { return out_at(THREADS) + thread * sizeof(Totals); };
+  sync_block();
+  store_shared(out_at(thread_index()), own.out);
+  store_shared(totals_at(thread_index()), own.totals);
+  sync_block();
+  return join<8>(thread_index(), thread_index() < teams ? THREADS : 0, teams, [&](int thread) {
+    return Partial{load_shared<Totals>(totals_at(thread)), load_shared<Four>(out_at(thread))};
+  });
+}
+
+KERNEL(THREADS, BLOCKS_PER_SM) decode_combine(PARAMS(Params) p) {
   const Results& r = p.results;
   const int worker = floor_div(block_index(), p.blocks_per_worker);
   const Duty duty = r.duties[worker];
   if (duty.number == 0) return;
 
-  // Teams interleave in a warp, so that neighbouring lanes read neighbouring columns.
-  int members = 1;
-  while (members < 32 && members * BATCH < duty.count) members *= 2;
-  const int teams_per_warp = floor_div(32, members), member = floor_div(lane_index(), teams_per_warp);
+  int members = 1, teams = THREADS, member = 0;
+  while (members < MOST_MEMBERS && members * LOADS < duty.count) {
+    members *= 2, teams /= 2;
+    member = 2 * member + bool(thread_index() & teams);
+  }
   const int block = block_index() - (worker - (duty.number - 1)) * p.blocks_per_worker;
-  const i64 teams = i64(r.rows) * FOURS, stride = i64(duty.count - 1) * p.blocks_per_worker * WARPS * teams_per_warp;
+  const i64 fours = i64(r.rows) * FOURS, stride = i64(duty.count - 1) * p.blocks_per_worker * teams;
 
-  for (i64 first = (i64(block) * WARPS + thread_index() / 32) * teams_per_warp; first < teams; first += stride) {
-    const u64 team = first + (lane_index() & (teams_per_warp - 1));
-    const int row = team / FOURS, column = team % FOURS * 4;
-    Partial joined = join_share(r, duty.first_slot, row < r.rows ? duty.count : 0, member, members, row, column);
-    for (int mask = teams_per_warp; mask < 32; mask *= 2) joined.join(joined.of_lane(mask));
+  for (i64 first = i64(block) * teams; first < fours; first += stride) {
+    const u64 four = first + (thread_index() & (teams - 1));
+    const int row = four / FOURS, column = four % FOURS * 4;
+    Partial joined = join<LOADS>(member, row < r.rows ? duty.count : 0, members, [&](int piece) {
+      const i64 at = i64(duty.first_slot + piece) * r.rows + row;
+      const float* out = r.partial_out + at * PARTIAL_COLUMNS + column;
+      return Partial{load_constant(r.totals + at), load_constant(reinterpret_cast<const Four*>(out))};
+    });
+    if (members > 1) joined = join_members(joined, teams);
     if (member != 0 || row >= r.rows) continue;
 
     const Ending ending = ending_of(r, duty.item, row, joined.totals);

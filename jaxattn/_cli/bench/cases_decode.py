@@ -109,8 +109,10 @@ def against_even(workload: Workload, **changes: Any) -> Workload:
     )
 
 
-def _against_pallas(workload: Workload, page_size: int, **tiles: int) -> Workload:
-    peer = Contender("Pallas", _pallas, extras=_Layout(page_size, for_pallas=True)).where(**tiles)
+def _against_pallas(workload: Workload, page_size: int, *, k_splits: int) -> Workload:
+    """Its tiles are the best of three that were tried on an H100."""
+    peer = Contender("Pallas", _pallas, extras=_Layout(page_size, for_pallas=True))
+    peer = peer.where(k_splits=k_splits, pages_per_compute_block=4, num_warps=4)
     return dataclasses.replace(workload, ours=dataclasses.replace(_OURS, extras=_Layout(page_size)), peer=peer)
 
 
@@ -137,7 +139,7 @@ def _workloads() -> Iterator[tuple[str, Workload]]:
     yield "decode-b64-skewed-pages16", against_even(batched, lengths=_skewed(64, 4096), page_size=16)
     yield "decode-b64-float8", against_even(batched, dtype="float8_e4m3fn")
     if importlib.util.find_spec(_PALLAS):
-        yield "decode-b1-pallas", _against_pallas(single, 16, k_splits=32)
+        yield "decode-b1-pallas", _against_pallas(single, 16, k_splits=64)
         yield "decode-b64-pallas", _against_pallas(batched, 16, k_splits=1)
     for heads in (16, 128):
         latent = latent_decode(batch=128, heads=heads)

@@ -13,7 +13,7 @@ from jaxattn._backends.target import Gpu
 from jaxattn._plan import Launch, Plan, Pointer
 
 _COMBINE = EntryPoint("decode/combine.cu", "decode_combine")
-_COMBINE_THREADS, _COMBINE_BLOCKS_PER_SM = 256, 2
+_COMBINE_THREADS, _COMBINE_BLOCKS_PER_SM = 256, 4
 
 _MOST_BLOCKS = 2**30
 _BLOCKS_TO_START = 2
@@ -128,13 +128,20 @@ class Division:
         }
 
     def _combine(self, gpu: Gpu) -> Launch:
-        # A thread takes four columns, and an item has at most twice as many pieces as workers to combine them.
+        # A thread takes four columns, and the worker that continues an item may have all of it to itself.
         wanted = math.ceil(self.g.rows * self._partial_columns / 4 / _COMBINE_THREADS)
         each = max(min(wanted, _COMBINE_BLOCKS_PER_SM * gpu.sm_count // self.workers), 1)
         # It reads only the type and the width, so all tilings and windows share a kernel.
         constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_EDGE": False, "HAS_RIGHT_EDGE": False}
+        constants["BLOCKS_PER_SM"] = _COMBINE_BLOCKS_PER_SM
         params = {"results": self.params()["results"], "blocks_per_worker": each}
-        return _COMBINE.launch(constants, params, blocks=self.workers * each, threads=_COMBINE_THREADS)
+        return _COMBINE.launch(
+            constants,
+            params,
+            blocks=self.workers * each,
+            threads=_COMBINE_THREADS,
+            shared_bytes=_COMBINE_THREADS * (4 + 2) * 4,
+        )
 
 
 def _most_keys(g: Geometry) -> int:

@@ -12,7 +12,6 @@ from jaxattn._plan import Plan
 
 _DECODE = EntryPoint("decode/decode.cu", "decode")
 _NARROW_TYPES = {"float8_e4m3fn": "e4m3", "int8": "i8"}
-TUNE = {"TUNE_LANES": 0}
 
 
 def plan(g: Geometry, gpu: Gpu) -> Plan:
@@ -37,7 +36,6 @@ def plan(g: Geometry, gpu: Gpu) -> Plan:
         "LANE_ROWS": t.lane_rows,
         "STAGES": t.stages,
         "BLOCKS_PER_SM": t.blocks_per_sm,
-        **TUNE,
         **g.scoring.constants(),
         "HAS_SINKS": False,  # They join a row in results.cuh.
         **division.constants(),

@@ -6,11 +6,17 @@ import math
 from jaxattn._backends.cuda.decode.geometry import Geometry
 from jaxattn._backends.target import Gpu
 
-_WARPS_PER_SM = 8
-"""So many can have all the registers that they can name."""
+_MOST_WARPS = 8
+"""So many on an SM can have all the registers that they can name."""
+_READING_WARPS = 4
+"""On an SM, with data of their own. Twice as many write twice the partial results, and read no faster on an H100."""
+_STEP_BYTES = 10 * 1024
+"""The most that such a warp reads in a step."""
+_BYTES_IN_FLIGHT = 64 * 1024
+"""For each SM. On an H100, 160 KiB are 1 to 3% slower."""
+_MOST_STAGES = 6
 _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
-_MOST_STAGES = 6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,30 +56,35 @@ def choose(g: Geometry, gpu: Gpu) -> Tiles:
     """It depends on no length and not on the batch, so neither does the compiled kernel."""
     # A warp has registers for 320 bytes of each query's row, and for sums of 256 bytes of each value's.
     slices = max((g.head_dim + g.rotary_dim) * g.dtype.itemsize / 320, g.value_dim * g.dtype.itemsize / 256)
-    column_warps = _power_of_two(slices)
-    row_warps = min(_power_of_two(g.rows_per_kv / 16), _WARPS_PER_SM // column_warps)
-    head_warps = math.gcd(g.kv_heads, max(4 // (row_warps * column_warps), 1))
-    tiles = Tiles(
-        head_warps=head_warps,
-        row_warps=row_warps,
-        column_warps=column_warps,
+    columns = _power_of_two(slices)
+    rows = min(_power_of_two(g.rows_per_kv / 16), _MOST_WARPS // columns)
+    heads = math.gcd(g.kv_heads, max(min(_READING_WARPS // columns, _MOST_WARPS // (rows * columns)), 1))
+    # Where heads are few, narrower slices fill a block, as long as each has 64 bytes.
+    while heads * rows * columns < _READING_WARPS and g.head_dim * g.key_dtype.itemsize >= 2 * columns * 64:
+        columns *= 2
+    warps = heads * rows * columns
+    least = Tiles(
+        head_warps=heads,
+        row_warps=rows,
+        column_warps=columns,
         lane_rows=1 if g.rows_per_kv <= 8 else 2,
         block_kv=16,
         stages=1,
-        blocks_per_sm=1,
+        blocks_per_sm=max(min(_READING_WARPS // (heads * columns), _MOST_WARPS // warps), 1),
     )
-    if tiles.stage_bytes(g) <= 5 * 1024 * head_warps * column_warps:
-        wider = dataclasses.replace(tiles, block_kv=32)
-        tiles = wider if _with_most_stages(wider, g, gpu).stages >= 3 else tiles
-    blocks = _WARPS_PER_SM // tiles.warps
-    while blocks > 1 and _with_most_stages(dataclasses.replace(tiles, blocks_per_sm=blocks), g, gpu).stages < 3:
-        blocks -= 1
-    return _with_most_stages(dataclasses.replace(tiles, blocks_per_sm=blocks), g, gpu)
+    # With 16 rows, the scores of 64 keys and their biases would not fit in the registers.
+    for block_kv in (64, 32) if least.lane_rows == 1 and warps > 1 else (32,):
+        tiles = _with_stages(dataclasses.replace(least, block_kv=block_kv), g, gpu)
+        if tiles.stage_bytes(g) <= _STEP_BYTES * heads * columns and tiles.stages >= 3:
+            return tiles
+    return _with_stages(least, g, gpu)
 
 
-def _with_most_stages(tiles: Tiles, g: Geometry, gpu: Gpu) -> Tiles:
+def _with_stages(tiles: Tiles, g: Geometry, gpu: Gpu) -> Tiles:
+    """One stage is in use while the others are in flight."""
     room = (gpu.shared_bytes + _RESERVED_BYTES) // tiles.blocks_per_sm - _RESERVED_BYTES
-    deeper = (dataclasses.replace(tiles, stages=stages) for stages in range(_MOST_STAGES, 1, -1))
+    in_flight = math.ceil(_BYTES_IN_FLIGHT / max(tiles.blocks_per_sm * tiles.stage_bytes(g), 1))
+    deeper = (dataclasses.replace(tiles, stages=n) for n in range(min(max(in_flight + 1, 3), _MOST_STAGES), 1, -1))
     return next((each for each in deeper if each.shared_bytes(g) <= room), tiles)
 
 
