@@ -11,12 +11,13 @@
 //
 // Barriers: `full` and `empty` for each of the four arrays' buffers, and for the notes that announce tiles.
 //
-// Constants: HEAD_DIM, VALUE_DIM, those of scores.cuh, and BackwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
+// Constants: VALUE_DIM, those of rotary.cuh and scores.cuh, and BackwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
 #pragma once
 
 #include "common/schedule.cuh"
 #include "common/scores.cuh"
 #include "sm90/pipeline.cuh"
+#include "sm90/rotary.cuh"
 #include "sm90/statistics.cuh"
 #include "sm90/tile.cuh"
 
@@ -33,7 +34,16 @@ struct Params {
   int padded_q_len, heads, heads_per_kv, parts;
   int members;  // The heads that are streamed past one tile.
   int upward;   // 1: tiles are claimed last to first and visit their blocks first to last. 0: the opposite.
+  TensorMap held_pe, streamed_pe;
+  TensorMap d_query_pe, d_key_pe;  // The latter has all key heads, even if they share the rotary key.
 };
+
+DEVICE JoinedMap held_score_map(const Params& p) { return {p.held_score, p.held_pe, HOLDS_KEYS && SHARES_ROTARY_KEY}; }
+DEVICE JoinedMap streamed_score_map(const Params& p) {
+  return {p.streamed_score, p.streamed_pe, !HOLDS_KEYS && SHARES_ROTARY_KEY};
+}
+DEVICE JoinedMap d_query_map(const Params& p) { return {p.d_query, p.d_query_pe}; }
+DEVICE JoinedMap d_key_map(const Params& p) { return {p.d_key, p.d_key_pe}; }
 
 // A tile, as it is announced. With no steps it means that the work is done.
 struct alignas(16) Work {
@@ -81,9 +91,9 @@ struct Rings {
   StreamedValueRing streamed_value;
 
   static DEVICE void init(const Params& p, int work_readers, int held_readers) {
-    prefetch_map(p.held_score);
+    prefetch_map(held_score_map(p));
     prefetch_map(p.held_value);
-    prefetch_map(p.streamed_score);
+    prefetch_map(streamed_score_map(p));
     prefetch_map(p.streamed_value);
     WorkRing::init(1, work_readers);
     HeldScoreRing::init(1, held_readers);
@@ -111,8 +121,8 @@ DEVICE Work work_at(const Params& p, u32 index) {
   return {row, place.head, place.batch, (route.stops.end - route.stops.begin) * p.members, mask.extent, route};
 }
 
-template <typename TileType, typename RingType>
-DEVICE void fill(const RingType& ring, const TensorMap& map, int row, int head, int batch, int more_bytes = 0) {
+template <typename TileType, typename RingType, typename Map>
+DEVICE void fill(const RingType& ring, const Map& map, int row, int head, int batch, int more_bytes = 0) {
   ring.wait_empty();
   ring.full().arrive_expecting(TileType::BYTES + more_bytes);
   TileType{ring.data()}.load(map, row, head, batch, ring.full());
@@ -131,7 +141,7 @@ DEVICE void produce(const Params& p) {
   };
   auto load_held = [&](int row, int head, int batch) {
     if (VALUE_FREES_FIRST) fill<HeldValueTile>(rings.held_value, p.held_value, row, head, batch);
-    fill<HeldScoreTile>(rings.held_score, p.held_score, row, head, batch);
+    fill<HeldScoreTile>(rings.held_score, held_score_map(p), row, head, batch);
     if (!VALUE_FREES_FIRST) fill<HeldValueTile>(rings.held_value, p.held_value, row, head, batch);
     rings.held_score.advance();
     rings.held_value.advance();
@@ -146,7 +156,7 @@ DEVICE void produce(const Params& p) {
     const Origin queries = Origin::of(work.batch, p.scores.mask.q_len, work.extent.q_len);
     const Origin keys = Origin::of(work.batch, p.scores.mask.kv_len, work.extent.kv_len);
     const Origin held = HOLDS_KEYS ? keys : queries, streamed = HOLDS_KEYS ? queries : keys;
-    HeldScoreTile::prefetch(p.held_score, held.row + work.row, held_head, held.batch);
+    HeldScoreTile::prefetch(held_score_map(p), held.row + work.row, held_head, held.batch);
     HeldValueTile::prefetch(p.held_value, held.row + work.row, held_head, held.batch);
 
     Cursor cursor(p, work);
@@ -154,7 +164,7 @@ DEVICE void produce(const Params& p) {
 #pragma unroll 1
     do {
       const int row = work.route.at(p.routes, cursor.stop).block * STEP_ROWS, head = first_head + cursor.member;
-      fill<StreamedScoreTile>(rings.streamed_score, p.streamed_score, streamed.row + row, head, streamed.batch,
+      fill<StreamedScoreTile>(rings.streamed_score, streamed_score_map(p), streamed.row + row, head, streamed.batch,
                               STATISTICS_BYTES);
       if constexpr (HOLDS_KEYS) {
         const Statistics* from = p.statistics + u64(work.batch * p.heads + head) * p.padded_q_len + row;

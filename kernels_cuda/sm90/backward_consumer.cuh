@@ -84,9 +84,9 @@ struct Consumer {
   }
 
   // Stores this warp's rows of dK or dV.
-  template <int WIDTH, typename StagingType>
-  DEVICE void write_gradient(const TensorMap& map, float* parts, StagingType staging,
-                             const float (&x)[accumulators(WIDTH)], float scale) const {
+  template <int WIDTH, typename Map, typename StagingType>
+  DEVICE void write_gradient(const Map& map, float* parts, StagingType staging, const float (&x)[accumulators(WIDTH)],
+                             float scale) const {
     if (p.parts == 1) return staging.store(map, first_row(), work.head, work.batch, x, {scale, scale});
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -162,7 +162,7 @@ struct FusedConsumer : Consumer {
     return {OutRegion::address() + warp * OUT_PANELS * WARP_ROWS * ROW_BYTES};
   }
   DEVICE void write_dv() const { write_gradient<VALUE_DIM>(p.d_value, p.d_value_parts, staging(), dv, 1.f); }
-  DEVICE void write_dk() const { write_gradient<HEAD_DIM>(p.d_key, p.d_key_parts, staging(), dk, scale()); }
+  DEVICE void write_dk() const { write_gradient<HEAD_DIM>(d_key_map(p), p.d_key_parts, staging(), dk, scale()); }
 
   DEVICE void run_tile() {
     Cursor cursor(p, work);

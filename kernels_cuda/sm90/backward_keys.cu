@@ -112,7 +112,7 @@ struct KeyConsumer : Consumer {
       do run_step(step_at(cursor));
       while (cursor.advance(p));
       write_through<HeldValueTile>(rings.held_value, 2, [&](auto staging) {
-        write_gradient<HEAD_DIM>(p.d_key, p.d_key_parts, staging, dk, scale());
+        write_gradient<HEAD_DIM>(d_key_map(p), p.d_key_parts, staging, dk, scale());
       });
     }
   }

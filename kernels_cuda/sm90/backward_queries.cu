@@ -57,7 +57,7 @@ struct QueryConsumer : Consumer {
       while (cursor.advance(p));
       rings.held_score.release();
       write_through<HeldValueTile>(rings.held_value, 1 + warp / 4, [&](auto staging) {
-        staging.store(p.d_query, first_row(), work.head, work.batch, dq, {scale(), scale()});
+        staging.store(d_query_map(p), first_row(), work.head, work.batch, dq, {scale(), scale()});
       });
     }
   }

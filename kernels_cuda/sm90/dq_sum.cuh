@@ -141,7 +141,8 @@ DEVICE void add_shares(const Params& p, int group) {
       buffer.at.parity ^= 1;
       if (turn.is_last) {
         const int row = visit.block * STEP_ROWS + share_row(group);
-        tma_store(p.d_query, {share_panel(group) * PANEL_COLUMNS, row, head, tiles.note().batch}, buffer.at.data());
+        tma_store(d_query_map(p), {share_panel(group) * PANEL_COLUMNS, row, head, tiles.note().batch},
+                  buffer.at.data());
       } else if (turn.before == 0) {
         bulk_store(sum, buffer.at.data(), SHARE_BYTES);
       } else {

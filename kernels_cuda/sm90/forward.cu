@@ -8,9 +8,10 @@
 // Barriers: `full` and `empty` for each buffer of Q, K and V; named barrier 1 + g is warpgroup g's turn.
 // A tile visits its key blocks last to first, so the diagonal comes first and the loop that follows needs no mask.
 //
-// Constants: HEAD_DIM, VALUE_DIM, those of scores.cuh, and ForwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
+// Constants: VALUE_DIM, those of rotary.cuh and scores.cuh, and ForwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
 #include "common/schedule.cuh"
 #include "sm90/pipeline.cuh"
+#include "sm90/rotary.cuh"
 #include "sm90/softmax.cuh"
 
 struct Params {
@@ -22,7 +23,11 @@ struct Params {
   Schedule schedule;
   int heads_per_kv;
   int q_end;  // Tiles are laid back from this row, so the one that is cut short is the cheapest of a causal head.
+  TensorMap query_pe, key_pe;
 };
+
+DEVICE JoinedMap query_map(const Params& p) { return {p.query, p.query_pe}; }
+DEVICE JoinedMap key_map(const Params& p) { return {p.key, p.key_pe, SHARES_ROTARY_KEY}; }
 
 // A tile, as it travels to the consumers beside its queries. With no stops it means that the work is done.
 struct alignas(16) Work {
@@ -57,8 +62,8 @@ DEVICE Work work_at(const Params& p, u32 index) {
   return {row, place.head, place.batch, mask.extent, route};
 }
 
-template <typename TileType, typename RingType>
-DEVICE void fill(RingType& ring, const TensorMap& map, int row, int head, int batch) {
+template <typename TileType, typename RingType, typename Map>
+DEVICE void fill(RingType& ring, const Map& map, int row, int head, int batch) {
   ring.full().arrive_expecting(TileType::BYTES);
   TileType{ring.data()}.load(map, row, head, batch, ring.full());
   ring.advance();
@@ -79,7 +84,7 @@ DEVICE void produce(const Params& p) {
   auto load_queries = [&](const Work& work) {
     queries.wait_empty();
     queries.set_note(work);
-    fill<QueryTile>(queries, p.query, work.row, work.head, work.batch);
+    fill<QueryTile>(queries, query_map(p), work.row, work.head, work.batch);
   };
 
   for (u32 index = block_index(); index < tile_count(p.schedule);) {
@@ -88,7 +93,7 @@ DEVICE void produce(const Params& p) {
     if constexpr (CHAINS_TILES) {
       load_queries(work);
     } else {
-      QueryTile::prefetch(p.query, work.row, work.head, work.batch);
+      QueryTile::prefetch(query_map(p), work.row, work.head, work.batch);
     }
     const Origin origin = Origin::of(work.batch, p.scores.mask.kv_len, work.extent.kv_len);
     const Span stops = work.route.stops;
@@ -98,7 +103,7 @@ DEVICE void produce(const Params& p) {
       // Claimed as late as possible, but with a wait left to hide the atomic's latency.
       if (stop == stops.begin) index = block_count() + (CLAIMS_TILES ? fetch_increment(p.claimed) : index);
       keys.wait_empty();
-      fill<KeyTile>(keys, p.key, row, kv_head, origin.batch);
+      fill<KeyTile>(keys, key_map(p), row, kv_head, origin.batch);
       load_owed_values();
       if (!CHAINS_TILES && stop == stops.end - 1) load_queries(work);
       owed_row = row;
@@ -284,8 +289,8 @@ KERNEL(THREADS, 1) jaxattn_sm90_forward(PARAMS(Params) p) {
   static_assert(THREADS == WARPGROUP_THREADS * (1 + WARPGROUPS));
   const int warp = warp_uniform(thread_index() / 32);
   if (thread_index() == 0) {
-    prefetch_map(p.query);
-    prefetch_map(p.key);
+    prefetch_map(query_map(p));
+    prefetch_map(key_map(p));
     prefetch_map(p.value);
     prefetch_map(p.out);
     QueryRing::init(1, CONSUMER_WARPS);

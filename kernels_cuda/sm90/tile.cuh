@@ -62,12 +62,14 @@ struct Tile {
   u32 address;
 
   // The map's box is one panel. The barrier must expect BYTES.
-  DEVICE void load(const TensorMap& map, int row, int head, int batch, Barrier full) const {
+  template <typename Map>
+  DEVICE void load(const Map& map, int row, int head, int batch, Barrier full) const {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i)
       tma_load(address + i * PANEL_BYTES, map, {i * PANEL_COLUMNS, row, head, batch}, full);
   }
-  static DEVICE void prefetch(const TensorMap& map, int row, int head, int batch) {
+  template <typename Map>
+  static DEVICE void prefetch(const Map& map, int row, int head, int batch) {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i) tma_prefetch_l2(map, {i * PANEL_COLUMNS, row, head, batch});
   }
@@ -146,8 +148,8 @@ struct Staging {
 
   // Scales each of the thread's two rows, rounds, and starts the store; the map's box is 16 rows of one panel.
   // The warp must call wait_stores_read before the memory is put to any other use.
-  template <int R>
-  DEVICE void store(const TensorMap& map, int row, int head, int batch, const float (&x)[R], const float (&scale)[2],
+  template <typename Map, int R>
+  DEVICE void store(const Map& map, int row, int head, int batch, const float (&x)[R], const float (&scale)[2],
                     int column = 0) const {
     constexpr int FRAGMENTS = R / 8;  // Of 16 columns; a panel has four.
     const int lane = lane_index();

@@ -12,7 +12,7 @@ from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.cuda.head_parts import HeadParts
 from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule
-from jaxattn._backends.cuda.sm90 import tiles, unvisited
+from jaxattn._backends.cuda.sm90 import rotary, tiles, unvisited
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Launch, Plan, Pointer, Zero
 
@@ -35,7 +35,7 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
     parts = HeadParts.choose(g, block_kv=key_tiles.held_rows, resident_blocks=gpu.sm_count)
     padded_queries = g.batch * g.heads * padded_q_len(g)
     counters = _TILE_COUNTERS + (padded_queries // fused.step_rows if fused else 0)
-    outputs = g.gradients() | parts.scratch()
+    outputs = g.gradients() | rotary.gradients(g, parts) | parts.scratch()
     outputs["statistics"] = jax.ShapeDtypeStruct((padded_queries, 8), jnp.bfloat16)
     outputs["counters"] = jax.ShapeDtypeStruct((counters,), np.uint32)
 
@@ -46,12 +46,14 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
         passes = [_fused(g, gpu, fused, parts)]
     else:
         passes = [_keys(g, gpu, key_tiles, parts), _queries(g, gpu)]
+    of_queries = [name for name in ("d_query", "d_query_pe") if name in outputs]
+    of_keys = list(parts.scratch()) or [name for name in ("d_key", "d_key_pe", "d_value") if name in outputs]
     for routes, launch in passes:
         outputs |= routes.scratch()
         steps += routes.steps()
-        for name in ["d_query"] if fused or not routes.holds_keys else []:
+        for name in of_queries if fused or not routes.holds_keys else []:
             steps += unvisited.zero(routes, name, outputs[name], by_keys=False)
-        for name in (list(parts.scratch()) or ["d_key", "d_value"]) if routes.holds_keys else []:
+        for name in of_keys if routes.holds_keys else []:
             steps += unvisited.zero(routes, name, outputs[name], by_keys=True)
         steps.append(launch)
     return Plan("flash_backward", g.inputs, outputs, steps + parts.steps())
@@ -105,6 +107,7 @@ def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> _Pas
     share_rows = t.step_rows // 2 if tiles.panels(g.head_dim) == 1 else t.step_rows
     params = _holding_keys(g, t, parts) | {
         "d_query": tiles.panel_map("d_query", g.inputs["query"], share_rows),
+        "d_query_pe": rotary.store_map(g, "query", share_rows),
         "dq_sum": Pointer("dq_sum"),
         "upward": upward,
     }
@@ -124,22 +127,24 @@ def _queries(g: Geometry, gpu: Gpu) -> _Pass:
     schedule = Schedule(g.batch, g.heads, math.ceil(g.q_len / t.held_rows), kv_heads_per_section * g.heads_per_kv)
     params = _tile_maps(g, t, held=("query", "d_out"), streamed=("key", "value")) | {
         "d_query": tiles.panel_map("d_query", g.inputs["query"], tiles.WARP_ROWS),
+        "d_query_pe": rotary.store_map(g, "query", tiles.WARP_ROWS),
         "upward": True,  # The last queries see the most keys.
     }
     return _launch(_QUERIES, g, gpu, t, schedule, params)
 
 
 def _tile_maps(g: Geometry, t: tiles.BackwardTiles, held: tuple[str, str], streamed: tuple[str, str]) -> dict[str, Any]:
-    return {
-        f"{role}_{side}": tiles.load_map(g, name, rows)
-        for role, names, rows in (("held", held, t.held_rows), ("streamed", streamed, t.step_rows))
-        for side, name in zip(("score", "value"), names, strict=True)
-    }
+    maps: dict[str, Any] = {}
+    for role, (score, value), rows in (("held", held, t.held_rows), ("streamed", streamed, t.step_rows)):
+        maps[f"{role}_score"], maps[f"{role}_value"] = tiles.load_map(g, score, rows), tiles.load_map(g, value, rows)
+        maps[f"{role}_pe"] = rotary.load_map(g, score, rows)
+    return maps
 
 
 def _holding_keys(g: Geometry, t: tiles.BackwardTiles, parts: HeadParts) -> dict[str, Any]:
     return _tile_maps(g, t, held=("key", "value"), streamed=("query", "d_out")) | {
         "d_key": tiles.panel_map("d_key", g.inputs["key"], tiles.WARP_ROWS),
+        "d_key_pe": None if parts.are_kept else rotary.store_map(g, "key", tiles.WARP_ROWS),
         "d_value": tiles.panel_map("d_value", g.inputs["value"], tiles.WARP_ROWS),
         "d_key_parts": parts.pointer("d_key_parts"),
         "d_value_parts": parts.pointer("d_value_parts"),
@@ -156,6 +161,7 @@ def _launch(
     routes = Routes(g, block_q, block_kv, t.holds_keys, turns)
     defaults = {
         **dict.fromkeys(("d_query", "d_key", "d_value", "d_key_parts", "d_value_parts", "dq_sum")),
+        **dict.fromkeys(("d_query_pe", "d_key_pe")),
         "statistics": Pointer("statistics"),
         "counters": Pointer("counters"),
         "scores": g.scoring.params(),
@@ -169,7 +175,7 @@ def _launch(
         "upward": False,
     }
     return routes, entry.launch(
-        {**g.constants(), **t.constants()},
+        {**g.constants(), **rotary.constants(g), **t.constants()},
         defaults | params,
         blocks=schedule.tiles,
         blocks_per_sm=1,

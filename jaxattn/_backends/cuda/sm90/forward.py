@@ -9,7 +9,7 @@ from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule
-from jaxattn._backends.cuda.sm90 import tiles
+from jaxattn._backends.cuda.sm90 import rotary, tiles
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Plan, Pointer, Zero
 
@@ -29,6 +29,8 @@ def plan_forward(g: Geometry, gpu: Gpu) -> Plan:
     params = {
         "query": tiles.panel_map("query", g.inputs["query"], t.block_q),
         "key": tiles.load_map(g, "key", t.block_kv),
+        "query_pe": tiles.panel_map("query_pe", g.inputs["query_pe"], t.block_q) if "query_pe" in g.inputs else None,
+        "key_pe": rotary.load_map(g, "key", t.block_kv),
         "value": tiles.load_map(g, "value", t.block_kv),
         "out": tiles.panel_map("out", outputs["out"], tiles.WARP_ROWS),
         "lse": Pointer("lse"),
@@ -41,7 +43,7 @@ def plan_forward(g: Geometry, gpu: Gpu) -> Plan:
         "q_end": math.ceil(g.q_len / alignment) * alignment,
     }
     launch = _FORWARD.launch(
-        {**g.constants(), **t.constants()},
+        {**g.constants(), **rotary.constants(g), **t.constants()},
         params,
         blocks=schedule.tiles,
         blocks_per_sm=1,
