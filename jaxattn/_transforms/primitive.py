@@ -90,14 +90,23 @@ def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call)
     return outputs, [0] * len(outputs)
 
 
-def _jvp(args: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[list[jax.Array], list[jax.Array]]:
-    """The derivative of a pass itself. First derivatives never come here, so this is what gives the higher ones."""
-    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+def jvp_rule(evaluate: Callable[..., list[jax.Array]]) -> Callable[..., Any]:
+    """The derivative of a primitive, from a function that computes the same and takes the same arguments."""
 
-    def evaluate(moved: dict[int, jax.Array]) -> list[jax.Array]:
-        return _evaluate(sharding.on_explicit_axes, xla.run, call, *(moved.get(i, x) for i, x in enumerate(args)))
+    def rule(args: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+        moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 
-    return jax.jvp(evaluate, ({i: args[i] for i in moving},), (moving,))
+        def of(moved: dict[int, jax.Array]) -> list[jax.Array]:
+            return evaluate(*(moved.get(i, x) for i, x in enumerate(args)), **params)
+
+        return jax.jvp(of, ({i: args[i] for i in moving},), (moving,))
+
+    return rule
+
+
+def _on_jax_numpy(*args: jax.Array, call: Call) -> list[jax.Array]:
+    """What the derivative of a pass itself is taken from. First derivatives never come here; higher ones do."""
+    return _evaluate(sharding.on_explicit_axes, xla.run, call, *args)
 
 
 def backward_call(call: Call, saved: Arrays, cotangents: dict[str, Any], wanted: Sequence[str]) -> Arrays:
@@ -127,5 +136,5 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Ar
 
 
 batching.primitive_batchers[call_p] = _batch
-ad.primitive_jvps[call_p] = _jvp
+ad.primitive_jvps[call_p] = jvp_rule(_on_jax_numpy)
 ad.primitive_transposes[call_p] = _transpose

@@ -1,0 +1,81 @@
+"""Gives the ring's passes their derivatives, in the way that `_transforms.autodiff` does for a single call.
+
+The tangent is a primitive whose transpose is the backward pass. Transposing the loop itself would save every shard's
+keys on every device.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxattn._ops.ring import passes
+from jaxattn._ops.ring.passes import Ring
+from jaxattn._problems import Arrays, primal
+from jaxattn._transforms import autodiff, primitive, sharding
+
+_RESULTS = ("out", "lse")
+Names = tuple[str, ...]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def apply(ring: Ring, operands: Arrays) -> Arrays:
+    # The results differ from device to device even if no operand does.
+    varying = sharding.vary_together(operands | {"device": lax.axis_index(ring.schedule.axis_name)})
+    return _forward(ring, {name: varying[name] for name in operands})
+
+
+def _jvp(ring: Ring, primals: tuple[Arrays], tangents: tuple[dict[str, Any]]) -> tuple[Arrays, Arrays]:
+    results = autodiff.named_for_remat(passes.forward(ring, *primals))
+    arrays = primals[0] | results | autodiff.nonzero_tangents(*tangents)
+    return results, dict(zip(_RESULTS, _tangent_p.bind(*arrays.values(), ring=ring, names=tuple(arrays)), strict=True))
+
+
+_forward = jax.custom_jvp(passes.forward, nondiff_argnums=(0,))
+_forward.defjvp(_jvp, symbolic_zeros=True)
+
+
+def _tangent(*args: jax.Array, ring: Ring, names: Names) -> list[jax.Array]:
+    if (named := ring.problem.implementation) not in (None, "xla"):
+        raise ValueError(f"ring_attention: implementation={named!r} cannot run this call: forward mode has no kernel.")
+    arrays = dict(zip(names, args, strict=True))
+    operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in _RESULTS}
+    moves = {primal(name): x for name, x in arrays.items() if name != primal(name)}
+    moving = {name: operands[name] for name in moves}
+    _, moved = jax.jvp(lambda moving: passes.forward(ring, operands | moving), (moving,), (moves,))
+    return [moved[name] for name in _RESULTS]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, ring: Ring, names: Names) -> list[jax.Array | None]:
+    arrays = dict(zip(names, args, strict=True))
+    saved = {name: x for name, x in arrays.items() if name == primal(name)}
+    nonzero = {name: x for name, x in zip(_RESULTS, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    if "out" not in nonzero:
+        nonzero["out"] = jnp.zeros_like(saved["out"])
+    wanted = [primal(name) for name, x in arrays.items() if ad.is_undefined_primal(x)]
+    gradients = passes.backward(ring, saved, nonzero, wanted)
+    return [gradients[primal(name)] if ad.is_undefined_primal(x) else None for name, x in arrays.items()]
+
+
+def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> tuple[list[jax.Array], list[int]]:
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    leading = [
+        lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(args, axes, strict=True)
+    ]
+    return _tangent_p.bind(*leading, **params), [0] * len(_RESULTS)
+
+
+_tangent_p = Primitive("jaxattn_ring_tangent")
+_tangent_p.multiple_results = True
+_tangent_p.def_impl(_tangent)
+_tangent_p.def_abstract_eval(lambda *avals, ring, names: [avals[names.index(name)] for name in _RESULTS])
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent))
+batching.primitive_batchers[_tangent_p] = _batch
+ad.primitive_jvps[_tangent_p] = primitive.jvp_rule(_tangent)
+ad.primitive_transposes[_tangent_p] = _transpose

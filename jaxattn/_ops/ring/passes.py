@@ -1,0 +1,161 @@
+"""The forward and backward pass round the ring. Each holds two shards of keys at a time, and no more.
+
+The loops are scans. Unrolled, their exchanges depend on no arithmetic, so XLA would be free to run them all first.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxattn._ops.merge import merge_attention
+from jaxattn._ops.ring.schedule import Schedule
+from jaxattn._problems import Arrays, Attention, accumulator_dtype, derivative, primal
+from jaxattn._transforms import autodiff, primitive, sharding
+
+State = TypeVar("State")
+Chunks = list[Arrays]
+
+_TRAVELLING = ("key", "value", "kv_segments")
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    problem: Attention
+    """Of one chunk of queries and one of keys."""
+    schedule: Schedule
+
+
+def forward(ring: Ring, operands: Arrays) -> Arrays:
+    """`out` and `lse`, laid out as the problem's."""
+    queries, keys = _cut(ring, operands)
+    dtype, value_dim = operands["query"].dtype, operands["value"].shape[-1]
+    accumulator = accumulator_dtype(dtype)
+
+    def begin(chunk: Arrays) -> tuple[jax.Array, jax.Array]:
+        rows = jnp.zeros_like(chunk["query"], accumulator).sum(-1)  # Typed as the query is, within any mesh.
+        sinks = operands["sinks"][..., None, :] if "sinks" in operands else -np.inf
+        return jnp.broadcast_to(rows[..., None], (*rows.shape, value_dim)), rows + sinks
+
+    def absorb(running: tuple[jax.Array, jax.Array], block: Arrays) -> tuple[jax.Array, jax.Array]:
+        part = primitive.bind(autodiff.forward_call(ring.problem, block), block)
+        return merge_attention([running[0], part["out"].astype(accumulator)], [running[1], part["lse"].mT])
+
+    def visit(step: Any, keys: Chunks, running: list[Any]) -> list[Any]:
+        running = list(running)
+        for q, kv in ring.schedule.pairs:
+            work = functools.partial(absorb, running[q])
+            running[q] = _if_visible(ring, step, (q, kv), queries[q] | keys[kv], work, running[q])
+        return running
+
+    merged = _go_round(ring.schedule, keys, visit, [begin(chunk) for chunk in queries])
+    return _join(ring, [{"out": out.astype(dtype), "lse": lse.mT} for out, lse in merged])
+
+
+def backward(ring: Ring, saved: Arrays, cotangents: Arrays, wanted: Sequence[str]) -> Arrays:
+    """The gradients of the operands in `wanted`, by those operands' names.
+
+    Given the whole sequence's `out` and `lse`, the ordinary backward pass over a block gives exactly its share. The
+    sums for keys and values follow their block one step behind, so that sending them overlaps with work too.
+    """
+    schedule, accumulator = ring.schedule, accumulator_dtype(saved["query"].dtype)
+    queries, keys = _cut(ring, saved | {derivative(name): x for name, x in cotangents.items()})
+    from_blocks = [name for name in wanted if name != "sinks"]
+
+    def zeros(chunk: Arrays, dtype: Any = None) -> Arrays:
+        return {name: jnp.zeros_like(x, dtype) for name, x in chunk.items() if name in from_blocks}
+
+    def terms_of(block: Arrays) -> Arrays:
+        given = {name: x for name, x in block.items() if name == primal(name)}
+        moved = {name: block[derivative(name)] for name in cotangents}
+        call = autodiff.forward_call(ring.problem, given)
+        terms = primitive.backward_call(
+            call, {x: given[x] for x in call.inputs}, moved, [*map(derivative, from_blocks)]
+        )
+        return {primal(name): x for name, x in terms.items()}
+
+    def visit(step: Any, keys: Chunks, sums: tuple[Chunks, Chunks]) -> tuple[Chunks, Chunks]:
+        staying, arriving = list(sums[0]), list(schedule.shift(sums[1], int(len(schedule.steps) > 1)))
+        for q, kv in schedule.pairs:
+            block = queries[q] | keys[kv]
+            terms = _if_visible(ring, step, (q, kv), block, terms_of, zeros(block))
+            for side, i in ((staying, q), (arriving, kv)):
+                side[i] = {name: x + terms[name].astype(accumulator) for name, x in side[i].items()}
+        return staying, arriving
+
+    gradients = {"sinks": _sinks_gradient(saved, cotangents)} if "sinks" in wanted else {}
+    if from_blocks:
+        start = [zeros(chunk, accumulator) for chunk in queries], [zeros(chunk, accumulator) for chunk in keys]
+        stayed, travelled = (_join(ring, side) for side in _go_round(schedule, keys, visit, start))
+        stayed, travelled = ({name: x.astype(saved[name].dtype) for name, x in y.items()} for y in (stayed, travelled))
+        gradients |= stayed | schedule.shift(travelled, -schedule.steps[-1])
+    return gradients
+
+
+def _go_round(schedule: Schedule, keys: Chunks, visit: Callable[[Any, Chunks, State], State], state: State) -> State:
+    def advance(carry: tuple[Chunks, State], step: jax.Array) -> tuple[tuple[Chunks, State], None]:
+        held, state = carry
+        upcoming = schedule.shift(held, 1)
+        return (upcoming, visit(step, held, state)), None
+
+    *steps, last = schedule.steps
+    keys = schedule.shift(keys, schedule.steps[0])
+    if steps:
+        (keys, state), _ = lax.scan(advance, (keys, state), np.array(steps, np.int32))
+    return visit(last, keys, state)
+
+
+def _if_visible(
+    ring: Ring, step: Any, pair: tuple[int, int], block: Arrays, work: Callable[[Arrays], State], otherwise: State
+) -> State:
+    schedule = ring.schedule
+    if ring.problem.q_offset is not None:
+        return work(block)
+    offset = schedule.offset(lax.axis_index(schedule.axis_name), step, *pair)
+    block = sharding.vary_together(block | {"q_offset": offset.reshape((1,) * (block["query"].ndim - 3))})
+    if schedule.pairs[pair]:
+        return work(block)
+    return lax.cond(schedule.is_visible(offset), lambda: work(block), lambda: otherwise)
+
+
+def _sinks_gradient(saved: Arrays, cotangents: Arrays) -> jax.Array:
+    sinks, lse = saved["sinks"], saved["lse"]
+    delta = (cotangents["out"].astype(lse.dtype) * saved["out"].astype(lse.dtype)).sum(-1).mT
+    counts = ~jnp.isneginf(lse)
+    weights = jnp.exp(sinks[..., None] - jnp.where(counts, lse, 0))
+    terms = (weights * jnp.where(counts, cotangents.get("lse", 0) - delta, 0)).sum(-1)
+    return terms.sum([i for i, size in enumerate(sinks.shape) if size == 1], keepdims=True)
+
+
+def _sequence_axis(ring: Ring, name: str) -> int | None:
+    axes = ring.problem.axes(primal(name))
+    return next((i - len(axes) for i, axis in enumerate(axes) if axis in ("q_len", "kv_len")), None)
+
+
+def _cut(ring: Ring, arrays: Arrays) -> tuple[Chunks, Chunks]:
+    """The chunks that stay and those that travel. Sinks belong to no block."""
+    count = ring.schedule.chunks
+    queries: Chunks = [{} for _ in range(count)]
+    keys: Chunks = [{} for _ in range(count)]
+    for name, x in arrays.items():
+        if name != "sinks":
+            axis = _sequence_axis(ring, name)
+            parts = [x] * count if axis is None or count == 1 else jnp.split(x, count, axis)
+            for chunk, part in zip(keys if name in _TRAVELLING else queries, parts, strict=True):
+                chunk[name] = part
+    return queries, keys
+
+
+def _join(ring: Ring, chunks: Chunks) -> Arrays:
+    """What the chunks shared is a gradient, and is summed."""
+
+    def join(name: str) -> jax.Array:
+        parts, axis = [chunk[name] for chunk in chunks], _sequence_axis(ring, name)
+        return functools.reduce(jnp.add, parts) if axis is None else jnp.concatenate(parts, axis)
+
+    return {name: join(name) for name in chunks[0]}

@@ -1,0 +1,69 @@
+"""Which chunks of queries meet which chunks of keys, on which device, at which step."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from jax import lax
+
+from jaxattn._ops.indices import Window
+
+Tree = TypeVar("Tree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """At step `s`, device `i` holds the keys of device `i - s`. Steps and devices may be arrays, traced or not."""
+
+    axis_name: Hashable
+    shards: int
+    chunks: int
+    """In each shard: two in the zigzag layout, and otherwise one."""
+    q_chunk: int
+    kv_chunk: int
+    window: Window
+
+    def offset(self, device: Any, step: Any, q: int, kv: int) -> Any:
+        """How far the device's query chunk `q` starts after the key chunk `kv` that it holds."""
+        return self._number(device, q) * self.q_chunk - self._number((device - step) % self.shards, kv) * self.kv_chunk
+
+    def is_visible(self, offset: Any) -> Any:
+        """Whether any query sees any key of two chunks that lie so far apart."""
+        left, right = self.window
+        reaches_first = right is None or offset + self.q_chunk + right > 0
+        reaches_last = left is None or offset - left < self.kv_chunk
+        return reaches_first & reaches_last
+
+    @functools.cached_property
+    def pairs(self) -> dict[tuple[int, int], bool]:
+        """The query and key chunks that ever meet, and whether they do so on all devices at all `steps`."""
+        return {pair: bool(seen[self.steps].all()) for pair, seen in self._visible.items() if seen.any()}
+
+    @functools.cached_property
+    def steps(self) -> range:
+        """The shortest run that leaves out no work. It starts below zero if queries see keys of the next device."""
+        busy = [step for step in range(1, self.shards) if any(seen[step].any() for seen in self._visible.values())]
+        last, first = max(reversed(list(itertools.pairwise([0, *busy, self.shards]))), key=lambda gap: gap[1] - gap[0])
+        return range(first - self.shards, last + 1)
+
+    def shift(self, arrays: Tree, distance: int) -> Tree:
+        """Sends arrays on round the ring."""
+        if distance % self.shards == 0:
+            return arrays
+        return lax.ppermute(arrays, self.axis_name, [(i, (i + distance) % self.shards) for i in range(self.shards)])
+
+    @functools.cached_property
+    def _visible(self) -> dict[tuple[int, int], np.ndarray]:
+        """`[step, device]` for each pair of chunks."""
+        steps, devices = np.indices((self.shards, self.shards))
+        pairs = itertools.product(range(self.chunks), range(self.chunks))
+        return {
+            pair: np.broadcast_to(self.is_visible(self.offset(devices, steps, *pair)), steps.shape) for pair in pairs
+        }
+
+    def _number(self, device: Any, chunk: int) -> Any:
+        """A chunk's place in the whole sequence."""
+        return 2 * self.shards - 1 - device if chunk else device

@@ -1,0 +1,144 @@
+"""jaxattn in the attention modules of Flax, both linen and NNX."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxattn._ops.attention import dot_product_attention
+from jaxattn._ops.weights import attention_with_weights
+
+__all__ = ["attention_fn"]
+
+_FROM_THE_MODULE = ("query", "key", "value", "dropout_rate", "dropout_rng", "dropout_broadcast", "return_residual")
+_OPTIONS = tuple(name for name in inspect.signature(dot_product_attention).parameters if name not in _FROM_THE_MODULE)
+_WITH_WEIGHTS = (*inspect.signature(attention_with_weights).parameters, "deterministic_grad")
+
+
+def attention_fn(**options: Any) -> Callable[..., jax.Array]:
+    """A function to pass as `attention_fn=` to `linen.MultiHeadDotProductAttention` or `nnx.MultiHeadAttention`.
+
+    It takes the module's mask, dropout, dtype and precision, and sows the weights if asked. Unlike Flax's own, it gives
+    zeros for a query that sees no key, and its softmax is always in float32 or wider.
+
+    Args:
+      **options: Any of `dot_product_attention`'s but for those of dropout and `return_residual`. `is_causal=True` is
+        faster than a causal mask, and is right for a module with `decode=True` as well: a single query is taken to be
+        the newest token, which the module's mask places.
+
+    Raises:
+      TypeError: For an unknown option.
+      ValueError: When called with something that it cannot honour, such as a custom einsum.
+
+    Example:
+      >>> from flax import linen
+      >>> layer = linen.MultiHeadDotProductAttention(num_heads=2, attention_fn=attention_fn(is_causal=True))
+      >>> layer.init_with_output(jax.random.key(0), jnp.ones((1, 16, 128)))[0].shape
+      (1, 16, 128)
+    """
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        hint = " Set dropout on the module." if any("dropout" in name for name in unknown) else ""
+        raise TypeError(f"attention_fn: options may be {', '.join(_OPTIONS)}, but not {', '.join(unknown)}.{hint}")
+    return _AttentionFn(options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _AttentionFn:
+    """Modules are static arguments of `jit`, so functions with equal options are equal, and compile once."""
+
+    options: Mapping[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _AttentionFn) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(dict(self.options))
+        return structure, *((type(x), x) if isinstance(x, int | float | str) else id(x) for x in leaves)
+
+    # linen passes only the arguments that this signature names, so it must name even those that it refuses.
+    def __call__(
+        self,
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        broadcast_dropout: bool = True,
+        dropout_rng: ArrayLike | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: DTypeLike | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        module: Any = None,
+        *,
+        is_causal: bool = False,
+        force_fp32_for_softmax: bool = False,
+        einsum_dot_general: Any = None,
+        qk_attn_weights_einsum: Any = None,
+        attn_weights_value_einsum: Any = None,
+        input_positions: Any = None,
+    ) -> jax.Array:
+        refused = {
+            "einsum_dot_general": einsum_dot_general,
+            "qk_attn_weights_einsum": qk_attn_weights_einsum,
+            "attn_weights_value_einsum": attn_weights_value_einsum,
+            "input_positions": input_positions,
+        }
+        if given := [name for name, x in refused.items() if x is not None]:
+            raise ValueError(
+                f"attention_fn: {' and '.join(given)} must be None, because the kernels have no such hook."
+            )
+        common = jnp.result_type(query, key, value, float) if dtype is None else dtype
+        query, key, value = (jnp.asarray(x, common) for x in (query, key, value))
+        options = {name: x for name, x in self.options.items() if x is not None}
+        if is_causal:
+            options["is_causal"] = True
+        if precision is not None:
+            options.setdefault("precision", precision)
+        if bias is not None:
+            options["bias"] = jnp.add(bias, options["bias"]) if "bias" in options else bias
+        if mask is not None:
+            keep = jnp.asarray(mask, bool)  # Flax's masks are floats.
+            if query.ndim >= 3 and query.shape[-3] == 1 and "q_offset" not in options:
+                options = _as_newest_token(options, keep)
+            options["mask"] = jnp.logical_and(keep, options["mask"]) if "mask" in options else keep
+        if module is not None:
+            out = _sow_weights(module, query, key, value, options)
+            if deterministic or not dropout_rate:
+                return out
+        if not deterministic:
+            options |= {
+                "dropout_rate": dropout_rate,
+                "dropout_rng": dropout_rng,
+                "dropout_broadcast": broadcast_dropout,
+            }
+        return dot_product_attention(query, key, value, **options)
+
+
+def _as_newest_token(options: dict[str, Any], keep: jax.Array) -> dict[str, Any]:
+    """A decoding module does not say where its query is, but its mask ends there."""
+    if not any(name in options for name in ("local_window_size", "score_mod", "mask_mod")):
+        return options | {"is_causal": False}
+    keep = jnp.array(keep, ndmin=3).any((-3, -2))
+    positions = jnp.broadcast_to(jnp.arange(keep.shape[-1]), keep.shape)
+    return options | {"q_offset": jnp.where(keep, positions, 0).max(-1)}
+
+
+def _sow_weights(module: Any, query: jax.Array, key: jax.Array, value: jax.Array, options: dict[str, Any]) -> jax.Array:
+    """Returns the output. As in Flax, the weights are those before dropout."""
+    if others := [name for name in options if name not in _WITH_WEIGHTS]:
+        raise ValueError(f"attention_fn: sow_weights cannot be combined with {', '.join(others)}.")
+    out, weights = attention_with_weights(
+        query, key, value, **{name: x for name, x in options.items() if name != "deterministic_grad"}
+    )
+    from flax import nnx
+
+    module.sow(nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates", "attention_weights", weights)
+    return out
