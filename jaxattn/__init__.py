@@ -1,6 +1,8 @@
 """Fast attention for JAX: CUDA kernels behind `jax.ffi`, with a `jax.numpy` fallback."""
 
+import importlib
 import pkgutil
+import typing
 
 # Run from a checkout, these sources shadow an installed copy, which is where the compiled handler is.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -10,9 +12,12 @@ from jaxattn._ops.decode import decode_attention
 from jaxattn._ops.merge import merge_attention
 from jaxattn._ops.mla import mla_attention, sparse_mla_attention
 from jaxattn._ops.mla_decode import mla_decode, mla_decode_partials
+from jaxattn._ops.ring.attention import ring_attention
+from jaxattn._ops.ring.zigzag import unzigzag, zigzag
 from jaxattn._ops.update_cache import update_cache
 from jaxattn._ops.weights import attention_with_weights
 from jaxattn._transforms.explain import Choice, Explanation, explain
+from jaxattn._transforms.export import export_checks
 
 __version__ = "0.1.0"
 
@@ -23,10 +28,21 @@ __all__ = [
     "decode_attention",
     "dot_product_attention",
     "explain",
+    "export_checks",
     "merge_attention",
     "mla_attention",
     "mla_decode",
     "mla_decode_partials",
+    "ring_attention",
     "sparse_mla_attention",
+    "unzigzag",
     "update_cache",
+    "zigzag",
 ]
+
+
+def __getattr__(name: str) -> typing.Any:
+    """The adapters are imported on first use, because their frameworks are optional."""
+    if name in ("equinox", "flax"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
