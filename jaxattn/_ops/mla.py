@@ -116,8 +116,8 @@ def sparse_mla_attention(
             del operands.arrays["value"]
         shares_rotary_key = _add_rotary(operands, query_pe, key_pe)
         _add_indices(operands, indices)
-        window = (None, 0 if arguments.flag("is_causal", is_causal) else None)
-        static_offset, window = operands.add_positions(q_offset, window)
+        right = 0 if arguments.flag("is_causal", is_causal) else None
+        static_offset, window = operands.add_positions(q_offset, (None, right))
         problem = SparseMla(
             implementation=arguments.implementation(implementation),
             precision=arguments.precision(precision, operands.dtype),

@@ -46,7 +46,7 @@ DEVICE void add_key_gradients(SliceStream<Order>& stream, const KeySums& sums, c
     if (KEY_IS_VALUE ? slice < KEY_SLICES : slice >= SCORE_SLICES) {
       add_product(gradient, weights, stream.next<false, true>().heads);
     }
-    sums.add(slice * SLICE, KeySums::arrange(gradient.at[0]));
+    sums.add(slice * SLICE, gradient.at[0]);
   }
 }
 

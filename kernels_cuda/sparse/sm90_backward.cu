@@ -195,25 +195,19 @@ DEVICE void add_key_gradients(const Params& p, const HeadTile& tile, int warp) {
     load_transposed(ds, ScoreGradients::address(), warp);
     arrive_at(Meeting::SCORES_EMPTY, key + BLOCK < tile.count);
 
-    // A product runs while the one before is being added.
-    KeySums::Runs<accumulators(COLUMNS)> runs;
-    auto step = [&](int column, bool is_value, bool is_first) {
+    auto add = [&](int column, bool is_value) {
       start_accumulating(gradient, ds, columns_from(Queries::address(), column), false);
       if (is_value) start_accumulating(gradient, weights, columns_from(Cotangents::address(), column));
-      if (PIPELINES && !is_first) sums.add(column - COLUMNS, runs);
       wgmma_wait<0>();
       pin(gradient);
       pin(weights);
       pin(ds);
-      runs = KeySums::arrange(gradient);
-      if (!PIPELINES) sums.add(column, runs);
+      sums.add(column, gradient);
     };
-    step(0, true, true);
 #pragma unroll 1
-    for (int column = COLUMNS; column < HEAD_DIM; column += COLUMNS) step(column, true, false);
+    for (int column = 0; column < HEAD_DIM; column += COLUMNS) add(column, true);
 #pragma unroll 1
-    for (int column = HEAD_DIM; column < SUM_WIDTH; column += COLUMNS) step(column, false, false);
-    if (PIPELINES) sums.add(SUM_WIDTH - COLUMNS, runs);
+    for (int column = HEAD_DIM; column < SUM_WIDTH; column += COLUMNS) add(column, false);
   }
 }
 

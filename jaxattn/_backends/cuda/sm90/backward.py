@@ -46,7 +46,7 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
         passes = [_fused(g, gpu, fused, parts)]
     else:
         passes = [_keys(g, gpu, key_tiles, parts), _queries(g, gpu)]
-    of_queries = [name for name in ("d_query", "d_query_pe") if name in outputs]
+    of_queries: list[str] = [name for name in ("d_query", "d_query_pe") if name in outputs]
     of_keys = list(parts.scratch()) or [name for name in ("d_key", "d_key_pe", "d_value") if name in outputs]
     for routes, launch in passes:
         outputs |= routes.scratch()

@@ -19,9 +19,6 @@ from jaxattn._problems import Arrays, Call, Mode, Shapes, derivative, primal
 from jaxattn._problems.mla import SparseMla
 
 SLICE_BYTES = 128
-TRADES = True
-RUN = 4
-PIPELINES = True
 
 _PACK = EntryPoint("sparse/pack_lists.cu", "jaxattn_sparse_pack_lists")
 _PACK_WARPS = 4
@@ -67,7 +64,7 @@ class Geometry:
     @property
     def run(self) -> int:
         """How many floats one atomic addition takes."""
-        return RUN if self.gpu.arch >= 90 else 1
+        return 4 if self.gpu.arch >= 90 else 1
 
     def tiles(self, block_heads: int) -> int:
         return self.lists * math.ceil(self.heads_per_kv / block_heads)
@@ -77,7 +74,7 @@ class Geometry:
         constants: Constants = {"Element": self.dtype, "BLOCK_HEADS": block_heads, **widths}
         if self.mode is Mode.FORWARD:
             return constants
-        sums = {"SUM_WIDTH": sum(self.sum_widths.values()), "RUN": self.run, "TRADES": TRADES, "PIPELINES": PIPELINES}
+        sums = {"SUM_WIDTH": sum(self.sum_widths.values()), "RUN": self.run}
         return {**constants, **sums, "KEY_IS_VALUE": self.problem.key_is_value}
 
     def params(self, block_heads: int) -> dict[str, Any]:

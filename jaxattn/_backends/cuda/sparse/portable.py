@@ -13,9 +13,6 @@ from jaxattn._plan import Plan
 from jaxattn._problems import Arrays, Call, Mode, Shapes
 
 _WIDEST, _WIDEST_ROTARY = 1024, 128
-_MOST_STAGES = 4
-_RESERVED_BYTES = 1024
-"""The shared memory that the driver takes for each block."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,18 +21,19 @@ class _Tiles:
     warps: int
     widest: int
     """The widest output or gradient for which the registers suffice."""
+    stages: int = 3
     blocks_per_sm: int = 1
 
-    def shared_bytes(self, stages: int, dtype: np.dtype) -> int:
+    def shared_bytes(self, dtype: np.dtype) -> int:
         """The kernels assert that they agree."""
         block_kv = 16 * self.warps
         weights = block_kv * (self.block_heads * dtype.itemsize + 16)
         notes = (self.warps + 2) * self.block_heads * 4
-        return stages * (block_kv + self.block_heads) * lists.SLICE_BYTES + weights + notes
+        return self.stages * (block_kv + self.block_heads) * lists.SLICE_BYTES + weights + notes
 
 
-_FEW_HEADS = _Tiles(block_heads=16, warps=4, widest=_WIDEST + _WIDEST_ROTARY, blocks_per_sm=2)
-# By the size of an element. More heads in a tile gather each key fewer times.
+_FEW_HEADS = _Tiles(block_heads=16, warps=4, widest=_WIDEST + _WIDEST_ROTARY, stages=4, blocks_per_sm=2)
+# By the size of an element. More heads in a tile gather each key fewer times. All fit in 99 KB.
 _TILES = {
     2: (_Tiles(block_heads=64, warps=8, widest=576), _Tiles(block_heads=32, warps=8, widest=1152), _FEW_HEADS),
     4: (_Tiles(block_heads=32, warps=8, widest=576), _FEW_HEADS),
@@ -65,12 +63,10 @@ def _choose(g: lists.Geometry) -> _Tiles:
 
 def _plan(g: lists.Geometry) -> Plan:
     t = _choose(g)
-    room = (g.gpu.shared_bytes + _RESERVED_BYTES) // t.blocks_per_sm - _RESERVED_BYTES
-    stages = max(n for n in range(2, _MOST_STAGES + 1) if t.shared_bytes(n, g.dtype) <= room)
     constants = {
         **g.constants(t.block_heads),
         "TRUE_FLOAT32": g.dtype == np.float32 and g.problem.precision == jax.lax.Precision.HIGHEST,
-        "STAGES": stages,
+        "STAGES": t.stages,
         "BLOCKS_PER_SM": t.blocks_per_sm,
     }
     scale = {
@@ -83,6 +79,6 @@ def _plan(g: lists.Geometry) -> Plan:
         g.params(t.block_heads) | {"scale": scale},
         blocks=g.tiles(t.block_heads),
         threads=32 * t.warps,
-        shared_bytes=t.shared_bytes(stages, g.dtype),
+        shared_bytes=t.shared_bytes(g.dtype),
     )
     return g.plan(launch)
