@@ -85,9 +85,9 @@ def with_gradient(f):
 
 
 def assert_same(found, expected):
-    """To rounding: a few units in float16's last place if any result has that dtype, and otherwise float32's."""
+    """To rounding: a few units in the last place of the coarsest dtype among the results."""
     pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True))
-    tolerance = 4e-3 if any(y.dtype == np.float16 for _, y in pairs) else 2e-5
+    tolerance = max({"bfloat16": 2e-2, "float16": 4e-3}.get(y.dtype.name, 2e-5) for _, y in pairs)
     for x, y in pairs:
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)

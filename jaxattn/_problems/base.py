@@ -44,6 +44,8 @@ class Problem:
 
     Every result must have them. `kv_heads` is divided along with `heads`. Any other sharded axis is gathered.
     """
+    xla_can_partition: ClassVar[bool] = True
+    """Whether XLA divides the op's `jax.numpy` form along those axes by itself. If not, it is shown how."""
 
     implementation: str | None
     precision: jax.lax.Precision
@@ -95,7 +97,7 @@ class Call:
         """The batch axes of all the inputs, broadcast together."""
         first = self.inputs[0]
         rank = len(arrays[first].shape) - len(self.axes(first))
-        return np.broadcast_shapes(*(arrays[name].shape[:rank] for name in self.inputs))
+        return jax.numpy.broadcast_shapes(*(arrays[name].shape[:rank] for name in self.inputs))
 
     def output_shapes(self, inputs: Shapes) -> dict[str, tuple[int, ...]]:
         batch = self.batch_shape(inputs)

@@ -1,4 +1,4 @@
-"""Runs kernels on Auto mesh axes, where only the compiler knows how arrays are sharded.
+"""Splits a call over Auto mesh axes, where only the compiler knows the shardings. It would gather a kernel's operands.
 
 XLA's partitioner is given a rule that says which axes go together, and calls back once it has chosen the shardings.
 Only then are shards' shapes known and kernels planned.
@@ -32,11 +32,15 @@ def has_auto_axes(context: mlir.LoweringRuleContext, avals: Mapping[str, Any]) -
     return mesh.empty or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def may_cut_groups(call: Call, avals: Mapping[str, Any]) -> bool:
-    """Whether some Auto axis divides the query heads but not the key/value heads."""
+def can_leave_to_xla(call: Call, avals: Mapping[str, Any]) -> bool:
+    """Whether XLA partitions the `jax.numpy` form without gathers, which it cannot where a shard cuts a group of heads.
+
+    A program that needs no callback can be exported, and is found in the persistent cache.
+    """
     heads, kv_heads = sharding.head_counts(call, {name: x.shape for name, x in avals.items()})
     mesh = sharding.mesh_of(avals)
-    return kv_heads != 1 and any(heads % mesh.shape[x] == 0 and kv_heads % mesh.shape[x] for x in mesh.auto_axes)
+    cuts_groups = kv_heads != 1 and any(heads % mesh.shape[x] == 0 and kv_heads % mesh.shape[x] for x in mesh.auto_axes)
+    return call.problem.xla_can_partition and not cuts_groups
 
 
 def warn_of_gathers(call: Call) -> None:

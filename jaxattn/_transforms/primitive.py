@@ -54,8 +54,7 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *args: Any, call: C
     if partitioning.has_auto_axes(context, avals):
         target = dispatch.target_for(platform)
         has_kernels = any(decision.kernels for _, decision in dispatch.parts(call, avals, target))
-        # XLA gathers a kernel's operands. It can partition jax.numpy, as long as shards hold whole groups of heads.
-        if has_kernels or partitioning.may_cut_groups(call, avals):
+        if has_kernels or not partitioning.can_leave_to_xla(call, avals):
             if prepared := partitioning.prepare(context):
                 context, spread = prepared, functools.partial(partitioning.on_auto_axes, bind, target)
             elif has_kernels:
