@@ -34,6 +34,7 @@ class SparseMla(Scores):
 
     op = "sparse_mla_attention"
     differentiable_results = ("out", "lse")
+    xla_can_partition = False
 
     shares_rotary_key: bool
     key_is_value: bool
