@@ -202,11 +202,22 @@ def test_any_lengths(implementation, page_size):
 
 
 @pytest.mark.gpu
-def test_offsets_past_32_bits(implementation):
-    pool = jnp.zeros((33000, 64, 8, 128), jnp.bfloat16).at[-1].set(jnp.arange(1, 65, dtype=jnp.bfloat16)[:, None, None])
-    query = jnp.zeros((1, 1, 8, 128), jnp.bfloat16)
-    out = jaxattn.decode_attention(query, pool, pool, page_table=[[32999]], implementation=implementation)
-    compare.assert_rounds_to(out, 32.5)
+def test_offsets_past_32_bits():
+    """One test for every op and implementation, because each process that runs it keeps 8 GiB of the GPU's memory."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def ramp_in_last_page(token):
+        page, row = (jax.lax.broadcasted_iota(np.int32, (65600, 64, *token), axis) for axis in (0, 1))
+        return jnp.where(page == 65599, row + 1, 0).astype(jnp.bfloat16)
+
+    def check_each(op, *arrays):
+        for implementation in ("xla", "cuda", "cuda_sm80"):
+            compare.assert_rounds_to(op(*arrays, scale=1.0, page_table=[[65599]], implementation=implementation), 32.5)
+
+    check_each(jaxattn.decode_attention, jnp.zeros((1, 1, 8, 128), jnp.bfloat16), *[ramp_in_last_page((4, 128))] * 2)
+    caches = ramp_in_last_page((512,)), ramp_in_last_page((64,))
+    for heads in (16, 128):
+        check_each(jaxattn.mla_decode, *(jnp.zeros((1, 1, heads, d), jnp.bfloat16) for d in (512, 64)), *caches)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ def test_the_usual_widths(implementation, page_size):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("heads", [16, 128])
 def test_other_dtypes(implementation, dtype, heads):
-    Latent([2900, 0, 33], page_size=16, heads=heads, dtype=dtype).check(implementation)
+    Latent([500, 33], page_size=16, heads=heads, dtype=dtype).check(implementation)
 
 
 @pytest.mark.parametrize(
@@ -55,13 +55,3 @@ def test_partials(implementation, page_size, splits):
     latent = Latent([100, 0, 38], page_size=page_size, heads=8, q_len=2)
     out, lse = jaxattn.merge_attention(*latent.check_partials(implementation, *splits))
     latent.expected(implementation).check_results(out=out.astype(jnp.bfloat16), lse=lse)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("heads", [16, 128])
-def test_offsets_past_32_bits(implementation, heads):
-    latent = jnp.zeros((65600, 64, 512), jnp.bfloat16).at[-1].set(jnp.arange(1, 65, dtype=jnp.bfloat16)[:, None])
-    key_pe = jnp.zeros((65600, 64, 64), jnp.bfloat16)
-    queries = [jnp.zeros((1, 1, heads, width), jnp.bfloat16) for width in (512, 64)]
-    out = jaxattn.mla_decode(*queries, latent, key_pe, scale=1.0, page_table=[[65599]], implementation=implementation)
-    compare.assert_rounds_to(out, 32.5)

@@ -12,7 +12,7 @@ struct Params {
 
 using Four = Vector<float, 4>;
 constexpr int FOURS = PARTIAL_COLUMNS / 4;
-constexpr int MOST_MEMBERS = 32;  // The teams that lie side by side in a block still read whole cache lines.
+constexpr int MOST_MEMBERS = 32;  // The teams that lie side by side in a block still read 64 bytes in a row.
 constexpr int LOADS = 5;          // That a member makes at once. One round then covers a piece from each SM.
 static_assert(SHARED_BYTES == THREADS * (sizeof(Four) + sizeof(Totals)),
               "the planner counts shared memory differently");

@@ -104,8 +104,7 @@ class _CacheTile(Tile):
             page = jnp.take_along_axis(grid.arrays["page_table"], positions // page_size, axis=-1, mode="clip")
             positions = jnp.clip(page, 0, pages - 1) * page_size + positions % page_size
             cache = cache.reshape(*batch, pages * page_size, kv_heads, width)
-        elif "first_key" not in grid.arrays:
-            return super().take("key", cache)
+        # A slice would let the layout that a product prefers spread to the whole cache, which XLA would then copy.
         return jnp.take_along_axis(cache, positions[..., None, None], axis=-3, mode="clip")
 
 

@@ -13,7 +13,7 @@ from jaxattn._backends.target import Gpu
 from jaxattn._plan import Launch, Plan, Pointer
 
 _COMBINE = EntryPoint("decode/combine.cu", "decode_combine")
-_COMBINE_THREADS, _COMBINE_BLOCKS_PER_SM = 256, 4
+_COMBINE_THREADS = 128
 
 _MOST_BLOCKS = 2**30
 _BLOCKS_TO_START = 2
@@ -128,12 +128,13 @@ class Division:
         }
 
     def _combine(self, gpu: Gpu) -> Launch:
+        blocks_per_sm = 8 if gpu.arch < 100 else 6  # Blackwell would spill in 64 registers.
         # A thread takes four columns, and the worker that continues an item may have all of it to itself.
         wanted = math.ceil(self.g.rows * self._partial_columns / 4 / _COMBINE_THREADS)
-        each = max(min(wanted, _COMBINE_BLOCKS_PER_SM * gpu.sm_count // self.workers), 1)
+        each = max(min(wanted, blocks_per_sm * gpu.sm_count // self.workers), 1)
         # It reads only the type and the width, so all tilings and windows share a kernel.
         constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_EDGE": False, "HAS_RIGHT_EDGE": False}
-        constants["BLOCKS_PER_SM"] = _COMBINE_BLOCKS_PER_SM
+        constants["BLOCKS_PER_SM"] = blocks_per_sm
         params = {"results": self.params()["results"], "blocks_per_worker": each}
         return _COMBINE.launch(
             constants,
