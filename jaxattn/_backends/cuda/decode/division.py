@@ -19,8 +19,8 @@ _MOST_BLOCKS = 2**30
 _BLOCKS_TO_START = 2
 _BLOCKS_WORTH_A_LAUNCH = 8
 """A worker reads about so many blocks in the time that the combining kernel takes."""
-_BUSY_ENOUGH = 0.85
-"""This share of the SMs reads memory as fast as all of them."""
+_BUSY_ENOUGH = 0.9
+"""A share of the SMs. On an H100, 128 with whole sequences are 2 to 7% faster than 132 with cut ones."""
 
 
 @dataclasses.dataclass(frozen=True)
