@@ -1,0 +1,243 @@
+"""Continues a batch of prompts greedily with a Llama-architecture model, from a paged cache.
+
+    python examples/generate.py "The capital of France is" "Once upon a time"
+    python examples/generate.py --gguf model-Q4_K_M.gguf "The capital of France is"
+    python examples/generate.py --random
+
+The prompts go through `dot_product_attention` together. Then one jitted loop makes all the new tokens, with
+`update_cache` and `decode_attention`.
+"""
+
+import argparse
+import collections
+import dataclasses
+import functools
+import math
+import pathlib
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from llama import checkpoints, vocabulary
+from llama.model import Model
+
+import jaxattn
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PROMPTS = (
+    "The capital of France is",
+    "Once upon a time, in a village at the foot of a mountain, there lived",
+    "def fibonacci(n):",
+)
+PAGE_SIZE = 16
+
+Cache = tuple[jax.Array, jax.Array]  # One layer's keys and values.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PagedAttention:
+    """Each sequence has as many pages of a shared pool as it needs."""
+
+    page_table: np.ndarray
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    """A cache's first two axes."""
+    implementation: str | None = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def for_sequences(cls, capacities: np.ndarray, implementation: str | None) -> "PagedAttention":
+        counts = -(-capacities // PAGE_SIZE)
+        is_used = np.arange(counts.max()) < counts[:, None]
+        table = np.full(is_used.shape, -1, np.int32)
+        table.T[is_used.T] = np.arange(counts.sum())  # In the order in which a server would hand them out.
+        return cls(table, (int(counts.sum()), PAGE_SIZE), implementation)
+
+    def prefill(self, lengths: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array, cache: Cache) -> Any:
+        out = jaxattn.dot_product_attention(
+            query, key, value, is_causal=True, query_seq_lengths=lengths, implementation=self.implementation
+        )
+        write = functools.partial(jaxattn.update_cache, start=0, lengths=lengths, page_table=self.page_table)
+        return out, tuple(map(write, cache, (key, value)))
+
+    def step(self, position: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array, cache: Cache) -> Any:
+        write = functools.partial(jaxattn.update_cache, start=position, page_table=self.page_table)
+        keys, values = map(write, cache, (key, value))
+        out = jaxattn.decode_attention(
+            query, keys, values, position + 1, page_table=self.page_table, implementation=self.implementation
+        )
+        return out, (keys, values)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PlainAttention:
+    """For comparison: JAX's own attention, over a cache as long as the longest sequence."""
+
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+    def prefill(self, lengths: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array, cache: Cache) -> Any:
+        out = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        return out, tuple(old.at[:, : new.shape[1]].set(new) for old, new in zip(cache, (key, value), strict=True))
+
+    def step(self, position: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array, cache: Cache) -> Any:
+        places = jnp.arange(len(position)), position
+        keys, values = (old.at[places].set(new[:, 0]) for old, new in zip(cache, (key, value), strict=True))
+        return jax.nn.dot_product_attention(query, keys, values, key_value_seq_lengths=position + 1), (keys, values)
+
+
+Attention = PagedAttention | PlainAttention
+
+
+def prefill(model: Model, attention: Attention, prompts: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Any]:
+    """Each sequence's first new token, and the caches."""
+    empty = jnp.zeros((*attention.shape, model.config.kv_heads, model.config.head_dim), model.dtype)
+    attend = functools.partial(attention.prefill, lengths)
+    states, caches = model.states(prompts, jnp.zeros_like(lengths), [(empty, empty)] * model.config.layers, attend)
+    return model.logits(states[jnp.arange(len(lengths)), lengths - 1]).argmax(-1), caches
+
+
+def decode(count: int, model: Model, attention: Attention, lengths: jax.Array, first: jax.Array, caches: Any) -> Any:
+    """Makes `count` tokens for each sequence, or fewer once all have stopped. Returns how many, them and the caches."""
+
+    def is_unfinished(state: Any) -> jax.Array:
+        made, tokens, _ = state
+        has_stopped = jnp.isin(tokens, jnp.array(model.config.stop_tokens, tokens.dtype)).any(1)
+        return (made < count) & ~has_stopped.all()
+
+    def advance(state: Any) -> Any:
+        made, tokens, caches = state
+        position = lengths + made - 1
+        attend = functools.partial(attention.step, position)
+        states, caches = model.states(tokens[:, made - 1, None], position, caches, attend)
+        return made + 1, tokens.at[:, made].set(model.logits(states[:, 0]).argmax(-1)), caches
+
+    tokens = jnp.full((len(first), count), -1, first.dtype).at[:, 0].set(first)
+    return jax.lax.while_loop(is_unfinished, advance, (1, tokens, caches))
+
+
+def generate(model: Model, prompts: list[list[int]], count: int, attention_name: str, runs: int = 1) -> list[list[int]]:
+    """Each prompt's new tokens, up to its first stop token. Prints the speed of the last run."""
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    padded = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts], np.int32)
+    attention: Attention
+    if attention_name == "plain":
+        attention = PlainAttention((len(prompts), int(lengths.max()) + count))
+    else:
+        attention = PagedAttention.for_sequences(
+            lengths + count, None if attention_name == "jaxattn" else attention_name
+        )
+
+    start = jax.jit(prefill).trace(model, attention, padded, lengths)
+    decode_all, state = functools.partial(decode, count), (model, attention, lengths, *start.out_info)
+    loop = jax.jit(decode_all, donate_argnums=4).trace(*state)
+    choices = jaxattn.explain(prefill, model, attention, padded, lengths) + jaxattn.explain(decode_all, *state)
+    for (op, implementation), calls in collections.Counter((x.op, x.implementation) for x in choices).items():
+        print(f"{op}: {calls} calls on {implementation}", flush=True)
+    run_prefill, run_decode = start.lower().compile(), loop.lower().compile()
+
+    for _ in range(runs):
+        began = time.perf_counter()
+        first, caches = jax.block_until_ready(run_prefill(model, attention, padded, lengths))
+        filled = time.perf_counter()
+        made, tokens, _ = jax.block_until_ready(run_decode(model, attention, lengths, first, caches))
+        ended = time.perf_counter()
+    decoded = (int(made) - 1) * len(prompts)
+    print(f"prefill: {lengths.sum():,} tokens at {lengths.sum() / (filled - began):,.0f} tokens/s")
+    print(f"decode: {decoded:,} tokens in a batch of {len(prompts)} at {decoded / (ended - filled):,.0f} tokens/s")
+
+    def until_stop(row: list[int]) -> list[int]:
+        return row[: min((row.index(token) for token in model.config.stop_tokens if token in row), default=None)]
+
+    return [until_stop(row) for row in tokens.tolist()]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, but is {text!r}")
+    return int(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="default: three short ones")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hugging Face Hub (default: %(default)s)"
+    )
+    source.add_argument("--gguf", type=pathlib.Path, metavar="FILE", help="its weights stay quantised")
+    source.add_argument("--random", action="store_true", help="time the default model's shapes; needs no files")
+    parser.add_argument("--tokenizer", metavar="MODEL", help="a folder or a name, in place of the model's own")
+    parser.add_argument("--tokens", type=positive, default=32, metavar="N", help="new tokens for each (default: 32)")
+    parser.add_argument("--batch", type=positive, default=8, metavar="N", help="prompts for --random (default: 8)")
+    parser.add_argument("--layers", type=positive, default=30, metavar="N", help="for --random (default: 30)")
+    parser.add_argument(
+        "--attention",
+        choices=["jaxattn", "plain", "cuda", "cuda_sm80", "xla"],
+        default="jaxattn",
+        help="jaxattn's best (the default), jax.nn's on a cache without pages, or one of jaxattn's by name",
+    )
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, otherwise bfloat16"
+    )
+    return parser
+
+
+def load(args: argparse.Namespace, dtype: str) -> tuple[Model, vocabulary.Tokenizer]:
+    chosen = args.tokenizer and vocabulary.from_folder(checkpoints.find_folder(args.tokenizer, ["tokenizer.json"]))
+    if args.gguf:
+        metadata = jaxattn.gguf.metadata(args.gguf)
+        return checkpoints.from_gguf(args.gguf, metadata, dtype), chosen or vocabulary.from_gguf(args.gguf, metadata)
+    folder = checkpoints.find_folder(args.model, ["config.json", "tokenizer.json", "model*.safetensors"])
+    return checkpoints.from_folder(folder, dtype), chosen or vocabulary.from_folder(folder)
+
+
+def check_prompts(model: Model, prompts: list[list[int]], count: int) -> None:
+    for number, prompt in enumerate(prompts, 1):
+        if not prompt:
+            raise ValueError(f"prompt {number} is empty")
+        if max(prompt) >= model.embedding.shape[0]:
+            raise ValueError(
+                f"prompt {number} has token {max(prompt)}, which the model lacks; is the tokenizer its own?"
+            )
+        if len(prompt) + count > model.config.context:
+            raise ValueError(
+                f"prompt {number} has {len(prompt)} tokens, and {count} more would pass the model's "
+                f"{model.config.context}"
+            )
+
+
+def main(argv: Sequence[str]) -> list[list[int]]:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if args.random and (args.prompts or args.tokenizer):
+        parser.error("--random makes up its own prompts; --batch says how many")
+    device = jax.local_devices()[0]
+    dtype = args.dtype or ("float32" if device.platform == "cpu" else "bfloat16")
+    try:
+        if args.random:
+            model, tokenizer, rng = checkpoints.at_random(dtype, args.layers), None, np.random.default_rng(0)
+            sizes = (math.ceil(64 * (i + 1) / args.batch) for i in range(args.batch))
+            prompts = [rng.integers(model.embedding.shape[0], size=size).tolist() for size in sizes]
+        else:
+            model, tokenizer = load(args, dtype)
+            prompts = [tokenizer.encode(text) for text in args.prompts or DEFAULT_PROMPTS]
+        check_prompts(model, prompts, args.tokens)
+        size = sum(x.nbytes for x in jax.tree.leaves(model))
+        print(f"{model.config.layers} layers in {size / 1e6:,.1f} MB; {dtype} on {device.device_kind}", flush=True)
+        new = generate(model, prompts, args.tokens, args.attention, runs=2 if args.random else 1)
+    except ImportError as error:
+        parser.error(f"{error}; install jaxattn with its examples extra")
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    if tokenizer:
+        for prompt, tokens in zip(prompts, new, strict=True):
+            print(f"\n{tokenizer.decode(prompt + tokens)}")
+    return new
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The Llama architecture and its files, for generate.py."""

@@ -1,0 +1,152 @@
+"""Converts rows between a file's layout, the device's and float32. `formats` describes the first two.
+
+Only the last axis is ever touched, so the others may be anything, and sharded.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxattn._quants.formats import CHUNK, Coding, Format
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def pack(data: jax.Array, format: Format) -> jax.Array:
+    """From a file's uint8 rows to the device's uint16 rows."""
+    blocks = _split(data, format.block_bytes)
+    quants, below = [], 0
+    for plane in format.planes:
+        stored = blocks[..., plane.offset : plane.offset + format.block * plane.bits // 8]
+        quants.append(_join(_extract(stored, plane.bits, plane.stride)) << below)
+        below += plane.bits
+    strings = _deposit(_combine(quants), format.quant_bits, CHUNK, np.uint16)
+    size, _ = format.section_sizes(blocks.shape[-2] * format.block)
+    header = list(itertools.chain(*format.header))
+    headers = _join(_collect(blocks, _in_words(header, 16, format.header_size), np.uint16))
+    return jnp.concatenate([strings[..., :size], _pad(headers, CHUNK)], axis=-1)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def unpack(rows: jax.Array, format: Format, in_features: int) -> jax.Array:
+    """The inverse of `pack`."""
+    quants, headers = _sections(rows, format, in_features)
+    positions = {source: position for position, source in enumerate(itertools.chain(*format.header))}
+    pieces = {
+        byte: _collect(headers, [[positions[8 * byte + bit] for bit in range(8)]], np.uint8)
+        for byte in {source // 8 for source in positions}
+    }
+    for plane in format.planes:
+        fields = _split(quants & (2**plane.bits - 1), format.block)
+        pieces[plane.offset] = _deposit(fields, plane.bits, plane.stride, np.uint8)
+        quants >>= plane.bits
+    return _join(jnp.concatenate([pieces[offset] for offset in sorted(pieces)], axis=-1))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def dequantize(rows: jax.Array, format: Format, in_features: int, dtype: Any) -> jax.Array:
+    """The weights. Every product is exact in float32, so no order of operations gives other values than GGML's."""
+    quants, headers = _sections(rows, format, in_features)
+    per_group = 2 if format.minimums else 1
+    factors_at = len(format.scales) * per_group * format.scale_bits // 16
+    numbers = _split(_extract(headers[..., :factors_at], format.scale_bits, 1), per_group)
+    scales, minimums = numbers[..., 0], numbers[..., -1]
+    if format.factors:
+        factors = _float16(headers[..., factors_at : factors_at + per_group])
+        scales = factors[..., :1] * _integers(scales, format.scale_coding)
+        minimums = -(factors[..., -1:] * _integers(minimums, Coding()))
+    else:
+        scales, minimums = _float16(scales), _float16(minimums)
+
+    weights = _join(scales)[..., None] * _split(_integers(quants, format.quant_coding), format.group)
+    if format.minimums:
+        weights += _join(minimums)[..., None]
+    return _join(weights).astype(dtype)
+
+
+def _sections(rows: jax.Array, format: Format, in_features: int) -> tuple[jax.Array, jax.Array]:
+    """One quant for each weight, and the headers as `[..., blocks, header_size]`."""
+    size, _ = format.section_sizes(in_features)
+    headers = rows[..., size : size + in_features // format.block * format.header_size]
+    return _extract(rows[..., :size], format.quant_bits, CHUNK)[..., :in_features], _split(headers, format.header_size)
+
+
+def _integers(bits: jax.Array, coding: Coding) -> jax.Array:
+    return (bits ^ np.uint16(coding.flip)).astype(np.float32) - coding.zero
+
+
+def _float16(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, np.float16).astype(np.float32)
+
+
+def _extract(words: jax.Array, bits: int, stride: int) -> jax.Array:
+    """Gives each field of `bits` an element.
+
+    Word `i` belongs to string `i % stride`, which goes on from word to word, and so does field `i`.
+    """
+    return _recut(words, np.iinfo(words.dtype).bits, bits, stride)
+
+
+def _deposit(fields: jax.Array, bits: int, stride: int, dtype: Any) -> jax.Array:
+    """The inverse of `_extract`."""
+    return _recut(fields.astype(dtype), bits, np.iinfo(dtype).bits, stride)
+
+
+def _recut(pieces: jax.Array, old_bits: int, new_bits: int, stride: int) -> jax.Array:
+    """Cuts `stride` interleaved strings of bits into pieces of another size. Zeros fill up a common multiple."""
+    period = math.lcm(old_bits, new_bits)
+    count = period // old_bits
+    periods = _split(_split(_pad(pieces, count * stride), count * stride), stride)
+
+    def contribution(old: int) -> jax.Array:
+        """Of one old piece to all the new ones."""
+        right = (np.arange(0, period, new_bits) - old * old_bits).reshape(*[1] * (periods.ndim - 2), -1, 1)
+        overlaps = (-new_bits < right) & (right < old_bits)
+        down, up, mask = (
+            np.where(overlaps, x, 0).astype(pieces.dtype) for x in (right.clip(0), (-right).clip(0), 2**new_bits - 1)
+        )
+        return periods[..., old : old + 1, :] >> down << up & mask
+
+    return _join(_join(_combine(map(contribution, range(count)))))
+
+
+def _combine(parts: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.or_, parts)
+
+
+def _collect(words: jax.Array, numbers: Sequence[Sequence[int]], dtype: Any) -> jax.Array:
+    """Makes each of `numbers` from the bits that it lists, which are counted along the last axis of `words`."""
+    width = np.iinfo(words.dtype).bits
+
+    def make(sources: Sequence[int]) -> jax.Array:
+        number = jnp.zeros_like(words[..., :1], dtype)
+        # Bits that are neighbours in one word move together.
+        for (word, _), run in itertools.groupby(enumerate(sources), lambda bit: (bit[1] // width, bit[1] - bit[0])):
+            (target, source), *rest = run
+            number |= (words[..., word : word + 1] >> source % width & (2 << len(rest)) - 1).astype(dtype) << target
+        return number
+
+    return jnp.concatenate([words[..., :0].astype(dtype), *map(make, numbers)], axis=-1)
+
+
+def _in_words(bits: Sequence[int], width: int, count: int) -> list[Sequence[int]]:
+    return [bits[i * width : (i + 1) * width] for i in range(count)]
+
+
+def _split(x: jax.Array, size: int) -> jax.Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def _join(x: jax.Array) -> jax.Array:
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+
+
+def _pad(x: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)])

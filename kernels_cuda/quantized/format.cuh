@@ -1,0 +1,127 @@
+// Reads quants, scales and minimums from the device's layout, which jaxattn/_quants/formats.py describes.
+//
+// A step is 256 weights of a row. In the layouts, g = lane / 4 and t = lane % 4.
+//
+// A small integer that is placed in the mantissa of a power of two, where its lowest bit is worth 1, adds to that power
+// exactly. So a logic operation and a subtraction convert it, or two at once in 16 bits.
+//
+// Constants: Operand (bf16 or f16); QUANT_BITS, QUANT_ZERO, QUANT_FLIP; GROUP, SCALE_BITS, SCALE_ZERO, SCALE_FLIP,
+// HAS_MINIMUMS, HAS_FACTORS; HEADER_BYTES of a step.
+#pragma once
+
+#include "constants.cuh"
+#include "ptx/fields.cuh"
+#include "ptx/sm80.cuh"
+
+constexpr int STEP = 256;
+constexpr int GROUPS = STEP / GROUP;
+constexpr int GROUP_BITS = SCALE_BITS * (HAS_MINIMUMS ? 2 : 1);
+
+constexpr u32 ones(int count) { return (1u << count) - 1; }
+constexpr u32 in_both_halves(u32 x) { return x * 0x10001; }
+DEVICE u32 move_bits(u32 word, int from, int to) { return from > to ? word >> (from - to) : word << (to - from); }
+DEVICE u32 shift_pair_right(u32 low, u32 high, u32 count) { return (u64(high) << 32 | low) >> count % 32; }
+
+// ---------------------------------------------------------------- quants
+
+constexpr int MANTISSA_BITS = is_same<Operand, bf16> ? 7 : 10;
+constexpr u32 power_with_unit_at(int bit) {
+  return u32((is_same<Operand, bf16> ? 127 : 15) + MANTISSA_BITS - bit) << MANTISSA_BITS;
+}
+constexpr u32 PAIR_OF_ONES = in_both_halves(power_with_unit_at(MANTISSA_BITS));
+constexpr u32 PAIR_OF_SIGNS = in_both_halves(0x8000);
+
+DEVICE u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<Operand>(a, PAIR_OF_ONES, b ^ PAIR_OF_SIGNS); }
+
+static_assert(QUANT_BITS < 8 || (QUANT_FLIP == 128 && QUANT_ZERO == 128), "8-bit quants must be in two's complement");
+
+// A lane's share of one step of 16 rows: word t of each chunk, in rows g and g + 8. Of octet n, which is quants 8n to
+// 8n + 7, it has quant 8n + 2t and the next.
+struct Quants {
+  u32 words[QUANT_BITS][4];  // As ldmatrix gives two chunks.
+
+  DEVICE u32 word(int row, int chunk) const { return words[chunk / 2][chunk % 2 * 2 + row]; }
+
+  // Where in the mantissa an octet goes. Two that fit there together share a shift.
+  static constexpr int place(int octet) { return 2 * QUANT_BITS <= MANTISSA_BITS ? octet % 2 * QUANT_BITS : 0; }
+  static constexpr u32 offsets(int octet) {
+    return in_both_halves(power_with_unit_at(place(octet)) | QUANT_ZERO << place(octet));
+  }
+
+  // The pair, too large by its offsets.
+  DEVICE u32 offset_pair(int row, int octet) const {
+    const int chunk = octet * QUANT_BITS / 16, from = octet * QUANT_BITS % 16, to = place(octet);
+    const int here = min(QUANT_BITS, 16 - from), above = to + here;
+    const u32 power = in_both_halves(power_with_unit_at(to) | QUANT_FLIP << to);
+    const u32 bits = and_xor(move_bits(word(row, chunk), from, to), in_both_halves(ones(here) << to), power);
+    if (here == QUANT_BITS) return bits;
+    return and_xor(word(row, chunk + 1) << above, in_both_halves(ones(QUANT_BITS - here) << above), bits);
+  }
+
+  DEVICE u32 pair(int row, int octet) const {
+    if constexpr (QUANT_BITS <= MANTISSA_BITS) return subtract_pairs(offset_pair(row, octet), offsets(octet));
+    // The sign bit is worth -128, so it can go in what is subtracted.
+    const u32 bytes = word(row, octet / 2) >> octet % 2 * 8, power = in_both_halves(power_with_unit_at(0));
+    return subtract_pairs(and_xor(bytes, 0x007f007f, power), and_xor(bytes, 0x00800080, power));
+  }
+};
+
+// ---------------------------------------------------------------- headers
+
+// The scale or minimum that starts at bit `from` of `word`, and may end in `next`. Without its factor.
+DEVICE float header_number(u32 word, u32 next, int from, u32 zero = 0, u32 flip = 0) {
+  if constexpr (!HAS_FACTORS) return unpack<f16>(word, from / 16);
+  const int shift = from + SCALE_BITS > 23 ? 16 : 0, to = from - shift;
+  const u32 power = u32(127 + 23 - to) << 23;
+  const u32 bits = shift_pair_right(word, from + SCALE_BITS > 32 ? next : 0, shift);
+  return float_of(and_xor(bits, ones(SCALE_BITS) << to, power | flip << to)) - float_of(power | zero << to);
+}
+
+// Some consecutive groups' part of a header.
+template <int WORDS>
+struct GroupNumbers {
+  u32 words[WORDS];
+
+  DEVICE float number(int bit, u32 zero = 0, u32 flip = 0) const {
+    return header_number(words[bit / 32], words[min(bit / 32 + 1, WORDS - 1)], bit % 32, zero, flip);
+  }
+  DEVICE float scale(int group) const { return number(group * GROUP_BITS, SCALE_ZERO, SCALE_FLIP); }
+  DEVICE float minimum(int group) const { return number(group * GROUP_BITS + SCALE_BITS); }
+};
+
+struct Factors {
+  float scale, minimum;
+};
+
+// The headers of one row's step, in shared memory.
+struct Header {
+  static constexpr int GROUP_WORDS = GROUPS * GROUP_BITS / 32;
+  u32 address;
+
+  DEVICE GroupNumbers<GROUP_WORDS> all_groups() const {
+    constexpr int AT_ONCE = HEADER_BYTES % 16 ? 1 : 4;
+    GroupNumbers<GROUP_WORDS> groups;
+#pragma unroll
+    for (int i = 0; i < GROUP_WORDS; ++i) {
+      groups.words[i] = load_shared<Vector<u32, AT_ONCE>>(address + i / AT_ONCE * AT_ONCE * 4).at[i % AT_ONCE];
+    }
+    return groups;
+  }
+
+  // Groups `first` + 2t and the next.
+  DEVICE GroupNumbers<2> two_groups(int first) const {
+    const u32 bit = (first + lane_index() % 4 * 2) * GROUP_BITS, from = address + bit / 32 * 4;
+    if constexpr (GROUP_BITS == 32) {
+      const auto both = load_shared<Vector<u32, 2>>(from);
+      return {both.at[0], both.at[1]};
+    }
+    if constexpr (GROUP_BITS == 8) return {load_shared<u16>(address + bit / 8)};
+    return {shift_pair_right(load_shared<u32>(from), 16 % GROUP_BITS ? load_shared<u32>(from + 4) : 0, bit)};
+  }
+
+  DEVICE Factors factors() const {
+    if constexpr (!HAS_FACTORS) return {1.f, 1.f};
+    const u32 word = load_shared<u32>(address + 4 * GROUP_WORDS);
+    return {unpack<f16>(word, 0), -unpack<f16>(word, 1)};
+  }
+};

@@ -1,0 +1,61 @@
+"""Random quantised matrices, and the bound on a product's error. Nothing here needs the gguf package."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn import gguf
+
+# A block's weights, its bytes, and where its float16 numbers are.
+BLOCKS = {
+    "Q4_0": (32, 18, [0]),
+    "Q4_1": (32, 20, [0, 2]),
+    "Q5_0": (32, 22, [0]),
+    "Q5_1": (32, 24, [0, 2]),
+    "Q8_0": (32, 34, [0]),
+    "Q2_K": (256, 84, [80, 82]),
+    "Q3_K": (256, 110, [108]),
+    "Q4_K": (256, 144, [0, 2]),
+    "Q5_K": (256, 176, [0, 2]),
+    "Q6_K": (256, 210, [208]),
+}
+QTYPES = list(BLOCKS)
+
+
+def random_bytes(qtype, shape, seed=0, deviation=1.0):
+    """Blocks of random bits, whose float16 numbers give weights near `deviation`, or with None are any finite ones."""
+    weights, size, offsets = BLOCKS[qtype]
+    rng = np.random.default_rng(seed)
+    blocks = rng.integers(256, size=(*shape[:-1], shape[-1] // weights, size), dtype=np.uint8)
+    for offset in offsets:
+        numbers = blocks[..., offset : offset + 2].view(np.float16)
+        if deviation is None:
+            numbers[~np.isfinite(numbers)] = -0.0
+        else:
+            numbers[...] = rng.normal(0, deviation / weights, numbers.shape)
+    return blocks.reshape(*shape[:-1], shape[-1] // weights * size)
+
+
+@functools.cache
+def random_matrix(qtype, *shape):
+    """The matrix, and its weights in float64. test_gguf_matrix.py checks `dequantize` against the gguf package."""
+    w = gguf.QuantizedMatrix.from_bytes(random_bytes(qtype, shape), qtype)
+    return w, np.asarray(gguf.dequantize(w), np.float64)
+
+
+def random_rows(shape, dtype="bfloat16", seed=1):
+    return np.random.default_rng(seed).normal(size=shape).astype(jnp.dtype(dtype))
+
+
+def assert_product(found, x, weights, *, tolerance=None):
+    """`found` is `x @ weights.T`, to a share of the sum's typical size and one rounding of the result."""
+    assert found.dtype == x.dtype
+    assert found.shape == (*x.shape[:-1], len(weights))
+    rounding = float(jnp.finfo(x.dtype).eps)
+    x = np.asarray(x, np.float64)
+    exact, size = x @ weights.T, np.sqrt(x**2 @ weights.T**2)
+    # XLA's matmul takes weights that are rounded to bfloat16 or TF32.
+    tolerance = tolerance or 4 * max(rounding, 2**-10)
+    excess = np.abs(np.asarray(found, np.float64) - exact) - (tolerance * size + rounding / 2 * np.abs(exact))
+    assert (excess <= 0).all(), f"{np.count_nonzero(~(excess <= 0))} of {excess.size} are off, by up to {excess.max()}"
