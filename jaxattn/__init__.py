@@ -7,6 +7,7 @@ import typing
 # Run from a checkout, these sources shadow an installed copy, which is where the compiled handler is.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxattn import gguf
 from jaxattn._ops.attention import dot_product_attention
 from jaxattn._ops.decode import decode_attention
 from jaxattn._ops.merge import merge_attention
@@ -29,6 +30,7 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "export_checks",
+    "gguf",
     "merge_attention",
     "mla_attention",
     "mla_decode",

@@ -94,6 +94,8 @@ def _decide(call, shapes, target):
         return _real_decide(call, shapes, target)
     machine = _machine.get_global()
     decision = _real_decide(call, shapes, machine.target)
+    if decision.kernels is None:
+        return decision
     return dataclasses.replace(decision, kernels=_SimulatedFamily(decision.kernels, machine))
 
 

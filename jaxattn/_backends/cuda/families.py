@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
-from jaxattn._backends.cuda import decode, mla, sm80, sm90, weights
+from jaxattn._backends.cuda import decode, mla, quantized, sm80, sm90, weights
 from jaxattn._backends.cuda.sparse import hopper as sparse_sm90
 from jaxattn._backends.cuda.sparse import portable as sparse_sm80
 from jaxattn._backends.target import Gpu, Target
 from jaxattn._problems import Arrays, Attention, AttentionWithWeights, Call, Problem, Shapes
 from jaxattn._problems.decode import Decode, MlaDecode, MlaDecodePartials
 from jaxattn._problems.mla import MlaAttention, SparseMla
+from jaxattn._problems.quantized import QuantizedMatmul
 
 
 class Planner(Protocol):
@@ -58,6 +59,7 @@ PORTABLE = Family(
     {
         Attention: sm80,
         AttentionWithWeights: weights,
+        QuantizedMatmul: quantized,
         MlaAttention: mla.PORTABLE,
         SparseMla: sparse_sm80,
         **dict.fromkeys((Decode, MlaDecode, MlaDecodePartials), decode),

@@ -13,6 +13,7 @@ TARGETS = (
     "jaxattn_flash_backward",
     "jaxattn_weights_forward",
     "jaxattn_weights_backward",
+    "jaxattn_quantized_matvec",
     "jaxattn_sparse_forward",
     "jaxattn_sparse_backward",
     "jaxattn_decode",

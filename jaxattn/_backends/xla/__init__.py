@@ -4,17 +4,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn._backends import rotary
-from jaxattn._backends.xla import attention, decode, sparse, weights
+from jaxattn._backends.xla import attention, decode, quantized, sparse, weights
 from jaxattn._backends.xla.tiles import Grid
 from jaxattn._problems import Arrays, Attention, Call, Mode, Scores, derivative, primal
 from jaxattn._problems.decode import Decode
 from jaxattn._problems.mla import MlaAttention, SparseMla
+from jaxattn._problems.quantized import QuantizedMatmul
 
 
 def run(call: Call, arrays: Arrays) -> Arrays:
     problem = call.problem
     if isinstance(problem, MlaAttention):
         return rotary.run_joined(call, arrays, run)
+    if isinstance(problem, QuantizedMatmul):
+        return quantized.run(call, arrays)
     assert isinstance(problem, Scores)
     op = attention if isinstance(problem, Attention) else weights
     batch = call.batch_shape(arrays)
