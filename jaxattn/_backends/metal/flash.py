@@ -1,0 +1,118 @@
+"""Plans `dot_product_attention` on the flash kernels; kernels_metal/strips.h says how they divide the work."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxattn._backends.cuda.geometry import Geometry
+from jaxattn._backends.metal import entry_point, handler, options
+from jaxattn._plan import Launch, Plan
+from jaxattn._problems import Arrays
+
+_LANES, _MOST_SIMD_GROUPS = 32, 8
+# The most columns in a slice. They keep a lane's rows and sums within about 100 registers; neither has been tuned.
+_FORWARD_COLUMNS, _BACKWARD_COLUMNS = 160, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    slices: int
+    """How many SIMD groups share the columns of 8 rows."""
+    simd_groups: int
+
+    @classmethod
+    def of(cls, g: Geometry, most_columns: int) -> "Tiles":
+        needed = math.ceil(max(g.head_dim, g.value_dim) / most_columns)
+        slices = min(1 << (needed - 1).bit_length(), _MOST_SIMD_GROUPS)
+        return cls(slices, min(4 * slices, _MOST_SIMD_GROUPS))
+
+    @property
+    def rows(self) -> int:
+        return 8 * self.simd_groups // self.slices
+
+    @property
+    def shared_bytes(self) -> int:
+        """A strip of floats for each SIMD group."""
+        return self.simd_groups * 8 * options.CELL * 4 if self.slices > 1 else 0
+
+
+def plan_forward(g: Geometry, arm: str) -> Plan:
+    """`arm` is "matrix" or "scalar"."""
+    cells, tiles = options.Cells(g.scoring, g.batch), Tiles.of(g, _FORWARD_COLUMNS)
+    outputs = g.results() | cells.scratch()
+    params = options.pointers(outputs, "out", "lse", "lse_rest")
+    forward = _launch("flash_forward", g, arm, tiles, g.batch * g.heads * math.ceil(g.q_len / tiles.rows), params)
+    return Plan("metal_forward", g.inputs, outputs, [*cells.steps(), forward])
+
+
+def plan_backward(g: Geometry, arm: str, wanted: Collection[str]) -> Plan:
+    cells, tiles = options.Cells(g.scoring, g.batch), Tiles.of(g, _BACKWARD_COLUMNS)
+    per_row = g.results()["lse"]
+    outputs = {"deltas": per_row, **cells.scratch()}
+    saved = options.pointers({**g.inputs, **outputs}, "d_out", "lse", "lse_rest", "deltas")
+    steps = [*cells.steps(), _row_deltas(g, options.pointers(outputs, "deltas"))]
+
+    def add(name: str, groups: int, **params: Any) -> None:
+        steps.append(_launch(name, g, arm, tiles, groups, {"saved": saved, **params}))
+
+    if "d_query" in wanted or "d_scale" in wanted:
+        outputs |= {"d_query": g.gradients()["d_query"]} | ({"d_scales": per_row} if "d_scale" in wanted else {})
+        groups = g.batch * g.heads * math.ceil(g.q_len / tiles.rows)
+        add("flash_backward_q", groups, **options.pointers(outputs, "d_query", "d_scales"))
+    if "d_key" in wanted or "d_value" in wanted:
+        outputs |= {name: g.gradients()[name] for name in ("d_key", "d_value")}
+        groups = g.batch * g.kv_heads * math.ceil(g.kv_len / tiles.rows)
+        add("flash_backward_kv", groups, **options.pointers(outputs, "d_key", "d_value"))
+    if "d_bias" in wanted:
+        items, heads, rows, columns = g.inputs["bias"].shape
+        rows, columns = tiles.rows if rows == 1 else rows, options.CELL if columns == 1 else columns
+        outputs["d_bias"] = jax.ShapeDtypeStruct((items, heads, rows, columns), np.float32)
+        groups = items * heads * math.ceil(rows / tiles.rows) * math.ceil(columns / options.CELL)
+        sizes = {"batch": g.batch, "rows": rows, "columns": columns}
+        add("flash_backward_bias", groups, **options.pointers(outputs, "d_bias"), **sizes)
+    return Plan("metal_backward", g.inputs, outputs, steps)
+
+
+def backward(g: Geometry, inputs: Arrays, arm: str, wanted: Collection[str]) -> Arrays:
+    """Runs the plan, and adds up what its kernels leave in parts."""
+    outputs = handler.run(plan_backward(g, arm, wanted), inputs)
+    if "d_scale" in wanted:
+        outputs["d_scale"] = outputs["d_scales"].sum((1, 2))
+    if "d_bias" in wanted:
+        outputs["d_bias"] = outputs["d_bias"].sum([i for i in (2, 3) if inputs["bias"].shape[i] == 1], keepdims=True)
+    return outputs
+
+
+def _row_deltas(g: Geometry, result: Mapping[str, Any]) -> Launch:
+    rows, rows_per_group = g.batch * g.heads * g.q_len, 4
+    buffers = options.pointers(g.inputs, "out", "d_out", "lse", "d_lse", "q_lengths")
+    return entry_point.launch(
+        "row_deltas",
+        {"Element": g.dtype, "VALUE_DIM": g.value_dim},
+        {**buffers, **result, "rows": rows, "q_len": g.q_len, "heads": g.heads},
+        groups=math.ceil(rows / rows_per_group),
+        threads=_LANES * rows_per_group,
+    )
+
+
+def _launch(name: str, g: Geometry, arm: str, tiles: Tiles, groups: int, params: Mapping[str, Any]) -> Launch:
+    constants = {"Element": g.dtype, "HEAD_DIM": g.head_dim, "VALUE_DIM": g.value_dim, "SLICES": tiles.slices}
+    flash = {
+        "scores": options.params(g.scoring),
+        "cells": options.Cells(g.scoring, g.batch).params(),
+        **options.pointers(g.inputs, "query", "key", "value"),
+        "kv_heads": g.kv_heads,
+        "heads_per_kv": g.heads_per_kv,
+    }
+    return entry_point.launch(
+        name,
+        {**constants, "USES_MATRICES": arm == "matrix", **options.constants(g.scoring)},
+        {"flash": flash, **params},
+        groups=groups,
+        threads=_LANES * tiles.simd_groups,
+        shared_bytes=tiles.shared_bytes,
+    )

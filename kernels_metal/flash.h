@@ -1,0 +1,70 @@
+// What the flash kernels share: their operands, and one head's view of them.
+//
+// Constants: USES_MATRICES, HEAD_DIM, VALUE_DIM, and those of scores.h and strips.h.
+#pragma once
+
+#include "cells.h"
+#include "scores.h"
+#include "strips.h"
+
+#if USES_MATRICES
+#include "products_matrix.h"
+#else
+#include "products_scalar.h"
+#endif
+
+static_assert(STEP == CELL && CELL % TILE_ROWS == 0, "a threadgroup's step must lie in one cell");
+
+struct FlashParams {
+  ScoreParams scores;
+  CellParams cells;
+  const device Element* query;  // [batch, q_len, heads, HEAD_DIM]
+  const device Element* key;    // [batch, kv_len, kv_heads, HEAD_DIM]
+  const device Element* value;  // [batch, kv_len, kv_heads, VALUE_DIM]
+  int kv_heads, heads_per_kv;
+};
+
+// A row's number in an array [batch, q_len, heads, width], and in one [batch, kv_len, kv_heads, width].
+DEVICE i64 query_row(const thread FlashParams& p, int batch, int query, int head) {
+  return (i64(batch) * p.scores.mask.q_len + query) * p.scores.heads + head;
+}
+DEVICE i64 key_row(const thread FlashParams& p, int batch, int key, int kv_head) {
+  return (i64(batch) * p.scores.mask.kv_len + key) * p.kv_heads + kv_head;
+}
+
+struct Operands {
+  Rows<HEAD_DIM> queries, keys;
+  Rows<VALUE_DIM> values;
+};
+
+DEVICE Operands operands_of(const thread FlashParams& p, const thread Scores& scores, int batch, int head) {
+  const i64 query = query_row(p, batch, 0, head), key = key_row(p, batch, 0, head / p.heads_per_kv);
+  return Operands{{p.query + query * HEAD_DIM, i64(p.scores.heads) * HEAD_DIM, scores.q_len, nullptr},
+                  {p.key + key * HEAD_DIM, i64(p.kv_heads) * HEAD_DIM, scores.kv_len, nullptr},
+                  {p.value + key * VALUE_DIM, i64(p.kv_heads) * VALUE_DIM, scores.kv_len, nullptr}};
+}
+
+// The rows that a threadgroup holds.
+struct Tile {
+  int batch, head, first;
+};
+
+DEVICE Tile tile_of(Place place, int heads, int length) {
+  u32 index = place.group;
+  const int first = take(index, ceil_div(length, TILE_ROWS)) * TILE_ROWS;
+  const int head = take(index, heads);
+  return Tile{int(index), head, first};
+}
+
+// The whole threadgroup must call it together.
+template <int WIDTH>
+DEVICE Strip dots(const thread Held<WIDTH>& held, Rows<WIDTH> streamed, int first, Place place) {
+  return sum_over_slices(partial_dots(held, streamed, first, seat_of(place)), place);
+}
+
+DEVICE bool is_visible(const thread Scores& scores, bool in_range, u8 cell, int query, int key) {
+  return in_range && (!TESTS_ELEMENTS || cell != PARTIAL || scores.pattern_keeps(query, key));
+}
+
+// One lane for each held row.
+DEVICE bool speaks_for_row(Seat seat) { return seat.slice == 0 && seat.column == 0; }

@@ -1,0 +1,32 @@
+// What a simulated kernel calls in the runtime, and how the runtime calls it.
+#pragma once
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+struct SimulatedFactors {
+  float left[2], right[2], sum[2];
+};
+
+void SimulatedBarrier();
+float SimulatedShuffleXor(float x, int mask);
+float SimulatedSum(float x);
+float SimulatedMax(float x);
+void SimulatedMultiplyAdd(SimulatedFactors* lane);
+// Where in an 8x8 matrix, row by row, the first of this lane's two elements is.
+int SimulatedMatrixPlace();
+
+struct SimulatedArguments {
+  unsigned long buffers[31], threadgroup_memory;  // Addresses.
+  unsigned threadgroup_position_in_grid, simdgroup_index_in_threadgroup, thread_index_in_simdgroup;
+};
+
+// A library exports one for each kernel, as `simulated_<name>`.
+struct SimulatedKernel {
+  void (*run)(const SimulatedArguments*);
+  unsigned buffers;  // A bit for each that it takes.
+  bool takes_threadgroup_memory;
+  unsigned most_threads;
+};
+}
+#pragma GCC visibility pop

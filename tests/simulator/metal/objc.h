@@ -1,0 +1,69 @@
+// A fake Objective-C runtime: objects that count their references, autorelease pools, and a record of every misuse.
+#pragma once
+
+#include <atomic>
+#include <cstdarg>
+#include <string>
+#include <string_view>
+
+#include "core/text.h"
+
+namespace simulator::metal {
+
+// The arguments of a message, to be taken in order.
+struct Message {
+  std::string_view selector;
+  va_list arguments;
+
+  template <typename T = size_t>
+  T Next() {
+    return va_arg(arguments, T);
+  }
+};
+
+// Starts with one reference. It is never freed, so that a message after its last release is noticed.
+class Object {
+ public:
+  explicit Object(const char* kind);
+
+  void* Send(Message& message);
+  Object* Retain();
+  void Release();
+  Object* Autorelease();
+
+  // Returns what the method returns. Integers travel in the same register as pointers.
+  virtual void* Answer(Message& message);
+  virtual double AnswerWithDouble(std::string_view selector);
+  virtual void Deallocate() {}
+
+  const char* const kind;
+
+ private:
+  std::atomic<int> references_ = 1;
+};
+
+inline void* Integer(uint64_t value) { return reinterpret_cast<void*>(value); }
+
+class String : public Object {
+ public:
+  explicit String(std::string text) : Object("string"), text(std::move(text)) {}
+  void* Answer(Message& message) override;
+  void Deallocate() override { std::string().swap(text); }
+
+  std::string text;
+};
+
+// Autoreleased, as Metal's are.
+Object* NewError(const std::string& description);
+
+// Implemented with the rest of Metal.
+Object* NewCompileOptions();
+
+// Something that would crash, abort or leak on a Mac.
+void Misuse(const std::string& what);
+
+// Lines of "name count": "live <kind>", and how often each selector has been sent. Then those of "misuse <what>", which
+// are forgotten.
+std::string Report();
+
+}  // namespace simulator::metal
