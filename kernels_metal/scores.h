@@ -3,7 +3,7 @@
 // Scores stay in natural units, and a row's peak is subtracted before anything multiplies them, so a bias as large as
 // the largest float loses nothing.
 //
-// Constants: those that jaxattn/_backends/cuda/scoring.py defines. The parameters are CUDA's too.
+// Constants: those that jaxattn/_backends/metal/options.py takes over from CUDA, as it does the parameters.
 #pragma once
 
 #include "base.h"
@@ -36,6 +36,7 @@ struct ScoreParams {
   const device int* batch_index;      // [batch]: what modifiers and dropout call the item.
   const device int* head_index;       // [batch, heads]: likewise.
   Items captured[16];                 // The modifiers' arrays.
+  int has_left_edge, has_right_edge;  // Whether the window has that side. Causality is a right edge at 0.
   int heads;
   float scale, soft_cap;
   u32 dropout_threshold;
@@ -101,16 +102,16 @@ class Scores {
   // The keys that any of `count` queries sees.
   DEVICE Span keys_seen_by(int first_query, int count) const {
     const int last = metal::min(first_query + count, q_len) - 1;
-    const int begin = HAS_LEFT_EDGE ? metal::max(first_query + q_offset_ - p_->mask.left, 0) : 0;
-    const int end = HAS_RIGHT_EDGE ? metal::min(last + q_offset_ + p_->mask.right + 1, kv_len) : kv_len;
+    const int begin = p_->has_left_edge != 0 ? metal::max(first_query + q_offset_ - p_->mask.left, 0) : 0;
+    const int end = p_->has_right_edge != 0 ? metal::min(last + q_offset_ + p_->mask.right + 1, kv_len) : kv_len;
     return span_of(begin, last < first_query ? 0 : end);
   }
 
   // The queries that see any of `count` keys.
   DEVICE Span queries_seeing(int first_key, int count) const {
     const int last = metal::min(first_key + count, kv_len) - 1;
-    const int begin = HAS_RIGHT_EDGE ? metal::max(first_key - q_offset_ - p_->mask.right, 0) : 0;
-    const int end = HAS_LEFT_EDGE ? metal::min(last - q_offset_ + p_->mask.left + 1, q_len) : q_len;
+    const int begin = p_->has_right_edge != 0 ? metal::max(first_key - q_offset_ - p_->mask.right, 0) : 0;
+    const int end = p_->has_left_edge != 0 ? metal::min(last - q_offset_ + p_->mask.left + 1, q_len) : q_len;
     return span_of(begin, last < first_key ? 0 : end);
   }
 

@@ -26,13 +26,14 @@ _PARAMS = (
 def constants(scoring: Scoring) -> Constants:
     """Without those that only CUDA reads, which would make needless variants."""
     words = set(re.findall(r"\w+", sources.read("scores.h")))
-    return {name: x for name, x in scoring.constants().items() if name in words}
+    return {name: x for name, x in scoring.constants().items() if name in words or isinstance(x, str)}
 
 
 def params(scoring: Scoring) -> dict[str, Any]:
     """`ScoreParams`."""
-    found = scoring.params()
-    return {name: found[name] for name in _PARAMS}
+    found, (left, right) = scoring.params(), scoring.problem.window
+    edges = {"has_left_edge": left is not None, "has_right_edge": right is not None}
+    return {name: found[name] for name in _PARAMS} | edges
 
 
 def pointers(buffers: Shapes, *names: str) -> dict[str, Pointer | None]:

@@ -29,7 +29,7 @@ _KERNEL_FLAGS = [
     *("-Wno-c++17-extensions", "-Wno-bitwise-instead-of-logical", "-Wno-shift-op-parentheses"),
     *("-fsanitize=signed-integer-overflow,integer-divide-by-zero,array-bounds", "-fsanitize-trap=all"),
     # Unrolling and forced inlining would only slow the build.
-    *("-O1", "-gline-tables-only", "-gdwarf-4", "-Wno-builtin-macro-redefined", "-D_Pragma(x)=", "-Dalways_inline="),
+    *("-O1", "-Wno-builtin-macro-redefined", "-D_Pragma(x)=", "-Dalways_inline="),
 ]
 
 
