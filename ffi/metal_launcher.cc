@@ -116,16 +116,16 @@ MTL::ComputePipelineState* CheckedPipeline(Gpu& gpu, const std::variant<Zero, La
     throw std::invalid_argument("malformed launch plan: Metal cannot take its buffers, threadgroup memory or grid");
   }
   MTL::ComputePipelineState* pipeline = gpu.Pipeline(*launch);
-  const auto require = [&](bool holds, const char* what, uint64_t needed, uint64_t offered) {
+  const auto insist = [&](bool holds, const char* what, uint64_t needed, uint64_t offered) {
     if (holds) return;
     Fail(std::string(launch->name) + " needs " + std::to_string(needed) + " " + what + ", but this GPU gives it " +
          std::to_string(offered));
   };
   const uint64_t lanes = pipeline->threadExecutionWidth(), threads = pipeline->maxTotalThreadsPerThreadgroup();
   const uint64_t memory = gpu.device()->maxThreadgroupMemoryLength();
-  require(lanes == kLanes, "lanes in a SIMD group", kLanes, lanes);
-  require(launch->threads <= threads, "threads in a threadgroup", launch->threads, threads);
-  require(launch->shared_bytes <= memory, "bytes of threadgroup memory", launch->shared_bytes, memory);
+  insist(lanes == kLanes, "lanes in a SIMD group", kLanes, lanes);
+  insist(launch->threads <= threads, "threads in a threadgroup", launch->threads, threads);
+  insist(launch->shared_bytes <= memory, "bytes of threadgroup memory", launch->shared_bytes, memory);
   return pipeline;
 }
 

@@ -72,7 +72,8 @@ int MatrixPlace(int lane) {
 void RunGrid(const SimulatedKernel& kernel, SimulatedArguments arguments, Grid grid, Memory& memory) {
   char* shared = grid.threadgroup_bytes ? memory.Add("threadgroup memory", grid.threadgroup_bytes, nullptr) : nullptr;
   arguments.threadgroup_memory = reinterpret_cast<uintptr_t>(shared);
-  Scheduler(memory, reinterpret_cast<void*>(kernel.run), machine.seed).Run(grid.groups, 1, [&](uint32_t index) {
+  // No backtraces: line tables would slow every kernel's build by a quarter.
+  Scheduler(memory, nullptr, machine.seed).Run(grid.groups, 1, [&](uint32_t index) {
     if (shared) std::memset(shared, kPoison, grid.threadgroup_bytes);
     return std::make_unique<Threadgroup>(index, grid.threads, kernel, arguments);
   });
