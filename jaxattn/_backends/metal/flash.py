@@ -100,7 +100,7 @@ def _row_deltas(g: Geometry, result: Mapping[str, Any]) -> Launch:
 
 
 def _launch(name: str, g: Geometry, arm: str, tiles: Tiles, groups: int, params: Mapping[str, Any]) -> Launch:
-    constants = {"Element": g.dtype, "HEAD_DIM": g.head_dim, "VALUE_DIM": g.value_dim, "SLICES": tiles.slices}
+    sizes = {"HEAD_DIM": g.head_dim, "VALUE_DIM": g.value_dim, "SLICES": tiles.slices}
     flash = {
         "scores": options.params(g.scoring),
         "cells": options.Cells(g.scoring, g.batch).params(),
@@ -110,7 +110,7 @@ def _launch(name: str, g: Geometry, arm: str, tiles: Tiles, groups: int, params:
     }
     return entry_point.launch(
         name,
-        {**constants, "USES_MATRICES": arm == "matrix", **options.constants(g.scoring)},
+        {"Element": g.dtype, **sizes, "USES_MATRICES": arm == "matrix", **options.constants(g.scoring)},
         {"flash": flash, **params},
         groups=groups,
         threads=_LANES * tiles.simd_groups,

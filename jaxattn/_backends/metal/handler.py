@@ -1,5 +1,6 @@
 """Registers the C++ handler on the CPU platform, and emits the custom call that runs a plan."""
 
+import importlib
 import platform
 import sys
 from collections.abc import Mapping
@@ -17,9 +18,8 @@ TARGETS = ("jaxattn_metal_forward", "jaxattn_metal_backward", "jaxattn_metal_vec
 
 _OLDEST_MACOS = 14  # The first with version 3.1 of the shading language.
 
-_ffi: Any
 try:
-    from jaxattn import _ffi
+    _ffi: Any = importlib.import_module("jaxattn._ffi")
 except ImportError as error:
     _ffi, _import_error = None, str(error)
 if hasattr(_ffi, "metal_handler"):

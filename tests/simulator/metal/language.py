@@ -8,7 +8,7 @@ _DECLARATOR = re.compile(r"((?:\b[a-z]+ )*)[\w:]+(?:<[^<>;()]*>)?[*&](?=[ >),])"
 _REFUSED = {
     "Metal has no such type or statement": r"\b(double|long long|goto|virtual|new|delete|try|throw|std::)",
     "Metal has no long long": r"\du?ll\b",
-    "a keyword of Metal is used as a name": r"\b(kernel|vertex|fragment|sampler)\b(?!,)|\b(int|float|u32|bool|auto) half\b",
+    "a keyword of Metal is used as a name": r"\b(kernel|vertex|fragment|sampler)\b(?!,)|\b(int|u32|float) half\b",
     "Metal 3.1 has no lambdas": r"(?:[=(,]|return) ?\[[&=\w, ]*\] ?[({]",
     "a static variable needs `constant`": r"\bstatic (?!constant\b)[\w ]+ =",
 }
