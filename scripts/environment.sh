@@ -10,13 +10,14 @@ if command -v nvidia-smi >/dev/null; then
   fi
 elif [[ $extras == *test* && $(uname) == Linux ]]; then
   extras+=,nvrtc
+  command -v clang++ >/dev/null || extras+=,clang
 fi
 
 [[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv
 source .venv/bin/activate
 
 # Python and kernel sources are used in place, so only these call for a new build.
-stamp=.venv/installed-$(cat pyproject.toml CMakeLists.txt ffi/* | cksum | cut -d ' ' -f 1)
+stamp=.venv/installed-$(cat pyproject.toml CMakeLists.txt ffi/*.* | cksum | cut -d ' ' -f 1)
 missing=
 for extra in ${extras//,/ }; do
   grep -qsx "$extra" "$stamp" || missing=yes

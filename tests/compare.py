@@ -80,7 +80,7 @@ class Expected:
 
     def __init__(self, query, key, value, *, implementation="xla", **options):
         name = query.dtype.name
-        on_tensor_cores = implementation != "xla" or support.has_gpu()
+        on_tensor_cores = implementation.startswith("cuda") or support.has_gpu()
         if name == "float32" and on_tensor_cores and options.get("precision") != "highest":
             name = "tf32"
         self.dtype, self._eps = query.dtype, oracle.Arithmetic(name).eps

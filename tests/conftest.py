@@ -17,6 +17,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("tests.compare", "tests.support")
 
+from jaxattn._backends.metal.families import NO_KERNEL  # noqa: E402
 from tests import simulator, support  # noqa: E402
 
 # Even without a database, hypothesis would keep a cache in the working directory.
@@ -33,6 +34,32 @@ def pytest_configure(config):
     config.add_cleanup(_hypothesis_home.cleanup)
 
 
+# The modules in which the `implementation` fixture includes "metal".
+_METAL_SUITE = {
+    *("test_arguments", "test_decode", "test_dense", "test_dropout", "test_hard_inputs", "test_merge"),
+    *("test_mla_decode", "test_modifiers", "test_options", "test_properties"),
+}
+
+
+def pytest_collection_modifyitems(items):
+    def is_left_out(item):
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        in_suite = item.path.stem in _METAL_SUITE or item.path.stem.startswith("test_metal")
+        return params.get("implementation") == "metal" and not in_suite
+
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ValueError as error:
+        if NO_KERNEL in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not support.has_gpu():
         pytest.skip("needs a CUDA device")
@@ -45,9 +72,13 @@ def _release_executables():
     jax.clear_caches()
 
 
-@pytest.fixture(params=["xla", "cuda", "cuda_sm80"])
+@pytest.fixture(params=["xla", "cuda", "cuda_sm80", "metal"])
 def implementation(request):
     """Each implementation's name. Without a GPU, calls that name a kernel run in the simulator."""
+    if request.param == "metal":
+        with support.on_metal():
+            yield request.param
+        return
     simulated = support.is_simulated(request.param)
     if simulated and not simulator.available():
         pytest.skip("needs a CUDA device or the simulator")

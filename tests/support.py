@@ -1,5 +1,6 @@
 """Where the tests run, and `dot_product_attention` on one implementation."""
 
+import contextlib
 import functools
 
 import jax
@@ -7,6 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 import jaxattn
+from jaxattn._backends.metal import handler
+from tests.simulator import metal
+
+_HAS_MAC = handler.is_apple_silicon()  # Before any simulator is installed.
 
 
 @functools.cache
@@ -14,8 +19,21 @@ def has_gpu():
     return jax.default_backend() == "gpu" and "cuda" in jax.devices()[0].client.platform_version.lower()
 
 
+def has_mac():
+    return _HAS_MAC
+
+
 def is_simulated(implementation):
-    return implementation != "xla" and not has_gpu()
+    return not has_mac() if implementation.startswith("metal") else implementation != "xla" and not has_gpu()
+
+
+def on_metal():
+    """A context in which calls can name "metal": on a Mac's GPU, or else simulated."""
+    if has_mac():
+        return contextlib.nullcontext()
+    if reason := "the Metal simulator is for machines with no GPU" if has_gpu() else metal.obstacle():
+        pytest.skip(reason)
+    return metal.installed()
 
 
 def finest_dtype(implementation):

@@ -43,7 +43,11 @@ SHARED = [
     ({"q_offset": zeros(3, dtype=int)}, ValueError, "q_offset must broadcast to the batch shape [...] = (2,)"),
     ({"precision": "best"}, ValueError, "precision must be None, a lax.Precision"),
     ({"implementation": "cudnn"}, ValueError, "pass 'cuda'"),
-    ({"implementation": "triton"}, ValueError, "one of 'cuda', 'cuda_sm80', 'metal', 'xla', but is 'triton'"),
+    (
+        {"implementation": "triton"},
+        ValueError,
+        "one of 'cuda', 'cuda_sm80', 'metal', 'metal_scalar', 'xla', but is 'triton'",
+    ),
 ]
 KEY = np.zeros(2, np.uint32)
 ATTENTION_ONLY = [

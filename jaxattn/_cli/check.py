@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn
+from jaxattn._backends.metal import families as metal
 from jaxattn._backends.target import Target
 from jaxattn._cli import console, machine, reference
 from jaxattn._problems import IMPLEMENTATIONS
@@ -96,7 +97,7 @@ class Format:
 
 def _formats(target: Target) -> dict[str, Format]:
     # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
-    default_gate = {"cpu": 1e-5, "tpu": 2e-2}.get(target.name, 2e-3)
+    default_gate = {"cpu": 1e-5, "metal": 1e-5, "tpu": 2e-2}.get(target.name, 2e-3)
     return {
         "bfloat16": Format("bfloat16", "default", 2e-2),
         "float16": Format("float16", "default", 2e-3),
@@ -111,6 +112,10 @@ class Outcome:
     miss: str | None = None
 
 
+_NO_KERNEL = Outcome("no kernel")
+"""For an op that Metal leaves to jax.numpy."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--implementation", nargs="+", choices=IMPLEMENTATIONS, help="check only these; one that cannot run is a miss"
@@ -122,6 +127,7 @@ def run(args: argparse.Namespace) -> int:
     target = machine.target()
     obstacles = machine.obstacles(target)
     kernels = ["cuda", "cuda_sm80"] if machine.should_have_kernels(target) else []
+    kernels += list(metal.BY_NAME) if target.name == "metal" else []
     expected = list(dict.fromkeys(args.implementation or [*kernels, "xla"]))
     implementations = [name for name in expected if obstacles[name] is None]
     misses = [f"{name} cannot run: {obstacles[name]}" for name in expected if obstacles[name] is not None]
@@ -138,6 +144,8 @@ def run(args: argparse.Namespace) -> int:
             if case == CASES[-1]:
                 console.progress(len(outcomes), len(trials), f"{implementation}, {dtype}")
 
+    if "metal" in implementations:
+        print("Metal's self-test passed: 8x8 products, plain and transposed, and a small attention")
     print(f"max|error| / max|reference| over outputs and gradients, on {machine.device_name()}")
     for implementation in implementations:
         rows = [[implementation, *formats], ["  gate", *(f"{x.gate:.1e}" for x in formats.values())]]
@@ -146,7 +154,8 @@ def run(args: argparse.Namespace) -> int:
     print()
     for miss in misses:
         print(f"MISS {miss}")
-    print(f"FAILED: {len(misses)} missed" if misses else f"PASSED: all {len(trials)} within their gates")
+    ran = sum(outcome is not _NO_KERNEL for outcome in outcomes.values())
+    print(f"FAILED: {len(misses)} missed" if misses else f"PASSED: all {ran} within their gates")
     return 1 if misses else 0
 
 
@@ -167,7 +176,7 @@ def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcom
                 if "cuda" in choice.declined:
                     return Outcome("declined", f"the Hopper kernels declined: {choice.declined['cuda']}")
     except Exception as error:  # Whatever stops one trial, the others still have something to say.
-        return Outcome("error", console.describe(error))
+        return _NO_KERNEL if metal.NO_KERNEL in str(error) else Outcome("error", console.describe(error))
 
     query, key, value = operands
     exact = reference.attention(query, key, value, *cotangents.values(), is_causal=case.is_causal)

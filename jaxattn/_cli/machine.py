@@ -9,6 +9,8 @@ import jax
 
 import jaxattn
 from jaxattn._backends.cuda import device, families, nvrtc
+from jaxattn._backends.metal import families as metal
+from jaxattn._backends.metal import handler, self_test
 from jaxattn._backends.target import Target
 from jaxattn._transforms import dispatch
 
@@ -32,12 +34,19 @@ def should_have_kernels(target: Target) -> bool:
 def obstacles(target: Target) -> dict[str, str | None]:
     """For each implementation, why it cannot run here, or None."""
     if target.gpu is None:
-        cuda: str | None = f"it needs an NVIDIA GPU, and JAX's default device is a {target.name.upper()}"
+        cuda: str | None = f"it needs an NVIDIA GPU, and JAX's default device is a {jax.default_backend().upper()}"
     elif not should_have_kernels(target):
         cuda = f"{families.PORTABLE.needs}, and the GPU is {target.name}"
     else:
         cuda = target.fault
-    return {"cuda": cuda, "cuda_sm80": cuda, "metal": "this release has no Metal kernels", "xla": None}
+    on_metal = {name: _metal_obstacle(family, target) for name, family in metal.BY_NAME.items()}
+    return {"cuda": cuda, "cuda_sm80": cuda, **on_metal, "xla": None}
+
+
+def _metal_obstacle(family: metal.Family, target: Target) -> str | None:
+    if target.name != "metal":
+        return "it needs the CPU platform of a Mac with Apple silicon"
+    return target.fault or self_test.fault(family.arm)
 
 
 def has_hopper_kernels(target: Target) -> bool:
@@ -45,6 +54,8 @@ def has_hopper_kernels(target: Target) -> bool:
 
 
 def device_name() -> str:
+    if target() == Target("metal"):
+        return f"{handler.device_name()} and its CPU"
     return jax.local_devices()[0].device_kind
 
 

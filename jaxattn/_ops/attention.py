@@ -68,7 +68,8 @@ def dot_product_attention(
       dropout_broadcast: Drops the same weights in all batch items and heads.
       deterministic_grad: False allows gradients to be summed in any order, where that is faster.
       precision: Of float32 products, as in `jnp.matmul`.
-      implementation: None takes the fastest that can run the call. "cuda", "cuda_sm80" or "xla" runs that or raises.
+      implementation: None takes the fastest that can run the call. "cuda", "cuda_sm80", "metal" or "xla" runs that or
+        raises.
       return_residual: Also returns the logarithm of the softmax's denominator.
 
     Returns:

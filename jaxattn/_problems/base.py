@@ -11,7 +11,7 @@ import numpy as np
 Axes = tuple[str, ...]
 Arrays = dict[str, jax.Array]
 
-IMPLEMENTATIONS = ("cuda", "cuda_sm80", "metal", "xla")
+IMPLEMENTATIONS = ("cuda", "cuda_sm80", "metal", "metal_scalar", "xla")
 
 
 class Shaped(Protocol):

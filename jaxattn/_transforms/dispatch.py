@@ -6,41 +6,48 @@ import warnings
 
 from jaxattn._backends import xla
 from jaxattn._backends.cuda import device, families, nvrtc
+from jaxattn._backends.metal import families as metal
+from jaxattn._backends.metal.handler import Unusable
 from jaxattn._backends.target import LeftToXla, Target
 from jaxattn._problems import Arrays, Attention, Call, Mode, Shapes, primal
 
+_Family = families.Family | metal.Family
+
 # The kernels that each value of `implementation` may use, fastest first.
-_CANDIDATES = {
+_CANDIDATES: dict[str | None, tuple[_Family, ...]] = {
     None: (families.HOPPER, families.PORTABLE),
     "cuda": (families.HOPPER, families.PORTABLE),
     "cuda_sm80": (families.PORTABLE,),
-    "metal": (),
+    "metal": (metal.MATRIX,),
+    "metal_scalar": (metal.SCALAR,),
     "xla": (),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
-    kernels: families.Family | None
+    kernels: _Family | None
     """None stands for `jax.numpy`."""
     declined: dict[str, str]
 
 
 def target_for(platform: str) -> Target:
+    if platform == "cpu":
+        return metal.cpu_target()
     return device.current_target() if platform == "cuda" else Target(platform)
 
 
 def decide(call: Call, shapes: Shapes, target: Target) -> Decision:
     """Raises if the caller named an implementation that cannot run the call."""
     requested = call.problem.implementation
-    declined = {}
-    for family in _CANDIDATES[requested]:
+    declined: dict[str, str] = {}
+    for family in _CANDIDATES["metal" if requested is None and target.name == "metal" else requested]:
         reason = "forward mode has no kernel" if call.mode is Mode.TANGENT else family.decline(call, shapes, target)
         if reason is None:
             return Decision(family, declined)
         declined[family.name] = reason
     if requested not in (None, "xla") and not any(isinstance(reason, LeftToXla) for reason in declined.values()):
-        reasons = "; ".join(dict.fromkeys(declined.values())) or "this release has no such kernels"
+        reasons = "; ".join(dict.fromkeys(declined.values()))
         raise ValueError(f"{call.problem.op}: implementation={requested!r} cannot run this call: {reasons}.")
     return Decision(None, declined)
 
@@ -71,7 +78,7 @@ def _run(call: Call, decision: Decision, arrays: Arrays, target: Target) -> Arra
     if decision.kernels is not None:
         try:
             return decision.kernels.run(call, arrays, target)
-        except nvrtc.CompileError as error:
+        except (nvrtc.CompileError, Unusable) as error:
             if call.problem.implementation is not None:
                 raise
             _warn_once(str(error))

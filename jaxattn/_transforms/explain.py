@@ -23,7 +23,7 @@ class Choice:
     """The function that was called, such as "dot_product_attention"."""
     backward: bool
     implementation: str
-    """"cuda" for the Hopper kernels, "cuda_sm80" for the portable ones, or "xla"."""
+    """"cuda" for the Hopper kernels, "cuda_sm80" for the portable ones, "metal", "metal_scalar" or "xla"."""
     declined: dict[str, str]
     """Why each faster implementation was passed over, by name."""
 

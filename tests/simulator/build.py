@@ -18,12 +18,15 @@ import jax
 from jaxattn._backends.cuda import sources
 
 HERE = pathlib.Path(__file__).resolve().parent
-_FFI = HERE.parents[1] / "ffi"
+FFI = HERE.parents[1] / "ffi"
 
 _COMMON_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-omit-frame-pointer"]
 # The runtime leaves a failed kernel by a longjmp from one stack to another, which these defences would stop.
 _RUNTIME_FLAGS = ["-U_FORTIFY_SOURCE", "-Wall", "-Wno-psabi"]
 _KERNEL_FLAGS = ["-Og", "-g1", "-w", "-fno-exceptions", "-fsanitize=alignment", "-fno-stack-protector"]
+
+Toolchain = tuple[list[str], str]
+"""A compiler with the flags that every build has, and its version."""
 
 
 class BuildError(Exception):
@@ -38,7 +41,7 @@ def compiler() -> list[str] | None:
 
 def stand_ins() -> dict[str, str]:
     """The text that replaces each of the product's PTX headers, by path."""
-    return _read(HERE, "ptx/*.cuh")
+    return read(HERE, "ptx/*.cuh")
 
 
 def kernel_library(main: str, files: dict[str, str]) -> pathlib.Path:
@@ -46,48 +49,55 @@ def kernel_library(main: str, files: dict[str, str]) -> pathlib.Path:
     replacements = stand_ins()
     if missing := [name for name in files if name.startswith("ptx/") and name not in replacements]:
         raise BuildError(f"{', '.join(missing)} of {sources.directory()} has no stand-in in {HERE}")
-    files = {"main.cc": main, **files, **replacements, **_read(HERE, "cuda/instructions.h")}
+    files = {"main.cc": main, **files, **replacements, **read(HERE, "cuda/instructions.h")}
     # Calls into the runtime stay unresolved until loading, so a change to the runtime rebuilds no kernel.
-    return _build("kernel.so", files, [*_KERNEL_FLAGS, "-c", "main.cc"], ["-shared", "main.o"])
+    return build("kernel.so", files, [*_KERNEL_FLAGS, "-c", "main.cc"], ["-shared", "main.o"])
 
 
 @functools.cache
 def runtime_library(*flags: str) -> pathlib.Path:
     """The scheduler, the model of the GPU, the fake driver, and the product's own plan decoder and launcher."""
-    files = _read(HERE, "core/*") | _read(HERE, "cuda/*") | _read(_FFI, "plan.*") | _read(_FFI, "cuda_launcher.*")
-    files |= _read(_FFI, "cuda_driver.h")
+    files = read(HERE, "core/*") | read(HERE, "cuda/*") | read(FFI, "plan.*") | read(FFI, "cuda_launcher.*")
+    files |= read(FFI, "cuda_driver.h")
     cold = ["cuda/handler.cc", "plan.cc", "cuda_launcher.cc"]
     hot = [name for name in files if name.endswith(".cc") and name not in cold]
 
-    def unit(names: list[str], *options: str) -> pathlib.Path:
-        # As one file, the standard headers are parsed once and calls between the parts are inlined.
-        used = {name: text for name, text in files.items() if name in names or name.endswith(".h")}
-        main = f"// jaxlib {jax.lib.__version__}\n" + "".join(f'#include "{name}"\n' for name in names)
-        return _build("main.o", {"main.cc": main, **used}, [*_RUNTIME_FLAGS, *options, "-c", "main.cc"])
-
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        parts = [pool.submit(unit, hot, "-O3", *flags), pool.submit(unit, cold, "-isystem", jax.ffi.include_dir())]
-    return _build("runtime.so", {}, ["-shared", *(str(part.result()) for part in parts), "-ldl", "-pthread"])
+        parts = [
+            pool.submit(unit, files, hot, "-O3", *flags),
+            pool.submit(unit, files, cold, "-isystem", jax.ffi.include_dir()),
+        ]
+    return build("runtime.so", {}, ["-shared", *(str(part.result()) for part in parts), "-ldl", "-pthread"])
 
 
-def _read(root: pathlib.Path, pattern: str) -> dict[str, str]:
+def unit(files: dict[str, str], names: list[str], *options: str, toolchain: Toolchain | None = None) -> pathlib.Path:
+    """An object file of a runtime. As one file, the standard headers are parsed once and calls are inlined."""
+    used = {name: text for name, text in files.items() if name in names or name.endswith(".h")}
+    main = f"// jaxlib {jax.lib.__version__}\n" + "".join(f'#include "{name}"\n' for name in names)
+    return build("main.o", {"main.cc": main, **used}, [*_RUNTIME_FLAGS, *options, "-c", "main.cc"], toolchain=toolchain)
+
+
+def read(root: pathlib.Path, pattern: str) -> dict[str, str]:
     return {path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in sorted(root.glob(pattern))}
 
 
 @functools.cache
-def _toolchain() -> tuple[list[str], str]:
-    """The compiler with the flags that every build has, and its version."""
+def _toolchain() -> Toolchain:
     command = compiler()
     if command is None:
         raise BuildError("the simulator needs a C++ compiler: install c++ or set CXX")
     version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
+    return [*command, *common_flags()], version
+
+
+def common_flags() -> list[str]:
     features = pathlib.Path("/proc/cpuinfo").read_text().split()
     vector = ["-mavx2", "-mfma"] if platform.machine() == "x86_64" and {"avx2", "fma"} <= set(features) else []
-    return [*command, *_COMMON_FLAGS, *vector, "-I."], version
+    return [*_COMMON_FLAGS, *vector, "-I."]
 
 
 @functools.cache
-def _cache() -> pathlib.Path:
+def cache() -> pathlib.Path:
     """Apart from the product's own, which tests move and clear."""
     home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     try:
@@ -99,15 +109,15 @@ def _cache() -> pathlib.Path:
     return pathlib.Path(tempfile.mkdtemp(prefix="jaxattn-simulator-"))
 
 
-def _build(product: str, files: dict[str, str], *steps: list[str]) -> pathlib.Path:
+def build(product: str, files: dict[str, str], *steps: list[str], toolchain: Toolchain | None = None) -> pathlib.Path:
     """Runs the compiler on `files` once for each step, of which the last makes `product`."""
-    command, version = _toolchain()
+    command, version = toolchain or _toolchain()
     key = hashlib.sha256(json.dumps([command, version, files, steps]).encode()).hexdigest()[:32]
-    path = _cache() / f"{key}-{product}"
+    path = cache() / f"{key}-{product}"
     if path.exists():
         return path
     lock_path = path.with_suffix(".lock")
-    with lock_path.open("w") as lock, tempfile.TemporaryDirectory(dir=_cache()) as name:
+    with lock_path.open("w") as lock, tempfile.TemporaryDirectory(dir=cache()) as name:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Only spares others the same work: the rename is what makes a race safe.
         if path.exists():
             return path

@@ -1,5 +1,7 @@
 """Registers the C++ handler with XLA, and emits the custom call that runs a plan."""
 
+import importlib
+
 import jax
 
 from jaxattn._backends.cuda import compiler
@@ -20,7 +22,7 @@ TARGETS = (
 )
 
 try:
-    from jaxattn import _ffi
+    _ffi = importlib.import_module("jaxattn._ffi")
 except ImportError as error:
     _fault: str | None = f"jaxattn's compiled handler cannot be imported ({error}); install the package with pip"
 else:

@@ -1,10 +1,12 @@
-"""Three ways to time a compiled program. Each gives seconds per call."""
+"""Ways to time a compiled program. Each gives seconds per call."""
 
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+
+from jaxattn._backends.metal import handler as metal
 
 _CALLS = 6
 _REST_SECONDS = 0.05
@@ -24,6 +26,18 @@ def kernel_times(program: Any, args: Sequence[Any]) -> list[float]:
     if not milliseconds:
         raise RuntimeError("CUPTI saw no kernel; is another profiler attached?")
     return [ms / 1e3 for ms in milliseconds]
+
+
+def metal_times(program: Any, args: Sequence[Any]) -> list[float]:
+    """For each of a few calls, the sum of its command buffers' times by the clock of a Mac's GPU."""
+    times = []
+    for _ in range(_CALLS):
+        before = metal.totals()[1]
+        jax.block_until_ready(program(*args))
+        times.append((metal.totals()[1] - before) / 1e9)
+    if not all(times):
+        raise RuntimeError("Metal gave no GPU timestamps for a call")
+    return times
 
 
 def wall_times(program: Any, args: Sequence[Any]) -> list[float]:

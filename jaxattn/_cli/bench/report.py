@@ -26,7 +26,7 @@ class Side:
 class Timing:
     name: str
     clock: str
-    """"kernels" or "wall"."""
+    """"kernels", "wall", or "GPU / wall": Metal's timestamps for ours and the wall clock for the peer."""
     work: float
     unit: str
     """Of `work` per second."""

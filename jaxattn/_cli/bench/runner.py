@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxattn._backends.metal import families as metal
 from jaxattn._cli import console, machine
 from jaxattn._cli.bench import clocks, programs, report
 from jaxattn._cli.bench.cases import Case, Gauge, Race
@@ -54,7 +55,7 @@ class _Runner:
         self._device = jax.local_devices(backend="cpu" if race.on_cpu else None)[0]
         self._has_cupti = not race.on_cpu and machine.target().gpu is not None
         self._has_errors = mode == TRAIN and workload.exact is not None
-        clock = "kernels" if self._has_cupti else "wall"
+        clock = "kernels" if self._has_cupti else "GPU / wall" if workload.ours.name in metal.BY_NAME else "wall"
         self.row = Timing(race.name, clock, *workload.work(mode), Side(workload.ours.name), Side(workload.peer.name))
         self._sides = [
             (self.row.ours, programs.timed(workload, workload.ours, mode, self._device)),
@@ -87,7 +88,7 @@ class _Runner:
                     )
 
     def time(self, library: Library, rounds: int) -> None:
-        clock = clocks.kernel_times if self._has_cupti else clocks.wall_times
+        usual = clocks.kernel_times if self._has_cupti else clocks.wall_times
         with _noting_failure(self.row):
             args = self._arguments(library)
             self._verify(library, args)
@@ -95,6 +96,7 @@ class _Runner:
             for _ in range(rounds):
                 for side, program in self._standing():
                     with _noting_failure(side):
+                        clock = clocks.metal_times if side.name in metal.BY_NAME else usual
                         samples[id(side)] += clock(library[program], self._with_extras(library, program, args))
             for side, _ in self._standing():
                 side.seconds = statistics.median(samples[id(side)])

@@ -33,9 +33,11 @@ struct CrashHandler {
     });
   }
 
-  static void Handle(int signal, siginfo_t* info, [[maybe_unused]] void* context) {
+  static void Handle(int signal, siginfo_t* info, void* context) {
     Scheduler* scheduler = Scheduler::current_;
     if (!scheduler || !scheduler->fiber_) {
+      // That may be another simulator's, which needs the details and must leave this one in place.
+      if (previous[signal].sa_flags & SA_SIGINFO) return previous[signal].sa_sigaction(signal, info, context);
       sigaction(signal, &previous[signal], nullptr);
       raise(signal);
       return;
