@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxlib import _jax
 
 import jaxattn
 from jaxattn._backends.cuda import handler
@@ -77,6 +78,8 @@ def ring(port, process):
     """Two processes with two devices each. Returns how many shards of results and gradients this one checked."""
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
+    # Gloo would listen on whatever address the host's name has, and JAX has no setting for it.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     jax.distributed.initialize(
         address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
