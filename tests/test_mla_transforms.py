@@ -37,7 +37,7 @@ def check(implementation, arrays, transform, given=None):
     @jax.jit
     def run(floats):
         out, pullback = jax.vjp(lambda moving: fn((given or arrays) | moving), floats)
-        return out, pullback(jax.device_put(cotangent, jax.typeof(out).sharding) if given else cotangent)[0]
+        return out, pullback(jnp.zeros_like(out) + cotangent)[0]
 
     out, gradients = run(floats)
     expected = compare_mla.Expected(**arrays, scale=SCALE, implementation=implementation)
@@ -45,8 +45,8 @@ def check(implementation, arrays, transform, given=None):
     expected.check_gradients(gradients, {"out": cotangent})
 
 
-def two_devices():
-    return jax.devices()[:2] if jax.device_count() > 1 else pytest.skip("needs two devices")
+def devices(count):
+    return jax.devices()[:count] if jax.device_count() >= count else pytest.skip(f"needs {count} devices")
 
 
 def test_vmap_over_the_queries_alone(implementation, arrays):
@@ -64,7 +64,7 @@ def test_vmap_over_the_queries_alone(implementation, arrays):
 
 @pytest.mark.filterwarnings("ignore:The jitted function .* includes a pmap")
 def test_pmap(implementation, arrays):
-    check(implementation, arrays, functools.partial(jax.pmap, devices=two_devices()))
+    check(implementation, arrays, functools.partial(jax.pmap, devices=devices(2)))
 
 
 def specs_by_head(arrays):
@@ -73,17 +73,25 @@ def specs_by_head(arrays):
 
 
 def test_shard_map_over_heads(implementation, arrays):
-    mesh, specs = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=two_devices()), specs_by_head(arrays)
+    mesh, specs = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=devices(2)), specs_by_head(arrays)
     check(
         implementation, arrays, functools.partial(jax.shard_map, mesh=mesh, in_specs=(specs,), out_specs=specs["key"])
     )
 
 
-def test_an_explicit_mesh_over_heads(arrays):
-    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=two_devices())
-    placed = jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), arrays, specs_by_head(arrays))
+@pytest.mark.parametrize(
+    ("implementation", "axis_type", "count"),
+    [("xla", AxisType.Explicit, 2), ("cuda", AxisType.Explicit, 4), ("cuda", AxisType.Auto, 2)],
+    indirect=["implementation"],
+)
+def test_a_mesh_over_heads(implementation, arrays, axis_type, count):
+    """Four devices cut each group of heads in two, and all hold the keys."""
+    mesh, specs = jax.make_mesh((count,), ("x",), (axis_type,), devices=devices(count)), specs_by_head(arrays)
+    if count == 4:
+        specs = {name: PartitionSpec() if x and "query" not in name else x for name, x in specs.items()}
+    placed = jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), arrays, specs)
     with jax.set_mesh(mesh):
-        check("xla", arrays, lambda fn: fn, placed)
+        check(implementation, arrays, lambda fn: fn, placed)
 
 
 def test_forward_mode_and_second_derivatives(arrays, x64):
