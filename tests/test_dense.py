@@ -35,9 +35,10 @@ COVERING = [
 
 
 def variants():
+    """On a GPU, each dtype meets each width, and each of both is tried full, causal and with a window."""
     for case in itertools.product(DTYPES, WIDTHS, EDGES):
         dtype, (head_dim, value_dim), edges = case
-        if case in COVERING or edges != "left":
+        if case in COVERING or (DTYPES.index(dtype) + WIDTHS.index(case[1])) % 3 == list(EDGES).index(edges):
             marks = () if case in COVERING else pytest.mark.gpu
             yield pytest.param(*case, marks=marks, id=f"{dtype}-{head_dim}-{value_dim}-{edges}")
 

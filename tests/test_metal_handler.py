@@ -19,7 +19,7 @@ import pytest
 import jaxattn
 from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.metal import families, flash, handler, self_test, sources
-from jaxattn._cli import check
+from jaxattn._cli import check, check_cases
 from jaxattn._cli.bench import cases_metal
 from jaxattn._cli.main import main
 from jaxattn._plan import Zero
@@ -248,7 +248,9 @@ def test_metal_cpp_is_taken_from_where_the_variable_says(tmp_path, monkeypatch):
 
 
 def test_check_covers_the_probe_and_both_arms(monkeypatch, capsys):
-    monkeypatch.setattr(check, "CASES", (check.CASES[1], check.CASES[4], check.Case(check._weights, 2, 1, 5, 5, 32)))
+    monkeypatch.setattr(
+        check, "CASES", (check.CASES[1], check.CASES[4], check_cases.Attention(check_cases._weights, 2, 1, 5, 5, 32))
+    )
     with metal.installed():
         assert main(["check", "--dtype", "float16"]) == 0
     printed = capsys.readouterr().out

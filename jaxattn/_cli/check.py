@@ -7,85 +7,20 @@ cannot be built or launched is a miss, and so is a GPU whose kernels cannot be u
 import argparse
 import concurrent.futures
 import dataclasses
+import functools
 import itertools
 import math
 import os
-from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxattn
 from jaxattn._backends.metal import families as metal
 from jaxattn._backends.target import Target
-from jaxattn._cli import console, machine, reference
+from jaxattn._cli import console, machine
+from jaxattn._cli.check_cases import CASES, Case
 from jaxattn._problems import IMPLEMENTATIONS
-
-_BATCH = 2
-_GRADIENTS = ("d_query", "d_key", "d_value")
-
-Results = dict[str, jax.Array]
-
-
-def _attention(*operands: jax.Array, **options: Any) -> Results:
-    return {"out": jaxattn.dot_product_attention(*operands, **options)}
-
-
-def _merge(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> Results:
-    """Attends to each half of the keys and merges, so that `lse` and its gradient are checked too."""
-    halves = zip(jnp.split(key, 2, axis=1), jnp.split(value, 2, axis=1), strict=True)
-    parts = [jaxattn.dot_product_attention(query, k, v, return_residual=True, **options) for k, v in halves]
-    return {"out": jaxattn.merge_attention([out for out, _ in parts], [lse for _, lse in parts])[0]}
-
-
-def _weights(*operands: jax.Array, **options: Any) -> Results:
-    return dict(zip(("out", "weights"), jaxattn.attention_with_weights(*operands, **options), strict=True))
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    op: Callable[..., Results]
-    heads: int
-    kv_heads: int
-    q_len: int
-    kv_len: int
-    head_dim: int
-    is_causal: bool = False
-
-    def __str__(self) -> str:
-        shape = f"H={self.heads}/{self.kv_heads} T={self.q_len} S={self.kv_len} D={self.head_dim}"
-        return f"{self.op.__name__.lstrip('_')} {shape}{' causal' * self.is_causal}"
-
-    def inputs(self, dtype: str) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-        """Query, key and value, and a cotangent for each result."""
-        rng = np.random.default_rng(0)
-
-        def uniform(*shape: int) -> np.ndarray:
-            return rng.uniform(-1, 1, (_BATCH, *shape)).astype(jnp.dtype(dtype))
-
-        rows, columns = (self.q_len, self.heads, self.head_dim), (self.kv_len, self.kv_heads, self.head_dim)
-        cotangents = {"out": uniform(*rows)}
-        if self.op is _weights:
-            cotangents["weights"] = uniform(self.heads, self.q_len, self.kv_len)
-        return [uniform(*rows), uniform(*columns), uniform(*columns)], cotangents
-
-
-CASES = (
-    Case(_attention, 4, 2, 1, 1, 32),
-    Case(_attention, 4, 2, 1, 17, 32),
-    Case(_attention, 4, 2, 1, 128, 32),
-    Case(_attention, 8, 2, 1, 512, 64),
-    Case(_attention, 4, 2, 16, 128, 32, is_causal=True),
-    Case(_attention, 4, 2, 16, 128, 32),
-    Case(_attention, 4, 4, 16, 64, 64, is_causal=True),
-    Case(_attention, 4, 2, 48, 48, 32, is_causal=True),
-    Case(_attention, 6, 3, 40, 40, 64, is_causal=True),
-    Case(_attention, 2, 1, 512, 512, 128, is_causal=True),
-    Case(_merge, 4, 2, 48, 200, 64),
-    Case(_weights, 4, 2, 70, 75, 64, is_causal=True),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,13 +95,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcome:
-    def step(operands: list[jax.Array], cotangents: Results) -> Results:
-        options = {"is_causal": case.is_causal, "precision": fmt.precision, "implementation": implementation}
-        results, pull_back = jax.vjp(lambda *xs: case.op(*xs, **options), *operands)
-        return results | dict(zip(_GRADIENTS, pull_back(cotangents), strict=True))
-
     operands, cotangents = case.inputs(fmt.dtype)
-    program = jax.jit(step)
+    program = jax.jit(functools.partial(case.run, precision=fmt.precision, implementation=implementation))
     try:
         compiled = program.lower(operands, cotangents).compile(machine.UNTUNED)
         found = jax.device_get(compiled(operands, cotangents))
@@ -178,15 +108,14 @@ def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcom
     except Exception as error:  # Whatever stops one trial, the others still have something to say.
         return _NO_KERNEL if metal.NO_KERNEL in str(error) else Outcome("error", console.describe(error))
 
-    query, key, value = operands
-    exact = reference.attention(query, key, value, *cotangents.values(), is_causal=case.is_causal)
+    exact = case.exact(operands, cotangents)
     errors = {name: _error(x, exact[name]) for name, x in found.items()}
     over = [f"{name} is off by {error:.1e}" for name, error in errors.items() if error > fmt.gate]
     return Outcome(f"{'MISS ' * bool(over)}{max(errors.values()):.1e}", ", ".join(over) or None)
 
 
 def _suits_hopper(case: Case, fmt: Format, target: Target) -> bool:
-    return machine.has_hopper_kernels(target) and fmt.dtype != "float32" and case.op is not _weights
+    return machine.has_hopper_kernels(target) and fmt.dtype != "float32" and case.has_hopper_kernels
 
 
 def _error(found: np.ndarray, exact: np.ndarray) -> float:
