@@ -1,4 +1,4 @@
-"""What the shared suite misses of the portable kernels: the tiles for 99 KB of shared memory, and the wide kernels."""
+"""What the shared suite misses of the portable kernels: the tiles for less shared memory, and the wide kernels."""
 
 import contextlib
 
@@ -7,21 +7,25 @@ import numpy as np
 import pytest
 
 import jaxattn
+from jaxattn._backends.cuda import device
 from jaxattn._backends.target import Gpu
 from tests import compare, simulator, support
 from tests.compare import normal
+from tests.test_dropout import pattern
 
 B, T, S, H = 2, 150, 200, 2
 
 
 @pytest.fixture(autouse=True)
-def _little_shared_memory(monkeypatch):
-    """Plans as for a consumer card, on a real GPU too."""
+def _planned_for(request, monkeypatch):
+    """Plans for the shared memory of a consumer card, or of the architecture that a test names; on a real GPU too."""
+    arch = getattr(request, "param", 86)
     if support.has_gpu():
-        monkeypatch.setattr(Gpu, "shared_bytes", 99 * 1024)
+        monkeypatch.setattr(Gpu, "shared_bytes", min(Gpu(arch, 1).shared_bytes, device.present_gpu().shared_bytes))
+        jax.clear_caches()
     elif not simulator.available():
         pytest.skip("needs a CUDA device or the simulator")
-    with contextlib.nullcontext() if support.has_gpu() else simulator.installed(arch=86):
+    with contextlib.nullcontext() if support.has_gpu() else simulator.installed(arch=arch):
         yield
 
 
@@ -58,7 +62,6 @@ SLOPE = {"score_mod_slope": lambda s, b, h, p, j: 1 + h / 4}
         ("bfloat16", (128, 128), {"is_causal": True}),
         ("float16", (256, 256), {}),
         ("bfloat16", (200, 248), {"local_window_size": (70, 9)}),
-        ("float32", (128, 128), {"is_causal": True}),
         ("float32", (256, 256), {"is_causal": True}),
         ("float32", (100, 128), {"precision": "highest"}),
         ("bfloat16", (512, 512), {"is_causal": True, "q_offset": -70}),
@@ -74,9 +77,13 @@ def test_widths_and_dtypes(dtype, widths, options):
     compare.check("cuda_sm80", *inputs(dtype, widths, batch=(1,)), **options)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "widths"), [("float16", (128, 128)), ("float16", (320, 272)), ("float32", (260, 260))], ids=str
-)
+@pytest.mark.parametrize("_planned_for", [80], indirect=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_tiles_for_163_kb(dtype):
+    compare.check("cuda_sm80", *inputs(dtype, (128, 128), batch=(1,), q_len=270), is_causal=True)
+
+
+@pytest.mark.parametrize(("dtype", "widths"), [("float16", (128, 128)), ("float16", (320, 272))], ids=str)
 def test_everything_together(dtype, widths):
     compare.check("cuda_sm80", *inputs(dtype, widths), **everything(dtype), for_oracle=SLOPE)
 
@@ -85,6 +92,12 @@ def test_everything_together(dtype, widths):
 def test_wide_head_groups(heads, kv_heads, q_len):
     arrays = inputs("bfloat16", (264, 40), batch=(1,), heads=heads, kv_heads=kv_heads, q_len=q_len, kv_len=60)
     compare.check("cuda_sm80", *arrays)
+
+
+def test_dropout_in_wide_heads():
+    options = {"dropout_rate": 0.3, "dropout_rng": jax.random.key(0)}
+    for_oracle = {"dropout_keeps": pattern(T, S, batch=1, heads=H, rate=0.3)}
+    compare.check("cuda_sm80", *inputs("float32", (260, 260), batch=(1,)), **options, for_oracle=for_oracle)
 
 
 def test_padding_cannot_leak_into_wide_heads():

@@ -33,7 +33,7 @@ HOPPER = {
     "dropped wait for a store": Fault("sm90/dq_sum.cuh", r"wait_stores_written\(\);", "", WRONG_ANSWER),
     "dropped wait for another block": Fault("sm90/dq_sum.cuh", r"load_acquire\(", "1 || load_acquire(", WRONG_ANSWER),
     "dropped proxy fence": Fault("sm90/tile.cuh", r"fence_async_shared\(\);", "", "no fence_async_shared"),
-    "tail overrun": Fault("sm90/backward_prepare.cu", r"row >= p\.q_len", "row > p.q_len", "out-of-bounds access"),
+    "tail overrun": Fault("sm90/backward_prepare.cu", r"row >= length", "row > length", "out-of-bounds access"),
     "wrong swizzle": Fault("sm90/tile.cuh", r"row & 7", "row & 3", WRONG_ANSWER),
     "wrong swizzle in a descriptor": Fault("sm90/tile.cuh", r"1u << 30", "2u << 30", f"race|{WRONG_ANSWER}"),
     "deadlock in a block": Fault("sm90/forward.cu", r"values\.release\(\);", "values.advance();", "deadlock.*mbarrier"),
@@ -45,7 +45,6 @@ PORTABLE = {
     "wait for too few groups": Fault("sm80/tile.cuh", r"wait_copies<0>", "wait_copies<1>", "race.*in flight"),
     "tail overrun in a load": Fault("sm80/tile.cuh", r"row < own_rows", "row <= own_rows", "out-of-bounds"),
     "tail overrun in a store": Fault("sm80/product.cuh", r"< to\.count", "<= to.count", "out-of-bounds"),
-    # These tiles have padding in place of a swizzle. What can go wrong is the same: a lane names the wrong chunk.
     "wrong chunk": Fault("sm80/product.cuh", r"lane % 16, lane / 16\)", "lane % 16, lane / 16 ^ 1)", WRONG_ANSWER),
     "deadlock": Fault("sm80/tile.cuh", r"sync_named\(1,", "sync_named(1 + thread_index() / 32 % 2,", "deadlock"),
 }

@@ -26,6 +26,8 @@ struct Params {
 
 constexpr int PAIRS = THREADS / 64;
 constexpr int WARP_ROWS = BLOCK_KV / PAIRS;
+// For use after the loop, which has no register to keep it in.
+DEVICE int first_warp_row() { return u32(opaque(thread_index())) / 32 % PAIRS * WARP_ROWS; }
 
 using KeyTile = LoadedTile<BLOCK_KV, HEAD_DIM>;
 using ValueTile = LoadedTile<BLOCK_KV, VALUE_DIM>;
@@ -63,15 +65,15 @@ struct ValueWarp {
   DEVICE void first_half(const Shared& shared, Patch& patch, u32 step) {
     patch.load_bias();
     products = {};
-    add_product_transposed(products, shared.keys(), shared.warp_row, shared.queries(step));
+    add_product_transposed(products, shared.keys().during(step), shared.warp_row, shared.queries(step));
   }
 
-  DEVICE void second_half(const Shared& shared, Patch& patch) {
+  DEVICE void second_half(const Shared& shared, Patch& patch, u32 step) {
     const Weights weights =
         Weights::of(patch.weigh(products, [&](int, int c) { return shared.terms().of_column(c).row_terms(); }));
     constexpr bool HANDS_OVER_WEIGHTS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
     if (!HANDS_OVER_WEIGHTS) Weights::of(products).put(shared.weights());
-    add_product(gradient, weights, shared.cotangents());
+    add_product(gradient, weights, shared.cotangents().during(step));
     if (HANDS_OVER_WEIGHTS) weights.put(shared.weights());
   }
 
@@ -86,30 +88,61 @@ struct KeyWarp {
     if (step > 0) finish(shared, step);
   }
 
-  DEVICE void second_half(const Shared& shared, Patch& patch) {
+  DEVICE void second_half(const Shared& shared, Patch& patch, u32 step) {
     const auto minus_delta = [&](int c) { return shared.terms().of_column(c).minus_delta; };
     d_weights.for_each([&](float& x, int, int c) { x = HAS_DROPOUT ? 0 : minus_delta(c); });
-    add_product_transposed(d_weights, shared.values(), shared.warp_row, shared.cotangents());
+    add_product_transposed(d_weights, shared.values().during(step), shared.warp_row, shared.cotangents().during(step));
     if (HAS_DROPOUT) d_weights.for_each([&](float& x, int r, int c) { x = patch.dropped(x, r, c) + minus_delta(c); });
   }
 
-  // Completes the step before.
+  // Completes the step before. Taken all at once, the weights would spill.
   DEVICE void finish(const Shared& shared, u32 step) {
-    const Weights weights = Weights::take(shared.weights());
-    d_weights.for_each([&](float& x, int r, int c) { x *= weights(r, c); });
-    add_product(gradient, Weights::of(d_weights), shared.queries(step - 1));
+    using Slice = Factor<WARP_ROWS, STEP>;
+    const u32 lane = right_factor_lane(shared.queries(step - 1));
+#pragma unroll
+    for (int i = 0; i < Weights::STEPS; ++i) {
+      const Slice weights = Slice::take(shared.weights() + i * Slice::BYTES);
+      Accumulator<WARP_ROWS, STEP> d_scores;
+      d_scores.for_each([&](float& x, int r, int c) { x = d_weights(r, i * STEP / 4 + c) * weights(r, c); });
+      const Slice left = Slice::of(d_scores);
+#pragma unroll
+      for (int column = 0; column < KeyTile::COLUMNS; column += STEP)
+        add_square<QueryTile>(gradient, column, left, 0, lane, i * STEP, column / CHUNK_ELEMENTS);
+    }
   }
 };
 
-// What the block streams, for one query head.
+// A `Reader` in half the registers. The planner sees to it that the array has fewer than 2^32 chunks.
+template <int WIDTH>
+struct ChunkReader {
+  const Element* array;
+  u32 next, stride;  // In chunks.
+
+  DEVICE ChunkReader(const Element* array, Rows<const Element, WIDTH> rows)
+      : array(array),
+        next(u64(rows.row(own_row()) - array) / CHUNK_ELEMENTS + own_chunk()),
+        stride(u64(rows.stride) / CHUNK_ELEMENTS) {}
+
+  DEVICE const Element* place() const { return array + u64(next) * CHUNK_ELEMENTS; }
+  DEVICE void skip(int rows, int heads = 0) { next = opaque(next + rows * stride + heads * (WIDTH / CHUNK_ELEMENTS)); }
+};
+
+// What the block streams.
 struct QueryReaders {
-  Reader<HEAD_DIM> queries;
-  Reader<VALUE_DIM> cotangents;
-  const SavedTerms* terms;  // A thread copies those of one query.
+  ChunkReader<HEAD_DIM> queries;
+  ChunkReader<VALUE_DIM> cotangents;
+  u32 terms;  // A thread copies those of one query.
 
   static DEVICE QueryReaders of(const Params& p, const KeyBlock& own, int head, int query) {
-    return {own.streamed<HEAD_DIM>(p.query, head).from(query), own.streamed<VALUE_DIM>(p.d_out, head).from(query),
-            own.query_scalars(p.terms, head).row(query + thread_index())};
+    return {{p.query, own.streamed<HEAD_DIM>(p.query, head).from(query)},
+            {p.d_out, own.streamed<VALUE_DIM>(p.d_out, head).from(query)},
+            u32(own.query_scalars(p.terms, head).row(query + thread_index()) - p.terms)};
+  }
+
+  DEVICE void skip(const Params& p, int rows, int heads) {
+    queries.skip(rows, heads);
+    cotangents.skip(rows, heads);
+    terms += rows + heads * p.work.scores.mask.q_len;
   }
 };
 
@@ -133,8 +166,8 @@ DEVICE void take_steps(Warp& warp, const Params& p, const Shared& shared) {
     if (HAS_PATTERN) visit = visit.uniform();
     const int block = HAS_PATTERN ? visit.block : walk.stop;
     Patch patch(own.scores(walk.head), own.first_row + shared.warp_row, block * BLOCK_Q, visit.cell);
-    shared.cotangents().load_next(readers.cotangents, rows_from(block));
-    shared.terms().load(readers.terms, rows_from(block));
+    shared.cotangents().during(step).load_next(readers.cotangents, rows_from(block));
+    shared.terms().load(p.terms + readers.terms, rows_from(block));
     readers.terms += BLOCK_Q;
     const bool next_head = walk.advance();
     visit = walk.visit(p.work);
@@ -142,9 +175,9 @@ DEVICE void take_steps(Warp& warp, const Params& p, const Shared& shared) {
     await_tiles(shared.cotangents());
 
     ++step;
-    if (next_head || HAS_PATTERN) readers = QueryReaders::of(p, own, walk.head, visit.block * BLOCK_Q);
+    if (next_head || HAS_PATTERN) readers.skip(p, (visit.block - block - 1) * BLOCK_Q, next_head);
     if (!walk.done()) shared.queries(step).load_next(readers.queries, rows_from(visit.block));
-    warp.second_half(shared, patch);
+    warp.second_half(shared, patch, step);
     await_tiles(shared.queries(step));
   }
   warp.finish(shared, step);
@@ -157,13 +190,13 @@ KERNEL(THREADS, BLOCKS_PER_SM) flash_backward_kv(PARAMS(Params) p) {
   if (warp_index < PAIRS) {
     ValueWarp warp;
     take_steps(warp, p, shared);
-    KeyBlock::own(p.work).store<VALUE_DIM>(warp.gradient, shared.warp_row, p.d_value, p.d_value_parts);
+    KeyBlock::own(p.work).store<VALUE_DIM>(warp.gradient, first_warp_row(), p.d_value, p.d_value_parts);
   } else {
     KeyWarp warp;
     take_steps(warp, p, shared);
     const KeyBlock done = KeyBlock::own(p.work);
     const float scale = Scores::scale_of(p.work.scores, done.batch);
     warp.gradient.for_each([&](float& x, int, int) { x *= scale; });
-    done.store<HEAD_DIM>(warp.gradient, shared.warp_row, p.d_key, p.d_key_parts);
+    done.store<HEAD_DIM>(warp.gradient, first_warp_row(), p.d_key, p.d_key_parts);
   }
 }

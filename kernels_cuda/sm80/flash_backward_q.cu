@@ -48,9 +48,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) flash_backward_q(PARAMS(Params) p) {
     ScorePatch<WARP_ROWS, BLOCK_KV, false> patch(scores, own.first_row + warp_row, visit.block * BLOCK_KV, visit.cell);
     patch.load_bias();
     Products d_scores{}, factors{};
-    add_product_transposed(d_scores, d_out, warp_row, stream.await_first(stop));
+    add_product_transposed(d_scores, d_out.during(stop), warp_row, stream.await_first(stop));
     const auto k = stream.await_second(stop);
-    add_product_transposed(factors, q, warp_row, k);
+    add_product_transposed(factors, q.during(stop), warp_row, k);
     patch.weigh(factors, [&](int r, int) { return terms[r].row_terms(); });
     d_scores.for_each(
         [&](float& x, int r, int c) { x = factors(r, c) * (patch.dropped(x, r, c) + terms[r].minus_delta); });
@@ -60,5 +60,5 @@ KERNEL(THREADS, BLOCKS_PER_SM) flash_backward_q(PARAMS(Params) p) {
   const QueryBlock done = QueryBlock::own(p.work);
   const float scale = Scores::scale_of(p.work.scores, done.batch);
   d_query.for_each([&](float& x, int, int) { x *= scale; });
-  d_query.store(done.rows<HEAD_DIM>(p.d_query).from(warp_row));
+  d_query.store(done.rows<HEAD_DIM>(p.d_query).from(first_warp_row()));
 }

@@ -34,13 +34,13 @@ KERNEL(THREADS, BLOCKS_PER_SM) flash_forward(PARAMS(Params) p) {
     ScorePatch<WARP_ROWS, BLOCK_KV, false> patch(scores, own.first_row + warp_row, visit.block * BLOCK_KV, visit.cell);
     patch.load_bias();
     Accumulator<WARP_ROWS, BLOCK_KV> products{};
-    add_product_transposed(products, q, warp_row, stream.await_first(stop));
+    add_product_transposed(products, q.during(stop), warp_row, stream.await_first(stop));
     const auto v = stream.await_second(stop);
     softmax.step(patch, products, out);
     add_product(out, Factor<WARP_ROWS, BLOCK_KV>::of(products), v);
   }
 
   const QueryBlock done = QueryBlock::own(p.work);
-  softmax.finish(out, p.lse, done, warp_row);
-  out.store(done.rows<VALUE_DIM>(p.out).from(warp_row));
+  softmax.finish(out, p.lse, done, first_warp_row());
+  out.store(done.rows<VALUE_DIM>(p.out).from(first_warp_row()));
 }

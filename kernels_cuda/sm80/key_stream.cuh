@@ -10,6 +10,8 @@
 
 // Each warp has this many of the block's queries.
 constexpr int WARP_ROWS = BLOCK_Q / (THREADS / 32);
+// For use after the loop, which has no register to keep it in.
+DEVICE int first_warp_row() { return floor_div(opaque(thread_index()), 32) * WARP_ROWS; }
 
 template <int FIRST_WIDTH, int SECOND_WIDTH>
 class KeyStream {
@@ -71,7 +73,9 @@ class KeyStream {
     return HAS_PATTERN ? visit.uniform() : visit;
   }
   DEVICE int rows_from(int block) const { return rows_ - block * BLOCK_KV; }
-  DEVICE First first_tile(int stop) const { return {address_ + u32(stop) % STAGES * STAGE_BYTES}; }
+  DEVICE First first_tile(int stop) const {
+    return STAGES == 1 ? First{address_}.during(stop) : First{address_ + u32(stop) % 2 * STAGE_BYTES};
+  }
   DEVICE Second second_tile(int stop) const { return {first_tile(stop).end()}; }
 
   DEVICE void load_ahead(int stop, int block) {

@@ -14,7 +14,10 @@ class ScorePatch {
   const Scores scores;
 
   DEVICE ScorePatch(const Scores& scores, int row, int column, Cell cell)
-      : scores(scores), row_(CHANGES_PRODUCTS || HAS_DROPOUT ? opaque(row) : row), column_(column), cell_(cell) {}
+      : scores(scores),
+        row_(CHANGES_PRODUCTS || HAS_DROPOUT ? in_step(row, column) : row),
+        column_(column),
+        cell_(cell) {}
 
   // Before `evaluate` or `weigh`, and best before a product, which hides the latency.
   DEVICE void load_bias() {
@@ -66,10 +69,16 @@ class ScorePatch {
     const Span rows = {row_, row_ + ROWS}, columns = {column_, column_ + COLUMNS};
     const bool at_edge = scores.mask.is_partial(TRANSPOSED ? columns : rows, TRANSPOSED ? rows : columns);
     if (!at_edge && !(TESTS_ELEMENTS && cell_.is_partial())) return;
-    const int row = opaque(row_);
+    const int first = in_step(row_, column_), row = first + lane_row(), column = column_ + lane_column();
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
-      scores.hide<HAS_LENGTHS>(s.at[band], Corner<TRANSPOSED>{row + 16 * band, column_}, cell_);
+      if constexpr (TESTS_ELEMENTS) {
+        scores.hide<HAS_LENGTHS>(s.at[band], Corner<TRANSPOSED>{first + 16 * band, column_}, cell_);
+      } else if constexpr (TRANSPOSED) {
+        scores.mask.apply_transposed(s.at[band], row + 16 * band, column);
+      } else {
+        scores.mask.apply(s.at[band], row + 16 * band, column);
+      }
     }
   }
 

@@ -1,7 +1,7 @@
 // The running softmax of a lane's rows.
 //
 // A row's weights are taken relative to a reference, which is its largest value as of the last rescaling. The warp
-// rescales only when some exponent is above HEADROOM, which is rare after the first step.
+// rescales only when some value is more than HEADROOM above it, which is rare after the first step.
 #pragma once
 
 #include "sm80/score_patch.cuh"
@@ -15,7 +15,8 @@ struct LseParams {
 template <int ROWS, typename Pool>
 class Softmax {
   static constexpr int LANE_ROWS = ROWS / 8;
-  static constexpr float HEADROOM = 8;  // Weights of up to 2^8 are far from overflow even in f16.
+  // In the references' own unit. Weights of up to 2^8, or e^5, are far from overflow even in f16.
+  static constexpr float HEADROOM = MAY_BE_HUGE ? 5 : 8;
 
  public:
   DEVICE explicit Softmax(Pool pool = {}) : pool_(pool) {
@@ -33,7 +34,7 @@ class Softmax {
     pool_(largest, [](float a, float b) { return fmaxf(a, b); });
     bool outgrown = false;
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= scores.exponent(largest[r], reference_[r]) > HEADROOM;
+    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= scores.as_reference(largest[r]) > reference_[r] + HEADROOM;
 
     if (any_in_warp(outgrown)) {
       float factor[LANE_ROWS];

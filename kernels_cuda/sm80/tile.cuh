@@ -23,6 +23,10 @@ DEVICE float element_of(const u32* words, int i) {
   }
 }
 
+// Returns `x`, provided that `step` is not negative. `opaque` does not deceive ptxas, but this does: what derives from
+// the result is worked out in each step and takes no registers between steps.
+DEVICE u32 in_step(u32 x, int step) { return x + (u32(opaque(step)) >> 31); }
+
 // Rows of WIDTH elements in global memory.
 template <typename T, int WIDTH>
 struct Rows {
@@ -56,7 +60,8 @@ struct Reader {
   DEVICE Reader(Rows<const Element, WIDTH> rows)
       : next(rows.row(own_row()) + own_chunk() * CHUNK_ELEMENTS), stride(rows.stride) {}
 
-  DEVICE void skip(int rows) { next += rows * stride; }
+  DEVICE const Element* place() const { return next; }
+  DEVICE void skip(int rows) { next = opaque(next + rows * stride); }
 };
 
 // ROWS x WIDTH elements in shared memory. A row is filled with zeros up to an even number of chunks, since a product
@@ -84,18 +89,22 @@ struct Tile {
     return (from ^ (chunks ^ rows) % 8 * CHUNK_BYTES) + (rows * ROW_BYTES + chunks / 8 * 8 * CHUNK_BYTES);
   }
   DEVICE u32 end() const { return address + BYTES; }
+  // The same tile, for a loop that has no registers for its swizzled addresses. Short rows spill less without this.
+  DEVICE Tile during(int step) const { return {SWIZZLED && CHUNKS > 8 ? in_step(address, step) : address}; }
 
   // All threads of the block start to copy the next ROWS of `source`. If only `rows` are left, zeros follow.
-  DEVICE void load_next(Reader<WIDTH>& source, int rows) const {
+  template <template <int> typename AnyReader>
+  DEVICE void load_next(AnyReader<WIDTH>& source, int rows) const {
     const int own_rows = rows - own_row();
     const u32 to = opaque(at(own_row(), own_chunk()));
 #pragma unroll
     for (int row = 0; row < ROWS; row += ROWS_PER_PASS) {
       for_own_chunks(row, [&](int chunk) {
         const bool in_row = COLUMNS == WIDTH || own_chunk() < WIDTH / CHUNK_ELEMENTS - chunk;
-        copy_async<CHUNK_BYTES>(moved(to, row, chunk), source.next + chunk * CHUNK_ELEMENTS, in_row && row < own_rows);
+        copy_async<CHUNK_BYTES>(moved(to, row, chunk), source.place() + chunk * CHUNK_ELEMENTS,
+                                in_row && row < own_rows);
       });
-      source.next = opaque(source.next + min(ROWS_PER_PASS, ROWS - row) * source.stride);
+      source.skip(min(ROWS_PER_PASS, ROWS - row));
     }
   }
   DEVICE void load(Rows<const Element, WIDTH> source) const {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 
 import numpy as np
 
@@ -25,6 +26,8 @@ class Pass(enum.Enum):
 class Tiles:
     widest: int
     """The widest output or gradient for which the registers suffice."""
+    room: float = math.inf
+    """The most `demand` for which they do."""
     block_q: int
     block_kv: int
     warps: int
@@ -34,51 +37,68 @@ class Tiles:
     """So many blocks must fit an SM together."""
 
 
-# In order of speed on an H100 (causal, 4096 tokens). The last of each list fits any widths into 99 KB.
+# In order of speed on an H100 (causal, 4096 tokens). The last of each list fits widths up to 256 into 99 KB.
 _SIXTEEN_BITS = {
     Pass.FORWARD: (
-        Tiles(widest=64, block_q=128, block_kv=48, warps=4, stages=2, blocks_per_sm=3),
-        Tiles(widest=128, block_q=128, block_kv=48, warps=4, stages=2, blocks_per_sm=2),
-        Tiles(widest=128, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
-        Tiles(widest=256, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
-        Tiles(widest=256, block_q=128, block_kv=64, warps=8),
+        Tiles(widest=64, room=1, block_q=128, block_kv=48, warps=4, stages=2, blocks_per_sm=3),
+        Tiles(widest=64, room=5, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=3),
+        Tiles(widest=64, room=9, block_q=128, block_kv=64, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=128, room=1, block_q=128, block_kv=48, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=128, room=5, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=128, room=5, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=9, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=256, room=5, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=256, room=5, block_q=128, block_kv=64, warps=8),
+        Tiles(widest=256, block_q=64, block_kv=32, warps=4, blocks_per_sm=2),
         Tiles(widest=256, block_q=128, block_kv=32, warps=8),
     ),
     Pass.BACKWARD_Q: (
-        Tiles(widest=64, block_q=128, block_kv=64, warps=4, stages=2, blocks_per_sm=2),
-        Tiles(widest=128, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=2),
-        Tiles(widest=128, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
-        Tiles(widest=256, block_q=128, block_kv=64, warps=8),
-        Tiles(widest=256, block_q=128, block_kv=32, warps=8),
+        Tiles(widest=64, room=2, block_q=128, block_kv=64, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=64, room=3, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=64, room=5, block_q=64, block_kv=64, warps=4, stages=2, blocks_per_sm=3),
+        Tiles(widest=128, room=2, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=2),
+        Tiles(widest=128, room=2, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=9, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, block_q=64, block_kv=32, warps=4, blocks_per_sm=2),
+        Tiles(widest=256, room=3, block_q=128, block_kv=64, warps=8),
         Tiles(widest=256, block_q=64, block_kv=32, warps=4),
     ),
     Pass.BACKWARD_KV: (
-        Tiles(widest=64, block_q=64, block_kv=64, warps=4, blocks_per_sm=3),
-        Tiles(widest=128, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
-        Tiles(widest=128, block_q=64, block_kv=128, warps=8),
-        Tiles(widest=128, block_q=32, block_kv=128, warps=8),
-        Tiles(widest=256, block_q=64, block_kv=64, warps=8),
+        Tiles(widest=64, room=0, block_q=64, block_kv=64, warps=4, blocks_per_sm=3),
+        Tiles(widest=64, room=3, block_q=32, block_kv=64, warps=4, blocks_per_sm=3),
+        Tiles(widest=64, block_q=32, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=1, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=3, block_q=48, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=5, block_q=32, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=5, block_q=32, block_kv=128, warps=8),
+        Tiles(widest=128, block_q=32, block_kv=32, warps=4, blocks_per_sm=2),
+        Tiles(widest=256, room=5, block_q=64, block_kv=64, warps=8),
         Tiles(widest=256, block_q=32, block_kv=64, warps=8),
         Tiles(widest=256, block_q=32, block_kv=32, warps=4),
     ),
 }
 _TF32 = {
     Pass.FORWARD: (
-        Tiles(widest=64, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
-        Tiles(widest=128, block_q=256, block_kv=64, warps=8),
-        Tiles(widest=128, block_q=256, block_kv=32, warps=8),
+        Tiles(widest=64, room=3, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=64, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=1, block_q=256, block_kv=48, warps=8),
+        Tiles(widest=128, room=3, block_q=256, block_kv=32, warps=8),
         Tiles(widest=256, block_q=128, block_kv=32, warps=8),
         Tiles(widest=256, block_q=64, block_kv=16, warps=4),
     ),
     Pass.BACKWARD_Q: (
-        Tiles(widest=64, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
-        Tiles(widest=128, block_q=128, block_kv=32, warps=4),
+        Tiles(widest=64, room=1, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(widest=128, room=1, block_q=128, block_kv=32, warps=4, stages=2),
+        Tiles(widest=128, room=1, block_q=128, block_kv=32, warps=4),
+        Tiles(widest=128, room=5, block_q=128, block_kv=64, warps=8),
+        Tiles(widest=128, block_q=128, block_kv=32, warps=8),
         Tiles(widest=256, block_q=64, block_kv=32, warps=4),
         Tiles(widest=256, block_q=32, block_kv=16, warps=2),
     ),
     Pass.BACKWARD_KV: (
-        Tiles(widest=64, block_q=64, block_kv=128, warps=8),
-        Tiles(widest=128, block_q=32, block_kv=128, warps=8),
+        Tiles(widest=64, room=1, block_q=64, block_kv=128, warps=8),
+        Tiles(widest=64, block_q=32, block_kv=128, warps=8),
+        Tiles(widest=128, room=3, block_q=32, block_kv=128, warps=8),
         Tiles(widest=128, block_q=16, block_kv=64, warps=4),
         Tiles(widest=256, block_q=16, block_kv=64, warps=8),
         Tiles(widest=256, block_q=16, block_kv=32, warps=4),
@@ -128,13 +148,24 @@ def terms_bytes(tiles: Tiles, g: Geometry) -> int:
     return tiles.block_q * (12 if g.scoring.may_be_huge else 8)
 
 
+def demand(g: Geometry) -> int:
+    """How many registers the call's options take from the products, on a scale of its own."""
+    problem, inputs = g.problem, g.inputs
+    light = ("q_segments" in inputs, g.scoring.scales_first, problem.soft_cap, problem.score_mod, problem.mask_mod)
+    heavy = ("bias" in inputs, "mask" in inputs, problem.dropout_rate)
+    return g.scoring.has_lengths + 2 * sum(map(bool, light)) + 4 * sum(map(bool, heavy))
+
+
 def choose(kernel: Pass, g: Geometry, gpu: Gpu) -> Tiles | None:
     """The first tiles of the table that fit both the registers and the shared memory, if any do."""
+    query_bytes = g.batch * g.q_len * g.heads * max(g.head_dim, g.value_dim) * g.dtype.itemsize
+    if kernel is Pass.BACKWARD_KV and query_bytes >= _CHUNK_BYTES * 2**32:
+        return None  # That kernel counts chunks in 32 bits.
     table = _TRUE_FLOAT32 if g.is_true_float32 else _TF32 if g.dtype == np.float32 else _SIXTEEN_BITS
     accumulated = {Pass.FORWARD: g.value_dim, Pass.BACKWARD_Q: g.head_dim}.get(kernel, max(g.head_dim, g.value_dim))
 
     def fits(tiles: Tiles) -> bool:
         taken = tiles.blocks_per_sm * (shared_bytes(kernel, tiles, g) + _RESERVED_BYTES)
-        return accumulated <= tiles.widest and taken <= gpu.shared_bytes + _RESERVED_BYTES
+        return accumulated <= tiles.widest and demand(g) <= tiles.room and taken <= gpu.shared_bytes + _RESERVED_BYTES
 
     return next(filter(fits, table[kernel]), None)

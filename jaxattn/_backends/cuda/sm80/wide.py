@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.cuda.geometry import Geometry
-from jaxattn._backends.cuda.sm80.tiles import Pass, Tiles, terms_bytes
+from jaxattn._backends.cuda.sm80.tiles import Pass, Tiles, demand, terms_bytes
 from jaxattn._backends.cuda.sm80.work import Work
 from jaxattn._plan import Launch, Pointer
 
@@ -16,16 +16,17 @@ WIDEST = (576, 512)
 _FORWARD = EntryPoint("sm80/wide/forward.cu", "flash_wide_forward")
 _BACKWARD = EntryPoint("sm80/wide/backward.cu", "flash_wide_backward")
 _HELD_ROWS, _WARPS = 64, 8
+_STAGES = 3  # More are no faster (H100, width 512).
 _PANEL_ROW_BYTES, _STEP_BYTES, _ROWS_PER_PASS = 128, 32, 32
 _POOL_BYTES = _WARPS * 32 * 16
 
 
 def tiles(kernel: Pass, g: Geometry) -> Tiles:
     """They fit 99 KB."""
-    roomy = g.dtype.itemsize == 2 and (kernel is Pass.FORWARD or (g.head_dim <= 512 and g.scoring.plain_weights))
-    streamed, stages = (128, 3) if roomy else (64, 3)
+    has_room = demand(g) <= (5 if kernel is Pass.FORWARD else 3 if g.head_dim <= 512 else -1)
+    streamed = 128 if has_room and g.dtype.itemsize == 2 else 64
     block_q, block_kv = (streamed, _HELD_ROWS) if kernel is Pass.BACKWARD_KV else (_HELD_ROWS, streamed)
-    return Tiles(widest=max(WIDEST), block_q=block_q, block_kv=block_kv, warps=_WARPS, stages=stages)
+    return Tiles(widest=max(WIDEST), block_q=block_q, block_kv=block_kv, warps=_WARPS, stages=_STAGES)
 
 
 def forward(work: Work, lse: Mapping[str, Any]) -> list[Launch]:
