@@ -21,13 +21,29 @@ template <typename T, int N, bool TRANSPOSED>
 class PlaneFragment {
   // Neighbouring keys that a lane fetches at once. Four lanes that each fetch their own pair of 16-bit values would use
   // half of a sector, so they fetch 16 bytes and then trade pairs.
-  static constexpr int RUN = TRANSPOSED ? 1 : sizeof(T) == 2 && N % 16 == 0 ? 8 : 2;
+  // TRANSPOSED, the lanes of two neighbouring keys each fetch both keys for one of their two queries.
+  static constexpr int RUN = sizeof(T) != 2 ? (TRANSPOSED ? 1 : 2) : !TRANSPOSED && N % 16 == 0 ? 8 : 2;
   static constexpr int PER_WORD = RUN > 1 ? 4 / sizeof(T) : 1, RUN_WORDS = RUN / PER_WORD, RUNS = N / RUN;
   using Run = Vector<u32, RUN_WORDS>;
 
  public:
   DEVICE void load(const Plane<T>& plane, Corner<TRANSPOSED> corner) {
-    if constexpr (TRANSPOSED) {
+    if constexpr (TRANSPOSED && RUN == 2) {
+      const int odd = lane_index() / 4 % 2;
+      if (plane.columns % 2 == 0 && corner.warp_row + 16 <= plane.columns) {
+#pragma unroll
+        for (int j = 0; j < RUNS; ++j) {
+          runs_[j] = load_constant(
+              reinterpret_cast<const Run*>(plane.row(corner.query(2 * j) + odd) + (corner.key(2 * j) - odd)));
+        }
+      } else {
+#pragma unroll
+        for (int j = 0; j < RUNS; ++j) {
+          const int query = corner.query(2 * j) + odd, key = corner.key(2 * j) - odd;
+          runs_[j].at[0] = bits(plane.at(query, key)) | bits(plane.at(query, key + 1)) << 16;
+        }
+      }
+    } else if constexpr (TRANSPOSED) {
 #pragma unroll
       for (int i = 0; i < N; ++i) runs_[i].at[0] = bits(plane.at(corner.query(i), corner.key(i)));
     } else {
@@ -53,7 +69,14 @@ class PlaneFragment {
 
   // All lanes call this once, between `load` and `at`.
   DEVICE void arrange() {
-    if constexpr (RUN == 8) {
+    if constexpr (TRANSPOSED && RUN == 2) {
+      const bool odd = lane_index() & 4;
+#pragma unroll
+      for (int j = 0; j < RUNS; ++j) {
+        const u32 own = runs_[j].at[0], other = shuffle_xor(own, 4);
+        runs_[j].at[0] = odd ? other >> 16 | (own & 0xffff0000) : (own & 0xffff) | other << 16;
+      }
+    } else if constexpr (RUN == 8) {
 #pragma unroll
       for (int j = 0; j < RUNS; ++j) {
         u32(&w)[4] = runs_[j].at;

@@ -146,10 +146,9 @@ DEVICE RowTerms row_terms(const Params& p, Term term, int query) {
   return RowTerms::of(lse, MAY_BE_HUGE ? p.lse_rest[at] : 0.f, p.deltas[at], MAY_BE_HUGE);
 }
 
-DEVICE void add_term(const Params& p, float (&sums)[SCORES], const Scores& scores, Term term, Cell cell,
+DEVICE void add_term(float (&sums)[SCORES], const Scores& scores, const RowTerms (&rows)[2], Cell cell,
                      Corner<false> corner, BiasFragment<SCORES, false>& bias, const float (&products)[SCORES],
                      const float (&dp)[SCORES]) {
-  const RowTerms rows[2] = {row_terms(p, term, corner.row(0)), row_terms(p, term, corner.row(2))};
   float factors[SCORES], unused[SCORES];
 #pragma unroll
   for (int i = 0; i < SCORES; ++i) factors[i] = products[i];
@@ -203,6 +202,7 @@ KERNEL(THREADS, 1) jaxattn_score_gradient(PARAMS(Params) p) {
     const Corner<false> corner{term.query + warp_row, term.key};
     BiasFragment<SCORES, false> bias;
     scores.load_bias(bias, corner);
+    const RowTerms rows[2] = {row_terms(p, term, corner.row(0)), row_terms(p, term, corner.row(2))};
     more = terms.advance();
 
     Products products{}, dp{};
@@ -219,7 +219,7 @@ KERNEL(THREADS, 1) jaxattn_score_gradient(PARAMS(Params) p) {
       }
       for_dp.multiply(dp, warp_row);
     }
-    add_term(p, sums, scores, term, cell, corner, bias, products.at[0], dp.at[0]);
+    add_term(sums, scores, rows, cell, corner, bias, products.at[0], dp.at[0]);
   }
   store(p, terms, warp_row, sums);
 }

@@ -23,6 +23,9 @@ using DsTile = Tile<STEP_ROWS, HELD_ROWS>;  // Queries by keys; each warpgroup w
 using DsRing = Ring<NewsRing, 2, DsTile::BYTES>;
 using OutRegion = Region<DsRing, OUT_PANELS * HELD_ROWS * ROW_BYTES>;
 
+// One product is too short to hide a load from device memory, but a float32 bias has no registers to wait in.
+constexpr bool LOADS_BIAS_AHEAD = HAS_BIAS && sizeof(Bias) == 2;
+
 struct FusedConsumer : Consumer {
   using Share = float[SHARE_QUERIES / 2];
   static constexpr int OPENING_ORDER = 3, DQ_ORDER = 4;
@@ -30,6 +33,7 @@ struct FusedConsumer : Consumer {
   const int group = warp / 4;
   DsRing exchange;
   ShareBuffer share_buffer{group};
+  decltype(Step::bias) next_bias;
   float dk[accumulators(HEAD_DIM)], dv[accumulators(VALUE_DIM)];
 
   DEVICE FusedConsumer(const Params& p, int warp) : Consumer(p, warp) {}
@@ -41,6 +45,12 @@ struct FusedConsumer : Consumer {
     if (!DELAYS_DQ) arrive_named(barrier, 2 * WARPGROUP_THREADS, group == 0);
   }
 
+  DEVICE void load_next_bias(const Cursor& cursor) {
+    Step step = step_at(cursor);
+    approach(step);
+    next_bias = step.bias;
+  }
+
   // Returns with S^T weighed and dP^T running.
   DEVICE void open(Step& step, Fragment& s, Fragment& weights, Fragment& dp) {
     rings.streamed_score.wait_full();
@@ -48,7 +58,12 @@ struct FusedConsumer : Consumer {
     start_scores(s);
     if (!DP_STARTS_LATE) start_dp(dp);
     lead(OPENING_ORDER);
-    approach(step);
+    if constexpr (LOADS_BIAS_AHEAD) {
+      step.visit = step.visit.uniform();
+      step.bias = next_bias;
+    } else {
+      approach(step);
+    }
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
     weigh(step, s, weights);
     if (DP_STARTS_LATE) start_dp(dp);
@@ -117,6 +132,10 @@ struct FusedConsumer : Consumer {
     lead(DQ_ORDER);
     wgmma_wait<1>();
     finish_dk(ds);
+    if constexpr (LOADS_BIAS_AHEAD) {
+      Cursor next = cursor;
+      load_next_bias(next.advance(p) ? next : cursor);
+    }
     wgmma_wait<0>();
     rings.held_score.release_if(cursor.is_last());
     hand_over(dq, step.visit);
@@ -166,6 +185,7 @@ struct FusedConsumer : Consumer {
 
   DEVICE void run_tile() {
     Cursor cursor(p, work);
+    if constexpr (LOADS_BIAS_AHEAD) load_next_bias(cursor);
 #pragma unroll 1
     do run_step(cursor);  // A second copy of the step, even for the first, makes ptxas run out of registers.
     while (cursor.advance(p));

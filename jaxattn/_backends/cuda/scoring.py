@@ -50,9 +50,9 @@ def decline(problem: Attention) -> str | None:
 
 def _code(problem: Attention, name: str) -> emit.Code | None:
     if name == "score_mod":
-        return problem.score_mod and emit.score_mod_code(problem.score_mod, 0)
+        return emit.score_mod_code(problem.score_mod, 0) if problem.score_mod else None
     modifier = problem.mask_mod
-    return modifier and emit.mask_mod_code(modifier, len(problem.captured) - len(modifier.captured))
+    return emit.mask_mod_code(modifier, len(problem.captured) - len(modifier.captured)) if modifier else None
 
 
 def _modifier_code(problem: Attention) -> dict[str, emit.Code]:

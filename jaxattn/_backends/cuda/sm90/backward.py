@@ -1,5 +1,6 @@
 """Plans Hopper's backward pass: a kernel for the statistics, then one for all gradients or, for wide heads, two."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -104,6 +105,10 @@ def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> _Pas
     section_bytes = 8 * _MIB if upward else 32 * _MIB if g.has_edges and members > 1 else 16 * _MIB
     streamed_bytes = members * g.q_len * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
     schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, section_bytes // streamed_bytes)
+    if g.scoring.shares_bias_across_batch:
+        schedule = dataclasses.replace(
+            schedule, heads_per_section=min(g.batch, 4 * max(schedule.heads_per_section, 1)), across_batch=True
+        )
     share_rows = t.step_rows // 2 if tiles.panels(g.head_dim) == 1 else t.step_rows
     params = _holding_keys(g, t, parts) | {
         "d_query": tiles.panel_map("d_query", g.inputs["query"], share_rows),
