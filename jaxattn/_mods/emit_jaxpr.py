@@ -32,7 +32,7 @@ def evaluate(program: core.Jaxpr | core.ClosedJaxpr, arguments: Sequence[Array])
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *arguments), strict=True))
 
     def read(x: Any) -> Array:
-        return _known(x.val, x.aval.dtype) if isinstance(x, core.Literal) else values[x]
+        return values[x] if isinstance(x, core.Var) else _known(x.val, x.aval.dtype)
 
     for equation in _needed(jaxpr):
         values.update(zip(equation.outvars, _results(equation, [read(x) for x in equation.invars]), strict=True))

@@ -79,8 +79,10 @@ def _calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         if equation.primitive is primitive.call_p:
             yield equation
         for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, core.ClosedJaxpr | core.Jaxpr):
-                yield from _calls(getattr(inner, "jaxpr", inner))
+            if isinstance(inner, core.ClosedJaxpr):
+                yield from _calls(inner.jaxpr)
+            elif isinstance(inner, core.Jaxpr):
+                yield from _calls(inner)
 
 
 def _default_target() -> Target:

@@ -106,9 +106,8 @@ def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> _Pas
     streamed_bytes = members * g.q_len * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
     schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, section_bytes // streamed_bytes)
     if g.scoring.shares_bias_across_batch:
-        schedule = dataclasses.replace(
-            schedule, heads_per_section=min(g.batch, 4 * max(schedule.heads_per_section, 1)), across_batch=True
-        )
+        sharing = min(g.batch, 4 * max(schedule.heads_per_section, 1))  # A bias outweighs what else a head streams.
+        schedule = dataclasses.replace(schedule, heads_per_section=sharing, across_batch=True)
     share_rows = t.step_rows // 2 if tiles.panels(g.head_dim) == 1 else t.step_rows
     params = _holding_keys(g, t, parts) | {
         "d_query": tiles.panel_map("d_query", g.inputs["query"], share_rows),
