@@ -41,7 +41,12 @@ def _checked(name: str, fn: Any) -> Callable[..., jax.Array]:
         pass  # Some built-in functions have no signature.
 
     def checked(*scalars: jax.Array) -> jax.Array:
-        result = fn(*scalars)
+        try:
+            result = fn(*scalars)
+        except Exception as error:
+            if type(error).__name__ == "ShardingTypeError":  # JAX does not export the class.
+                error.add_note(f"{name} reads whole arrays. Pass those it captures through jax.reshard(x, P()).")
+            raise
         kinds = (jnp.floating, jnp.integer) if scores else (jnp.bool_,)
         is_scalar = isinstance(result, jax.Array | np.ndarray | np.generic | int | float) and np.ndim(result) == 0
         if not is_scalar or not any(jnp.issubdtype(jnp.result_type(result), kind) for kind in kinds):
