@@ -11,7 +11,7 @@ import jaxattn
 from jaxattn._backends.metal import entry_point, handler, options, sources
 from jaxattn._mods import emit, tracing
 from jaxattn._plan import Plan
-from tests import compare, support, test_emit
+from tests import compare, meshes, support, test_emit, test_sharding, test_transforms
 from tests.compare import normal
 
 
@@ -152,6 +152,21 @@ def test_64_bit_integers_in_a_modifier(mac, x64):
     arrays = compare.inputs(q_len=9, kv_len=40, head_dim=16)
     attend = functools.partial(jaxattn.dot_product_attention, *arrays, mask_mod=mask_mod)
     compare.assert_within(attend(implementation="metal"), attend(implementation="xla"), 1e-5)
+
+
+@pytest.mark.parametrize("axes", test_transforms.SUBSETS[:-1], ids=str)
+def test_vmap(mac, axes):
+    test_transforms.test_vmap("metal", "vmap of grad", axes)
+
+
+@pytest.mark.parametrize("axes", [(0, 0, 0, None), (None, None, None, 0)], ids=str)
+def test_vmap_with_a_bias(mac, axes):
+    test_transforms.test_vmap_with_a_bias("metal", "grad of vmap", axes)
+
+
+@meshes.each_axis_type
+def test_cpu_devices_share_the_gpu_and_gather_nothing(mac, axis_type):
+    test_sharding.test_nothing_is_gathered("metal", "batch and groups", axis_type)
 
 
 def test_vmap_over_a_captured_array_and_a_cache(mac):
