@@ -42,9 +42,15 @@ def hopper(**machine):
 def small_scratch(blocks):
     """Makes the backward pass take as many chunks as a long sequence would."""
     jax.clear_caches()
-    with mock.patch.multiple(chunks, SCRATCH_BYTES=blocks * chunks.BLOCK_BYTES, MIN_ROWS=1):
+    with (
+        mock.patch.multiple(chunks, SCRATCH_BYTES=blocks * chunks.BLOCK_BYTES, MIN_ROWS=1),
+        mock.patch.object(chunks.Chunk, "params", autospec=True, side_effect=chunks.Chunk.params) as params,
+    ):
         yield
     jax.clear_caches()
+    planned = {call.args[0] for call in params.call_args_list}
+    assert len({chunk.heads for chunk in planned}) > 1
+    assert any(chunk.adds for chunk in planned)
 
 
 def inputs(widths=(512, 512), dtype="bfloat16", **changes):

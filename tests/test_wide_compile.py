@@ -2,8 +2,9 @@
 
 import pytest
 
+import jaxattn
 from jaxattn._backends.cuda import nvrtc
-from tests.test_compile import complaints, kernels_of, training
+from tests.test_compile import complaints, kernels_of, shaped, training
 
 pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
 
@@ -33,3 +34,15 @@ def test_attention(widths, dtype, options):
 
 def test_a_new_length_or_batch_compiles_no_new_kernel():
     assert wide_kernels((512, 512), batch=1, length=77) == wide_kernels((512, 512), batch=3, length=32768)
+
+
+@pytest.mark.parametrize(("page_size", "dtype"), [(None, "bfloat16"), (16, "bfloat16"), (1, "float16")])
+def test_latent_decode(page_size, dtype):
+    def decode(*arrays):
+        return jaxattn.mla_decode(*arrays[:5], scale=0.1, page_table=arrays[5] if page_size else None)
+
+    tokens = (8, 4096) if page_size is None else (32768 // page_size, page_size)
+    arrays = [shaped(*axes, width, dtype=dtype) for axes in ((8, 1, 128), tokens) for width in (512, 64)]
+    integers = [shaped(8, dtype="int32"), shaped(8, 4096 // (page_size or 1), dtype="int32")]
+    (kernel,) = (kernel for kernel in kernels_of(decode, arrays + integers, "sm_90") if "wide" in kernel.name)
+    assert not complaints(kernel, "sm_90")

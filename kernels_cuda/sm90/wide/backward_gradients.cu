@@ -34,18 +34,25 @@ struct Shape {
   static constexpr int WIDTH = GRADIENT == Of::VALUE ? VALUE_DIM : HEAD_DIM;
   static constexpr int TILES_ACROSS = ceil_div(WIDTH, TILE_COLUMNS);
   static constexpr int COLUMNS = ceil_div(panels_of(WIDTH), TILES_ACROSS) * PANEL_COLUMNS;
-  using RightTile = Tile<DEPTH, COLUMNS>;
 };
 
 // ---------------------------------------------------------------- producer
 
-template <Of GRADIENT>
-DEVICE void load_right(u32 to, const TensorMap& map, Coordinates c, Barrier full) {
-  using RightTile = typename Shape<GRADIENT>::RightTile;
+// load_left(address, barrier) starts the left operands. Panels past the width are left out: what comes of them is never
+// stored.
+template <Of GRADIENT, typename LoadLeft>
+DEVICE void load_step(Pipeline<Work>& pipeline, const TensorMap& map, Coordinates c, LoadLeft load_left) {
+  using S = Shape<GRADIENT>;
+  constexpr int PANEL_BYTES = DEPTH * ROW_BYTES, PANELS = panels_of(S::COLUMNS);
+  const int panels = panels_of(S::WIDTH) % PANELS ? min(panels_of(S::WIDTH - c.column), PANELS) : PANELS;
+  pipeline.fill(LEFT_BYTES + panels * PANEL_BYTES, [&](u32 left, u32 right, Barrier full) {
+    load_left(left, full);
 #pragma unroll
-  for (int i = 0; i < RightTile::PANELS; ++i) {
-    tma_load(to + i * RightTile::PANEL_BYTES, map, {c.column + i * PANEL_COLUMNS, c.row, c.head, c.batch}, full);
-  }
+    for (int i = 0; i < PANELS; ++i) {
+      if (i < panels)
+        tma_load(right + i * PANEL_BYTES, map, {c.column + i * PANEL_COLUMNS, c.row, c.head, c.batch}, full);
+    }
+  });
 }
 
 // The steps of a tile, DEPTH rows each, among blocks of BLOCK_ROWS. With a pattern they are all the steps of the blocks
@@ -104,10 +111,10 @@ DEVICE void load_key_tile(const Params& p, Pipeline<Work>& pipeline, u32 index) 
 #pragma unroll 1
     for (int member = 0; member < p.members; ++member) {
       const u8* from = scratch + scratch_offset_bytes(p.chunk, flat_head + member, query, key);
-      pipeline.fill(LEFT_BYTES + S::RightTile::BYTES, [&](u32 left, u32 right, Barrier full) {
+      const Coordinates at = {column, origin.row + query, head + member, origin.batch};
+      load_step<GRADIENT>(pipeline, map, at, [&](u32 left, Barrier full) {
         bulk_load(left, from, LEFT_BYTES / 2, full);
         bulk_load(left + LEFT_BYTES / 2, from + SCRATCH_PANEL_BYTES, LEFT_BYTES / 2, full);
-        load_right<GRADIENT>(right, map, {column, origin.row + query, head + member, origin.batch}, full);
       });
     }
   }
@@ -129,10 +136,8 @@ DEVICE void load_query_tile(const Params& p, Pipeline<Work>& pipeline, u32 index
   for (int step = 0; step < steps.count(); ++step) {
     const int key = steps.row(step);
     const u8* from = p.d_scores + scratch_offset_bytes(p.chunk, flat_head, query, key);
-    pipeline.fill(LEFT_BYTES + S::RightTile::BYTES, [&](u32 left, u32 right, Barrier full) {
-      bulk_load(left, from, LEFT_BYTES, full);
-      load_right<Of::QUERY>(right, p.key, {column, origin.row + key, kv_head, origin.batch}, full);
-    });
+    load_step<Of::QUERY>(pipeline, p.key, {column, origin.row + key, kv_head, origin.batch},
+                         [&](u32 left, Barrier full) { bulk_load(left, from, LEFT_BYTES, full); });
   }
 }
 

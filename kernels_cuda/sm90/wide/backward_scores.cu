@@ -33,6 +33,7 @@ using Left = Operand<TILE_ROWS, Sum::OVER_COLUMNS, DEPTH>;
 using Right = Operand<TILE_COLUMNS, Sum::OVER_COLUMNS, DEPTH>;
 // A tile's arithmetic is done a panel at a time.
 constexpr int SLICES = panels_of(TILE_COLUMNS), SLICE_SCORES = accumulators(PANEL_COLUMNS);
+constexpr int LEAD_STEPS = 2;  // Of the first warpgroup. It saves 2% over none (H100, width 512, 8192 tokens).
 constexpr bool FACTORS_ARE_WEIGHTS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
 
 // ---------------------------------------------------------------- producer
@@ -109,7 +110,7 @@ struct Consumer {
   DEVICE void multiply(u8* owed) {
     constexpr int STEPS = panels_of(WIDTH);
     // In a shorter product, the first warpgroup could come to the barrier twice before the second had come once.
-    constexpr bool STAGGERS = STEPS > STAGES && LEAD_STEPS > 0;
+    constexpr bool STAGGERS = STEPS > STAGES;
     clear(product);
     pin(product);
     sync_named(1, 2 * WARPGROUP_THREADS, STAGGERS && warp >= 4);

@@ -47,12 +47,15 @@ struct Loader {
   template <typename Note>
   static DEVICE void load(const Slot& slot, Kind kind, const Note& note, const TensorMap& map, Coordinates at) {
     slot.wait_empty();
-    if (!elect_one()) return;
-    slot.describe(kind, note);
-    if (kind == Kind::END) return slot.keys_full(0).arrive();
-    slot.fill([&](int i, Barrier full) {
-      tma_load(slot.panel(i), map, {i * PANEL_COLUMNS, at.row, at.head, at.batch}, full);
-    });
+    if (elect_one()) {
+      slot.describe(kind, note);
+      kind == Kind::END ? slot.keys_full(0).arrive() : slot.expect_keys();
+#pragma unroll
+      for (int i = 0; i < KEY_PANELS && kind != Kind::END; ++i) {
+        tma_load(slot.panel(i), map, {i * PANEL_COLUMNS, at.row, at.head, at.batch}, slot.panel_full(i));
+      }
+    }
+    sync_warp();
   }
 
   // Padded queries need no zeros: all their scores are replaced.
@@ -65,7 +68,6 @@ struct Loader {
     const Mask mask = Mask::of(p.scores.mask, place.batch);
     load(slot, Kind::QUERIES, Work{row, place.head, place.batch, mask.extent}, p.query,
          {0, row, place.head, place.batch});
-    sync_warp();
     const Span range = mask.keys_seen_by({row, row + BLOCK}).blocks(BLOCK);
     route = Route::of(p.routes, place.batch, place.head, tile, range).uniform();
     kv_head = warp_uniform(floor_div(place.head, p.heads_per_kv));
@@ -82,13 +84,14 @@ struct Loader {
       load(slot, Kind::KEYS, KeyBlock{at, visit}, p.key, at);
     }
     // Claimed as late as possible, but with a block left to hide the atomic's latency.
-    if (route.stops.empty() && lane_index() == 0) upcoming = block_count() + fetch_increment(p.claimed);
+    if (!route.stops.empty()) return;
+    if (lane_index() == 0) upcoming = block_count() + fetch_increment(p.claimed);
     sync_warp();
   }
 
   DEVICE void after_keys(const Slot& slot) const {
     if (warp != VALUE_WARP) return;
-    using ValueTile = Tile<BLOCK, 2 * MIXER_COLUMNS>;
+    using ValueTile = Tile<BLOCK, VALUE_DIM>;  // A mixer may have columns past these, which it never stores.
     producer_wait(slot.scored(), slot.parity);
     const bool has_values = slot.kind() == Kind::KEYS;
     const Coordinates at = slot.note<KeyBlock>().at;

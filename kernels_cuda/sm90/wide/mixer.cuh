@@ -22,6 +22,13 @@
 using MixerStaging = Staging<MIXER_PANELS>;
 using MixerOutput = float[accumulators(MIXER_COLUMNS)];
 
+DEVICE void rescale(MixerOutput& out, const float (&factors)[2]) {
+  if (any_in_warp(factors[0] != 1.f || factors[1] != 1.f)) {
+#pragma unroll
+    for (int i = 0; i < accumulators(MIXER_COLUMNS); ++i) out[i] *= factors[i / 2 % 2];
+  }
+}
+
 template <typename Loader>
 struct Mixer {
   const int warp;  // Owns rows 16 (warp % 4) and on of half warp / 4.
@@ -44,11 +51,7 @@ struct Mixer {
 
   // Rescales while the scorer has the tensor cores, then adds P V.
   DEVICE void mix() {
-    const Slot::Factors factors = slot.factors();
-    if (any_in_warp(factors.at[0] != 1.f || factors.at[1] != 1.f)) {
-#pragma unroll
-      for (int i = 0; i < accumulators(MIXER_COLUMNS); ++i) out[i] *= factors.at[i / 2 % 2];
-    }
+    rescale(out, slot.factors().at);
     loader.wait_values(slot);
     const auto weights = Tile<BLOCK, BLOCK>{slot.weights()}.over_columns();
     const auto values = Tile<BLOCK, MIXER_COLUMNS>{slot.panel(warp / 4 * MIXER_PANELS)}.over_rows();

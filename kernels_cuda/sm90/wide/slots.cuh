@@ -69,6 +69,7 @@ struct Slot {
   DEVICE u32 weights() const { return panel(SLOT_PANELS - 1); }
 
   DEVICE Barrier keys_full(int half) const { return barrier(half); }
+  DEVICE Barrier panel_full(int panel) const { return keys_full(panel >= FIRST_HALF_PANELS); }
   DEVICE Barrier scored() const { return barrier(2); }
   DEVICE Barrier values_full() const { return barrier(3); }
   DEVICE Barrier ready() const { return barrier(4); }
@@ -94,13 +95,10 @@ struct Slot {
 
   // For a loader's warps, before they touch the slot.
   DEVICE void wait_empty() const { producer_wait(empty(), parity ^ 1); }
-  // For a loader that uses TMA, in one thread: expects all of K or Q, and has load(panel, barrier) fetch each panel.
-  template <typename Load>
-  DEVICE void fill(Load load) const {
+  // For a loader that uses TMA, in one thread: expects all of K or Q.
+  DEVICE void expect_keys() const {
     keys_full(0).arrive_expecting(FIRST_HALF_PANELS * PANEL_BYTES);
     keys_full(1).arrive_expecting((KEY_PANELS - FIRST_HALF_PANELS) * PANEL_BYTES);
-#pragma unroll
-    for (int i = 0; i < KEY_PANELS; ++i) load(i, keys_full(i >= FIRST_HALF_PANELS));
   }
 
  private:

@@ -24,7 +24,6 @@ _GRADIENTS = EntryPoint("sm90/wide/backward_gradients.cu", "jaxattn_sm90_wide_ba
 _DEPTH = tiles.PANEL_COLUMNS
 _SECTION_BYTES = 16 << 20  # Of what the tiles that run together all stream.
 _SHARES = 8  # Blocks that work on one row of score tiles together, and so find its queries in L2.
-_LEAD = 2
 
 
 def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
@@ -118,7 +117,7 @@ class _Launches:
             "heads_per_kv": self.g.heads_per_kv,
         }
         return entry.launch(
-            {**self.g.constants(), **tiles.Tiles(consumer_registers=232).constants(), "LEAD_STEPS": _LEAD},
+            {**self.g.constants(), **tiles.Tiles(consumer_registers=232).constants()},
             common | params,
             blocks=tile_count,
             blocks_per_sm=1,

@@ -1,0 +1,81 @@
+"""Plans sm90/wide/latent_decode.cu, for `mla_decode` and `mla_decode_partials`."""
+
+import math
+
+import jax
+
+from jaxattn._backends.cuda.decode import geometry
+from jaxattn._backends.cuda.decode.division import Division
+from jaxattn._backends.cuda.decode.geometry import Geometry
+from jaxattn._backends.cuda.entry_point import EntryPoint
+from jaxattn._backends.cuda.sm90 import tiles
+from jaxattn._backends.cuda.sm90.wide.roles import BLOCK, THREADS, Roles
+from jaxattn._backends.target import Gpu
+from jaxattn._plan import Plan, TensorMap
+from jaxattn._problems import Arrays, Call, Shapes
+
+_DECODE = EntryPoint("sm90/wide/latent_decode.cu", "jaxattn_sm90_wide_latent_decode")
+_LATENT_DIM, _ROTARY_DIM = 512, 64
+_MAX_TOKENS = 2**31 - 1 - 2 * BLOCK  # TMA's coordinates are int32.
+
+
+def decline(call: Call, shapes: Shapes, gpu: Gpu) -> str | None:
+    if reason := geometry.decline(call, shapes, ("bfloat16", "float16")):
+        return reason
+    latent, rotary = (shapes[name].shape[-1] if name in shapes else 0 for name in ("key", "key_pe"))
+    if (latent, rotary) != (_LATENT_DIM, _ROTARY_DIM):
+        return f"the kernel takes {_LATENT_DIM} latent and {_ROTARY_DIM} rotary columns, not {latent} and {rotary}"
+    if (tokens := max(math.prod(shapes[name].shape[:-1]) for name in ("key", "key_pe"))) > _MAX_TOKENS:
+        return f"the kernel takes caches of up to {_MAX_TOKENS} tokens, not {tokens}"
+    return None
+
+
+def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
+    return geometry.run(call, arrays, gpu, _plan)
+
+
+def _plan(g: Geometry, gpu: Gpu) -> Plan:
+    row_tiles, box_rows = math.ceil(g.rows / BLOCK), _box_rows(g)
+    division = Division.choose(g, block_kv=BLOCK, blocks_per_worker=row_tiles, resident_blocks=gpu.sm_count)
+    constants = {
+        "Element": g.dtype,
+        "HEAD_DIM": _LATENT_DIM + _ROTARY_DIM,
+        "IS_PAGED": g.problem.is_paged,
+        "BOX_ROWS": box_rows,
+        **Roles.of(_LATENT_DIM + _ROTARY_DIM, _LATENT_DIM, gpu).constants(),
+        **g.scoring.constants(),
+        **division.constants(),
+    }
+    is_rounded = g.problem.result_dtypes(g.inputs)["out"] == g.dtype
+    params = {
+        **{f"{name}_map": _row_map(g, name, g.inputs[name].shape, BLOCK) for name in ("query", "query_pe")},
+        **{f"{name}_map": _cache_map(g, name, box_rows) for name in ("key", "key_pe")},
+        "out_map": _row_map(g, "out", (g.batch, _LATENT_DIM), tiles.WARP_ROWS) if is_rounded else None,
+        **{name: g.items(name) for name in ("query", "query_pe")},
+        "caches": g.caches(),
+        **division.params(),
+        "scores": g.scoring.params(),
+        "row_tiles": row_tiles,
+        "tokens": math.prod(g.inputs["key"].shape[1:-1]),
+    }
+    launch = _DECODE.launch(constants, params, blocks=division.blocks, threads=THREADS, shared_bytes=gpu.shared_bytes)
+    return division.plan(launch, gpu)
+
+
+def _box_rows(g: Geometry) -> int:
+    """The most tokens that are sure to lie together, wherever a block starts."""
+    if not g.problem.is_paged:
+        return BLOCK
+    return math.gcd(BLOCK, g.inputs["key"].shape[2], g.problem.split_length or 0)
+
+
+def _row_map(g: Geometry, name: str, shape: tuple[int, ...], rows: int) -> TensorMap:
+    """Over an array in which each item has a row for every query and head."""
+    return tiles.panel_map(name, jax.ShapeDtypeStruct((shape[0], g.rows, 1, shape[-1]), g.dtype), rows)
+
+
+def _cache_map(g: Geometry, name: str, box_rows: int) -> TensorMap:
+    *tokens, width = g.inputs[name].shape
+    token_bytes = 2 * width
+    sizes, box = (width, box_rows, 1, math.prod(tokens) + 1), (tiles.PANEL_COLUMNS, box_rows, 1, 1)
+    return TensorMap(name, 2, sizes, (token_bytes,) * 3, box, origin_bytes=box_rows * token_bytes)
