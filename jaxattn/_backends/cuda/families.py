@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from jaxattn._backends.cuda import decode, mla, quantized, sm80, sm90, weights
+from jaxattn._backends.cuda.sm90.wide import latent_decode
 from jaxattn._backends.cuda.sparse import hopper as sparse_sm90
 from jaxattn._backends.cuda.sparse import portable as sparse_sm80
 from jaxattn._backends.target import Gpu, Target
@@ -50,7 +51,12 @@ HOPPER = Family(
     "cuda",
     range(90, 91),
     "the Hopper kernels need sm_90",
-    {Attention: sm90, MlaAttention: mla.HOPPER, SparseMla: sparse_sm90},
+    {
+        Attention: sm90,
+        MlaAttention: mla.HOPPER,
+        SparseMla: sparse_sm90,
+        **dict.fromkeys((MlaDecode, MlaDecodePartials), latent_decode),
+    },
 )
 PORTABLE = Family(
     "cuda_sm80",
