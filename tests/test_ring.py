@@ -91,6 +91,12 @@ def test_every_option(implementation, layout):
     check(implementation, layout, 3, *arrays, segments, shared, is_causal=True, soft_cap=5.0)
 
 
+def test_float64_under_strict_promotion(x64):
+    arrays, shared = compare.inputs(q_len=8, dtype="float64"), {"sinks": np.float64([0.5, -1, 2, 0])}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        check("xla", "zigzag", 2, *arrays, shared=shared, is_causal=True)
+
+
 def test_queries_with_no_key():
     segments = np.repeat(np.int32([[0, 1, 2, 9]]), 4, 1), np.repeat(np.int32([[2, 0, 1, 0]]), 4, 1)
     check("xla", "contiguous", 4, *compare.inputs(batch=(1,), q_len=16), segments)

@@ -135,6 +135,39 @@ def test_every_option_follows_its_shard(implementation, axis_type):
 
 @each_axis_type
 @each_way
+def test_modifiers_may_capture_sharded_arrays(implementation, axis_type):
+    def attend(q, k, v, slopes, documents):
+        if any(jax.typeof(slopes).sharding.spec):  # JAX cannot index along an Explicit axis.
+            slopes, documents = jax.reshard((slopes, documents), P())
+        return ours(implementation)(
+            q,
+            k,
+            v,
+            score_mod=lambda score, b, h, i, j: score + slopes[h] * (j - i),
+            mask_mod=lambda b, h, i, j: documents[b, i] == documents[b, j],
+        )
+
+    documents = np.int32([[0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1, 1]])
+    args = [*inputs(implementation, q_len=7), np.float32([0.1, 0.2, 0.3, 0.4]), documents]
+    specs = [*[BY_BATCH_AND_HEADS] * 3, P("y"), P("x")]
+    found, _ = run_sharded(with_gradient(attend), mesh_of(axis_type), args, specs, implementation)
+    assert_same(found, jit(with_gradient(attend))(*args))
+
+
+@on_kernels
+def test_shardings_that_only_the_compiler_knows(implementation):
+    """The operands get theirs from the projections."""
+
+    def transform(f):
+        return gradient(lambda x, *weights: f(*(jax.numpy.einsum("bte,ehd->bthd", x, w) for w in weights)))
+
+    q, k, v = inputs(implementation, batch=(), q_len=8, kv_len=8)
+    args, specs = (q[:2, :, :8] / 3, q, k, v), (P("x"), *[P(None, "y")] * 3)
+    assert not assert_like_plain(transform, implementation, mesh_of(AUTO), args, specs)
+
+
+@each_axis_type
+@each_way
 def test_a_bias_that_all_share(implementation, axis_type):
     args = [*inputs(implementation), np.random.default_rng(1).standard_normal((5, 7), np.float32)]
     assert not assert_like_plain(gradient, implementation, mesh_of(axis_type), args, (*[BY_BATCH_AND_HEADS] * 3, P()))

@@ -106,7 +106,7 @@ def _go_round(schedule: Schedule, keys: Chunks, visit: Callable[[Any, Chunks, St
     *steps, last = schedule.steps
     keys = schedule.shift(keys, schedule.steps[0])
     if steps:
-        (keys, state), _ = lax.scan(advance, (keys, state), np.array(steps, np.int32))
+        (keys, state), _ = lax.scan(advance, (keys, state), jnp.array(steps, np.int32))
     return visit(last, keys, state)
 
 
