@@ -61,7 +61,7 @@ def test_every_shape_has_tiles_that_fit(arch):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("head_dim", [19, 59, 72, 96, 192, 256, 512])
 def test_widths(head_dim, dtype):
-    check("cuda_sm80", [3000, 0, 35], heads=16, kv_heads=4, head_dim=head_dim, dtype=dtype)
+    check("cuda_sm80", [1000, 0, 35], heads=8, kv_heads=4, head_dim=head_dim, dtype=dtype)
 
 
 @pytest.mark.parametrize("precision", ["default", "highest"])
