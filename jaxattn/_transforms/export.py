@@ -2,7 +2,8 @@
 
 import jax
 
-from jaxattn._backends.cuda import handler
+from jaxattn._backends.cuda import handler as cuda
+from jaxattn._backends.metal import handler as metal
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -17,4 +18,4 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
       >>> exported.call(x, x, x).shape
       (16, 2, 64)
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in handler.TARGETS]
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in (*cuda.TARGETS, *metal.TARGETS)]
