@@ -138,12 +138,21 @@ def test_any_shape(matmul, qtype, features, blocks, rows, dtype, seed):
 
 
 @pytest.mark.skipif(not simulator.available() or support.has_gpu(), reason="needs the simulator, on the CPU")
-@pytest.mark.parametrize(("arch", "sm_count", "seed"), [(80, 1, 1), (86, 2, 2), (120, 100, 3)])
-@pytest.mark.parametrize(("qtype", "dtype"), [("Q8_0", "float32"), ("Q2_K", "float16")])
-def test_the_tiles_of_other_gpus(arch, sm_count, seed, qtype, dtype):
-    w, weights = random_matrix(qtype, 300, 19 * 256)
-    x = random_rows((7, w.shape[1]), dtype)
-    with simulator.installed(arch, sm_count, seed=seed):
+@pytest.mark.parametrize(
+    ("arch", "sm_count", "qtype", "dtype", "rows"),
+    [
+        (90, 1, "Q2_K", "float16", 7),  # Two tall blocks on an SM.
+        (80, 2, "Q4_0", "bfloat16", 2),  # One.
+        (90, 2, "Q5_1", "float32", 8),
+        (90, 100, "Q4_K", "float16", 3),
+        (86, 3, "Q8_0", "float32", 7),  # The least shared memory, and the most that a step can need.
+        (120, 3, "Q8_0", "float32", 1),
+    ],
+)
+def test_the_tiles_of_other_gpus(arch, sm_count, qtype, dtype, rows):
+    w, weights = random_matrix(qtype, 213, 19 * 256)
+    x = random_rows((rows, w.shape[1]), dtype)
+    with simulator.installed(arch, sm_count, seed=sm_count):
         assert_product(gguf.matmul(x, w, precision="highest", implementation="cuda"), x, weights, tolerance=EXACT)
 
 

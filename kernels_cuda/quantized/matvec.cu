@@ -1,11 +1,13 @@
 // Multiplies up to 8 rows of x by a quantised matrix, which it reads once. Nothing is rounded before the float32 sums.
 //
-// A block takes STRIPS strips of 16 rows of the matrix, a run of RUN steps in each round.
-//   Producer:   the last warp copies runs into a ring of STAGES stages. Were all warps to copy, they would all wait
-//               together for the copies to issue, with the arithmetic idle.
-//   Consumers:  each of the other warps multiplies every DEPTH_WARPS-th step of one strip.
-// One barrier a round, NEXT_RUN, says that the oldest stage is full and that the one before it is free. At the end the
-// consumers' sums meet in shared memory, and are added in a fixed order.
+// A block takes STRIPS strips of 16 rows of the matrix. DEPTH_WARPS consumer warps share each strip's steps, which come
+// through a ring of STAGES stages.
+//   Several rows:  PRODUCERS further warps fill each stage with a run of steps, for all the strips. Were the consumers
+//                  to copy, they would all wait together for the copies to issue, with the arithmetic idle.
+//   One row:       there is less arithmetic, and x is too small to be worth sharing. A block has one strip, and each
+//                  warp fills a ring of its own with single steps. That is 2 to 5% faster on an H100.
+// One barrier a round, NEXT_ROUND, says that the oldest stage is full and that the one before it is free. At the end
+// the consumers' sums meet in shared memory, and are added in a fixed order.
 //
 // Constants: those of staging.cuh; Element, DEPTH_WARPS, STAGES, BLOCKS_PER_SM.
 #include "quantized/one_row.cuh"
@@ -20,40 +22,66 @@ struct Params {
   u32 blocks_per_matrix;
 };
 
-template <bool IS_ONE_ROW>
-struct ProductFor : SeveralRows {};
-template <>
-struct ProductFor<true> : OneRow {};
-using Product = ProductFor<MAX_ROWS == 1>;
-
-constexpr int NEXT_RUN = 1;
+constexpr int NEXT_ROUND = 1;
 constexpr int BLOCK_FEATURES = 16 * STRIPS, CONSUMERS = STRIPS * DEPTH_WARPS;
-static_assert(RUN % DEPTH_WARPS == 0, "the depths must share a run evenly");
-static_assert(STAGES * Stage::BYTES == SHARED_BYTES, "the host sizes shared memory differently");
+constexpr int RINGS = MAX_ROWS == 1 ? DEPTH_WARPS : 1;
+static_assert(MAX_ROWS == 1 ? STRIPS == 1 && RUN == 1 && PRODUCERS == 0 : RUN % DEPTH_WARPS == 0 && PRODUCERS > 0,
+              "these tiles do not suit this many rows");
+static_assert(RINGS * STAGES * Stage::BYTES == SHARED_BYTES, "the host sizes shared memory differently");
 
-DEVICE Stage stage_of(u32 run) { return {shared_base() + run % STAGES * Stage::BYTES, run}; }
+DEVICE Stage stage_of(u32 round, u32 ring = 0) {
+  return {shared_base() + (round % STAGES * RINGS + ring) * Stage::BYTES, round * RINGS + ring};
+}
+
+// ---------------------------------------------------------------- one row
+
+DEVICE Sums copy_and_consume(const Params& p, const Rows& weights, const Rows& x, int depth) {
+  const auto has_step = [&](int round) { return round * DEPTH_WARPS + depth < p.steps; };
+  const auto fetch = [&](int round) {
+    if (has_step(round)) {
+      stage_of(round, depth).copy_weights(weights, p.quant_chunks, 0);
+      stage_of(round, depth).copy_x<OneRow>(x, 0);
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int round = 0; round < STAGES - 1; ++round) fetch(round);
+
+  OneRow product;
+#pragma unroll 1
+  for (int round = 0; round * DEPTH_WARPS < p.steps; ++round) {
+    wait_copies<STAGES - 2>();
+    sync_named(NEXT_ROUND, THREADS);  // Also makes the warps ask for neighbouring bytes at the same time.
+    fetch(round + STAGES - 1);
+    const Stage stage = stage_of(round, depth);
+    if (has_step(round)) product.add_step(stage.load(0, 0), stage.x_buffer(0));
+  }
+  return product.result();
+}
+
+// ---------------------------------------------------------------- several rows
 
 DEVICE void produce(const Params& p, const Rows& weights, const Rows& x, int share) {
-  const int runs = ceil_div(p.steps, RUN);
+  const int rounds = ceil_div(p.steps, RUN);
 #pragma unroll 1
-  for (int run = 0; run < runs + STAGES - 1; ++run) {
-    if (run >= STAGES - 1) {
+  for (int round = 0; round < rounds + STAGES - 1; ++round) {
+    if (round >= STAGES - 1) {
       wait_copies<STAGES - 2>();
-      sync_named(NEXT_RUN, THREADS);
+      sync_named(NEXT_ROUND, THREADS);
     }
-    if (run < runs) {
-      stage_of(run).copy_weights(weights, p.quant_chunks, share);
-      stage_of(run).copy_x<Product>(x, PRODUCERS - 1 - share);
+    if (round < rounds) {
+      stage_of(round).copy_weights(weights, p.quant_chunks, share);
+      stage_of(round).copy_x<SeveralRows>(x, Stage::SHARES - 1 - share);
     }
     commit_copies();
   }
 }
 
 DEVICE Sums consume(const Params& p, int strip, int depth) {
-  Product product;
+  SeveralRows product;
 #pragma unroll 1
   for (u32 first = 0; first < p.steps; first += DEPTH_WARPS) {
-    if (first % RUN == 0) sync_named(NEXT_RUN, THREADS);
+    if (first % RUN == 0) sync_named(NEXT_ROUND, THREADS);
     if (DEPTH_WARPS > 1 && first + depth >= p.steps) break;
     const Stage stage = stage_of(first / RUN);
     const u32 step = RUN == DEPTH_WARPS ? depth : first % RUN + depth;
@@ -61,6 +89,8 @@ DEVICE Sums consume(const Params& p, int strip, int depth) {
   }
   return product.result();
 }
+
+// ---------------------------------------------------------------- the block
 
 DEVICE u32 sum_address(int depth, int row, int feature) {
   return shared_base() + 4 * ((depth * 8 + row) * BLOCK_FEATURES + feature);
@@ -87,14 +117,17 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_quantized_matvec(PARAMS(Params) p) {
   const u64 matrix = block_index() / p.blocks_per_matrix;
   const int first = block_index() % p.blocks_per_matrix * BLOCK_FEATURES;
   const int features = min(p.out_features - first, BLOCK_FEATURES);
+  const int rows = MAX_ROWS == 1 ? 1 : p.rows;
+  const Rows weights{p.weights + (matrix * p.out_features + first) * p.row_chunks, features, p.row_chunks};
+  const Rows x{p.x + matrix * TERMS * rows * p.x_chunks, rows, p.x_chunks};
 
   Sums sums;
-  if (warp < CONSUMERS) {
+  if constexpr (MAX_ROWS == 1) {
+    sums = copy_and_consume(p, weights, x, depth);
+  } else if (warp < CONSUMERS) {
     sums = consume(p, strip, depth);
   } else {
-    produce(p, {p.weights + (matrix * p.out_features + first) * p.row_chunks, features, p.row_chunks},
-            {p.x + matrix * TERMS * p.rows * p.x_chunks, MAX_ROWS == 1 ? 1 : p.rows, p.x_chunks},
-            PRODUCERS == 1 ? 0 : warp - CONSUMERS);
+    produce(p, weights, x, PRODUCERS == 1 ? 0 : warp - CONSUMERS);
   }
   sync_block();
   if (warp < CONSUMERS) {

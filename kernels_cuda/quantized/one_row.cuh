@@ -24,7 +24,7 @@ class OneRow {
   // Which chunk of a row's step lies at this place in its buffer.
   static DEVICE u32 x_chunk(u32 row, u32 place) { return Layout::column(place / GROUP_CHUNKS, place); }
 
-  DEVICE void add_step(const Strip& strip, u32 x_buffer, int rows) {
+  DEVICE void add_step(const Strip& strip, u32 x_buffer) {
     const u32 lane = lane_index(), matrix = lane / 8;
     const u32 offset = Layout::offset(lane % 8 + matrix / GROUP_CHUNKS * 8, matrix % GROUP_CHUNKS);
     Columns x;

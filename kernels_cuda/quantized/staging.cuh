@@ -1,6 +1,6 @@
 // A stage of shared memory, which holds a run of RUN steps: of the block's rows of the matrix, and of x.
 //
-// Constants: those of format.cuh; TERMS, MAX_ROWS, STRIPS, RUN.
+// Constants: those of format.cuh; TERMS, MAX_ROWS, STRIPS, RUN, PRODUCERS.
 #pragma once
 
 #include "common/math.cuh"
@@ -51,15 +51,16 @@ class Stage {
   u32 address_, run_;
 
  public:
+  static constexpr int SHARES = PRODUCERS ? PRODUCERS : 1;  // Each copy is made in so many shares, one to a warp.
   static constexpr int BYTES = STRIPS * STRIP_BYTES + RUN * X_BYTES;
 
   DEVICE Stage(u32 address, u32 run) : address_(address), run_(run) {}
 
-  // By one warp. A row's headers start after `quant_chunks`.
+  // A row's headers start after `quant_chunks`.
   DEVICE void copy_weights(const Rows& matrix, u32 quant_chunks, int share) const {
     const u32 lane = lane_index(), quants = run_ * QUANT_CHUNKS, headers = quant_chunks + run_ * RUN_HEADER_BYTES / 16;
 #pragma unroll 1
-    for (int strip = share; strip < STRIPS; strip += PRODUCERS) {
+    for (int strip = share; strip < STRIPS; strip += SHARES) {
       const Chunk* rows = matrix.first + 16 * strip * matrix.chunks;
       const Chunk *first_quants = opaque(rows + quants), *first_headers = opaque(rows + headers);
       const int chunks_left = opaque((matrix.count - 16 * strip) * int(matrix.chunks));
@@ -81,11 +82,11 @@ class Stage {
     }
   }
 
-  // By one warp. `x` has the rows of its first term, and the other terms follow them.
+  // `x` has the rows of its first term, and the other terms follow them.
   template <typename Product>
   DEVICE void copy_x(const Rows& x, int share) const {
 #pragma unroll 1
-    for (int row = share; row < x.count; row += PRODUCERS) {
+    for (int row = share; row < x.count; row += SHARES) {
       const u32 chunk = run_ * RUN * X_STEP_BYTES / 16 + Product::x_chunk(row, lane_index());
 #pragma unroll
       for (int term = 0; term < TERMS; ++term) {

@@ -62,8 +62,8 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
     matrices, terms, rows, in_features = inputs["x"].shape
     out_features = out.shape[-1]
     footprint = Footprint(format, terms, max_rows=1 if rows == 1 else MAX_ROWS)
-    tiles = quantized_tiles.choose(footprint, matrices, out_features, in_features, gpu)
-    blocks_per_matrix = math.ceil(out_features / (16 * tiles.strips))
+    tiles = quantized_tiles.choose(footprint, matrices, out_features, gpu)
+    blocks_per_matrix = math.ceil(out_features / tiles.features)
     constants = {
         **_format_constants(format),
         "Element": np.dtype(out.dtype),
@@ -94,7 +94,7 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
         params,
         blocks=matrices * blocks_per_matrix,
         threads=32 * tiles.warps,
-        shared_bytes=tiles.stages * footprint.stage_bytes(tiles.strips, tiles.run),
+        shared_bytes=footprint.shared_bytes(tiles),
     )
     return Plan("quantized_matvec", inputs, {"out": out}, [launch])
 
