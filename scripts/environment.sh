@@ -24,7 +24,7 @@ for extra in ${extras//,/ }; do
 done
 if [[ $missing ]]; then
   echo "Installing jaxattn[$extras] into .venv" >&2
-  python -m pip install --quiet --disable-pip-version-check --editable ".[$extras]"
+  python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$extras]"
   find .venv -maxdepth 1 -name 'installed-*' ! -path "$stamp" -delete
   printf '%s\n' ${extras//,/ } >>"$stamp"
 fi

@@ -31,6 +31,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "xdist_group(name): these tests share a worker")
     config.add_cleanup(_hypothesis_home.cleanup)
 
 

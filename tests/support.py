@@ -23,6 +23,12 @@ def has_mac():
     return _HAS_MAC
 
 
+def large(test):
+    """For tests with arrays of many gigabytes. A process keeps the GPU memory that it has used, so they share one."""
+    is_small = has_gpu() and jax.devices()[0].memory_stats()["bytes_limit"] < 55 * 2**30
+    return pytest.mark.skipif(is_small, reason="needs a GPU with 80 GB")(pytest.mark.xdist_group("large")(test))
+
+
 def is_simulated(implementation):
     return not has_mac() if implementation.startswith("metal") else implementation != "xla" and not has_gpu()
 

@@ -202,9 +202,8 @@ def test_any_lengths(implementation, page_size):
 
 
 @pytest.mark.gpu
+@support.large
 def test_offsets_past_32_bits():
-    """One test for every op and implementation, because each process that runs it keeps 8 GiB of the GPU's memory."""
-
     @functools.partial(jax.jit, static_argnums=0)
     def ramp_in_last_page(token):
         page, row = (jax.lax.broadcasted_iota(np.int32, (65600, 64, *token), axis) for axis in (0, 1))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxattn
-from tests import compare
+from tests import compare, support
 from tests.compare import assert_rounds_to, ramp
 
 LOWEST = np.finfo(np.float32).min
@@ -162,12 +162,11 @@ def test_more_than_65535_batch_items_or_heads(implementation, axis):
 
 
 @pytest.mark.gpu
+@support.large
 @pytest.mark.parametrize("kernels", ["cuda", "cuda_sm80"])
 def test_offsets_past_32_bits(kernels):
     """The last batch item starts past element 2^31 of the keys."""
     batch = 2**31 // (1024 * 128) + 1
-    if jax.devices()[0].memory_stats()["bytes_limit"] < 40 * 2**30:
-        pytest.skip("needs a GPU with more memory")
 
     @jax.jit
     def run():

@@ -204,6 +204,7 @@ def test_wide_rows_and_many_lists(implementation, dtype_name, heads, widths):
 
 
 @pytest.mark.gpu
+@support.large
 @pytest.mark.parametrize("implementation", ["cuda", "cuda_sm80"])
 def test_offsets_past_31_bits(implementation):
     """Both the keys and the queries have more than 2^31 elements. The last query picks the last two keys."""

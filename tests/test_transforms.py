@@ -180,6 +180,16 @@ def test_forward_mode_by_default(mode):
     assert_transforms_alike(FORWARD_MODES[mode], None, [x / 2 for x in inputs(None)])
 
 
+@pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
+def test_tangents_that_are_one_number(outer):
+    """XLA on a CPU miscompiles some products with a broadcast scalar."""
+
+    def curvature(f):
+        return lambda x, y, *rest: outer(jax.jacfwd(lambda t: loss(f)(x + t[0], y + t[1], *rest)))(jnp.zeros(2))
+
+    assert_transforms_alike(curvature, None, [x / 2 for x in inputs(None)])
+
+
 def test_named_kernel_refuses_forward_mode():
     args = tuple(inputs("cuda"))
     with pytest.raises(ValueError, match="implementation='cuda' cannot run this call: forward mode has no kernel"):

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxattn._backends.stacking import Stacking
+from jaxattn._backends.xla.factors import never_a_scalar
 from jaxattn._problems import Arrays, Call, Mode, accumulator_dtype
 from jaxattn._problems.quantized import QuantizedMatmul
 from jaxattn._quants import packing
@@ -23,12 +24,12 @@ def run(call: Call, arrays: Arrays) -> Arrays:
     stacking = Stacking(call, arrays)
     matrix = _Matrix(problem, stacking.stack_weights(arrays["weights"]), arrays["x"])
     if call.mode is Mode.BACKWARD:
-        d_x = stacking.unstack(matrix.transposed_times(stacking.stack(arrays["d_out"])))
+        d_x = stacking.unstack(matrix.transposed_times(stacking.stack(never_a_scalar(arrays["d_out"]))))
         shared = [axis for axis, size in enumerate(arrays["x"].shape) if size != d_x.shape[axis]]
         return {"d_x": d_x.sum(shared, keepdims=True).astype(arrays["x"].dtype)}
     (result,) = call.outputs
     x = arrays["x" if call.mode is Mode.FORWARD else "d_x"]
-    return {result: stacking.unstack(matrix.times(stacking.stack(x)))}
+    return {result: stacking.unstack(matrix.times(stacking.stack(never_a_scalar(x))))}
 
 
 class _Matrix:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxattn._backends.xla.factors import never_a_scalar
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._mods import tracing
 from jaxattn._problems import Arrays, Modifier
@@ -16,7 +17,7 @@ from jaxattn._problems import Arrays, Modifier
 
 def dot_keys(grid: Grid, rows: jax.Array, keys: jax.Array) -> jax.Array:
     """`[..., T, H, D]` by `[..., S, G, D]` to `[..., H, T, S]`."""
-    rows = rows.reshape(*rows.shape[:-2], grid.kv_heads, grid.heads // grid.kv_heads, rows.shape[-1])
+    rows = never_a_scalar(rows).reshape(*rows.shape[:-2], grid.kv_heads, grid.heads // grid.kv_heads, rows.shape[-1])
     product = _per_kv_head(grid, jnp.moveaxis(rows, -4, -2), jnp.moveaxis(keys, -3, -2), contracted=-1)
     return product.reshape(*grid.batch, grid.heads, *product.shape[-2:])
 
@@ -24,13 +25,13 @@ def dot_keys(grid: Grid, rows: jax.Array, keys: jax.Array) -> jax.Array:
 def mix_values(grid: Grid, weights: jax.Array, values: jax.Array) -> jax.Array:
     """`[..., H, T, S]` by `[..., S, G, Dv]` to `[..., H, T, Dv]`."""
     weights = weights.reshape(*weights.shape[:-3], grid.kv_heads, grid.heads // grid.kv_heads, *weights.shape[-2:])
-    product = _per_kv_head(grid, weights, jnp.moveaxis(values, -3, -2), contracted=-2)
+    product = never_a_scalar(_per_kv_head(grid, weights, jnp.moveaxis(values, -3, -2), contracted=-2))
     return product.reshape(*grid.batch, grid.heads, *product.shape[-2:])
 
 
 def _per_kv_head(grid: Grid, lhs: jax.Array, rhs: jax.Array, contracted: int) -> jax.Array:
     """Contracts the last axis of `lhs` with one of `rhs`. Batch and heads stay apart: folding them would gather."""
-    lhs, rhs = (jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :]) for x in (lhs, rhs))
+    lhs, rhs = (jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :]) for x in (lhs, never_a_scalar(rhs)))
     shared = tuple(range(len(grid.batch) + 1))
     axes = (((lhs.ndim - 1,), (rhs.ndim + contracted,)), (shared, shared))
     return lax.dot_general(lhs, rhs, axes, precision=grid.precision)

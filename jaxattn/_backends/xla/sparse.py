@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxattn._backends.xla import gradients
+from jaxattn._backends.xla.factors import never_a_scalar
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._problems import Arrays, derivative
 from jaxattn._problems.mla import SparseMla
@@ -124,4 +125,4 @@ class _Block:
     def _multiply(self, spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
         grid = self._grid
         x, y = (jnp.broadcast_to(z, grid.batch + z.shape[len(grid.batch) :]) for z in (x, y))
-        return jnp.einsum(spec, x, y, precision=grid.precision)
+        return jnp.einsum(spec, never_a_scalar(x), never_a_scalar(y), precision=grid.precision)
