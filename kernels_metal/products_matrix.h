@@ -58,17 +58,19 @@ DEVICE Strip partial_dots(const thread Held<WIDTH>& held, Rows<WIDTH> streamed, 
   return strip;
 }
 
-// Adds the step's rows, each times its weight.
+// Adds the step's rows, each times its weight. They are summed apart first, so a long sum is rounded once for each
+// step.
 template <int WIDTH>
 DEVICE void mix(thread Sums<WIDTH>& sums, Strip weights, Rows<WIDTH> streamed, int first, Seat seat) {
-  UNROLL for (int i = 0; i < PER_LANE; i += 2) {
-    const float2 pair = float2{weights.at[i], weights.at[i + 1]};
-    const Row<WIDTH> row = row_of(streamed, first + i / 2 * 8 + seat.row);
-    UNROLL for (int piece = 0; piece < Sums<WIDTH>::PIECES; ++piece) {
-      const float4 x = columns_of(row, piece_column(seat, piece)), old = sums.at[piece];
-      const float2 low = multiply_add(pair, float2{x[0], x[1]}, float2{old[0], old[1]});
-      const float2 high = multiply_add(pair, float2{x[2], x[3]}, float2{old[2], old[3]});
-      sums.at[piece] = float4{low[0], low[1], high[0], high[1]};
+  UNROLL for (int piece = 0; piece < Sums<WIDTH>::PIECES; ++piece) {
+    float2 low = float2{0.0f, 0.0f}, high = low;
+    UNROLL for (int i = 0; i < PER_LANE; i += 2) {
+      const float2 pair = float2{weights.at[i], weights.at[i + 1]};
+      const Row<WIDTH> row = row_of(streamed, first + i / 2 * 8 + seat.row);
+      const float4 x = columns_of(row, piece_column(seat, piece));
+      low = multiply_add(pair, float2{x[0], x[1]}, low);
+      high = multiply_add(pair, float2{x[2], x[3]}, high);
     }
+    sums.at[piece] += float4{low[0], low[1], high[0], high[1]};
   }
 }
