@@ -3,7 +3,6 @@
 #include <signal.h>
 
 #include <algorithm>
-#include <mutex>
 #include <stdexcept>
 #include <utility>
 
@@ -24,13 +23,14 @@ struct CrashHandler {
   static inline struct sigaction previous[NSIG];
 
   static void Install() {
-    static std::once_flag once;
-    std::call_once(once, [] {
+    // Not std::call_once: its instantiation is exported, so a second simulator would run the first one's.
+    [[maybe_unused]] static const bool installed = [] {
       struct sigaction action = {};
       action.sa_sigaction = Handle;
       action.sa_flags = SA_SIGINFO;
       for (int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigaction(signal, &action, &previous[signal]);
-    });
+      return true;
+    }();
   }
 
   static void Handle(int signal, siginfo_t* info, void* context) {
