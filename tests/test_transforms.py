@@ -157,7 +157,9 @@ SECOND_ORDER = {
 @pytest.mark.parametrize("order", SECOND_ORDER)
 @each_way
 def test_second_derivatives(implementation, order):
-    assert_transforms_alike(SECOND_ORDER[order], implementation, [x / 2 for x in inputs(implementation)])
+    """Twice in reverse, terms cancel after the saved output's cotangent has been rounded, so that takes float32."""
+    args = inputs(None if order == "reverse over reverse" else implementation)
+    assert_transforms_alike(SECOND_ORDER[order], implementation, [x / 2 for x in args])
 
 
 def along(f, x, rest):
