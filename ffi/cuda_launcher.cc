@@ -98,11 +98,16 @@ Handle Launcher::Function(Context& context, const Launch& launch) {
 void Launcher::EncodeTensorMap(const TensorMapSlot& slot, void* address, void* map) const {
   constexpr int kNoInterleave = 0, kPromote128Bytes = 2, kFillWithZeros = 0;
   constexpr uint32_t kEveryElement[kMaxRank] = {1, 1, 1, 1, 1};
-  void* origin = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) - slot.origin_bytes);
+  TensorMapSlot full = slot;
+  if (slot.origin_bytes) {
+    full.sizes[full.rank] = (1ull << 30) + 1;
+    full.strides_bytes[full.rank - 1] = (1ull << 35) - (slot.origin_bytes >> 30);
+    full.box[full.rank++] = 1;
+  }
   uint32_t box[kMaxRank];
-  std::copy(slot.box, slot.box + kMaxRank, box);
-  CHECKED(cuTensorMapEncodeTiled, map, TensorMapType(slot.element_bytes), slot.rank, origin, slot.sizes,
-          slot.strides_bytes, box, kEveryElement, kNoInterleave, TensorMapSwizzle(slot.swizzle_bytes), kPromote128Bytes,
+  std::copy(full.box, full.box + kMaxRank, box);
+  CHECKED(cuTensorMapEncodeTiled, map, TensorMapType(full.element_bytes), full.rank, address, full.sizes,
+          full.strides_bytes, box, kEveryElement, kNoInterleave, TensorMapSwizzle(full.swizzle_bytes), kPromote128Bytes,
           kFillWithZeros);
 }
 

@@ -52,7 +52,9 @@ void CheckSlot(const Launch& launch, uint64_t offset, uint64_t size, uint64_t al
 
 void CheckTensorMap(const TensorMapSlot& map, uint64_t buffer_bytes) {
   Require(map.rank >= 1 && map.rank <= kMaxRank, "a tensor map's rank is not 1 to 5");
-  Require(map.origin_bytes <= buffer_bytes && buffer_bytes <= INT64_MAX, "a tensor map begins too far back");
+  Require(map.origin_bytes % (1ull << 34) == 0 && map.origin_bytes <= INT64_MAX && buffer_bytes <= INT64_MAX &&
+              (map.origin_bytes == 0 || map.rank < kMaxRank),
+          "a tensor map's origin cannot be reached");
   const uint64_t room = map.origin_bytes + buffer_bytes;
   uint64_t extent = map.element_bytes;
   Require(extent >= 1 && extent <= room, "a tensor map reaches past its buffer");

@@ -32,7 +32,10 @@ struct PointerSlot {
 struct TensorMapSlot {
   uint64_t offset, buffer;
   uint64_t element_bytes, swizzle_bytes;
-  uint64_t origin_bytes;  // How far before the buffer the map begins.
+  // How far before the buffer the coordinates count from: 0, or a multiple of 2^34. The descriptor must still hold the
+  // buffer's own address, because TMA goes there for elements that are out of bounds, and faults if it is not mapped.
+  // So it gets one more axis, on which the coordinate 2^30 moves an address back that far, modulo 2^64.
+  uint64_t origin_bytes;
   uint64_t rank;
   uint64_t sizes[kMaxRank], strides_bytes[kMaxRank - 1], box[kMaxRank];
 };

@@ -54,7 +54,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: int = 128
     origin_bytes: int = 0
-    """How far before the buffer the map begins. The kernel's coordinates must then make up for it."""
+    """How far before the buffer the coordinates count from: 0, or a multiple of 2^34 for a `RaggedMap`."""
 
 
 @dataclasses.dataclass(frozen=True)

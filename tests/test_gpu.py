@@ -2,6 +2,9 @@
 
 import concurrent.futures
 import functools
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -57,6 +60,25 @@ def test_threads_on_every_gpu(kernels):
         for seed, results in enumerate(list(pool.map(work, range(8)))):
             expected = run(*inputs(seed, 300 + seed))
             compare.assert_same_bits(results, [expected] * len(results))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "dot_product_attention(q, kv, kv, key_value_seq_lengths=lengths",
+        "mla_decode(q, pe, kv[:, :, 0], kv[:, :, 0, :64], lengths, scale=1",
+    ],
+)
+def test_padding_at_the_start_of_mapped_memory(call):
+    """TMA faults if its map's address is not mapped, even for a load that is out of bounds. Arrays lie apart here."""
+    program = f"""
+import jax.numpy as jnp, jaxattn
+q, pe, kv = (jnp.ones(shape, "bfloat16") for shape in [(1, 1, 1, 512), (1, 1, 1, 64), (1, 2**18, 1, 512)])
+lengths = jnp.array([5])
+assert (jaxattn.{call}, implementation="cuda") == 1).all()
+"""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
 @KERNELS

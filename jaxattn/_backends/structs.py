@@ -14,6 +14,7 @@ from jaxattn._plan import Params, Pointer, TensorMap
 
 _SCALARS = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 _POINTER, _TENSOR_MAP = "pointer", "TensorMap"
+_MAPS = ("RaggedMap", "LoadMap")  # The other types that hold a tensor map.
 _SIZES_AND_ALIGNMENTS = {
     _POINTER: (8, 8),
     _TENSOR_MAP: (128, 64),
@@ -92,7 +93,7 @@ def _declarations(text: str, name: str) -> Iterator[tuple[str, str, str]]:
         for declarator in declarators.split(","):
             field, _, count = declarator.strip("* \n]").partition("[")
             for element in [f"{field}[{i}]" for i in range(int(count))] if count else [field]:
-                yield element, _POINTER if "*" in declarator else kind, declared
+                yield element, _POINTER if "*" in declarator else _TENSOR_MAP if kind in _MAPS else kind, declared
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -75,16 +75,24 @@ DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: 
 // ---------------------------------------------------------------- TMA
 
 // A CUtensorMap. It must stay in the kernel's parameters.
-struct alignas(64) TensorMap {
+template <bool IS_RAGGED>
+struct alignas(64) MapOf {
   u64 opaque[16];
 };
+using TensorMap = MapOf<false>;
+// A map that is indexed from before its buffer; see `origin_bytes` in ffi/plan.h. Its fifth coordinate is always this.
+using RaggedMap = MapOf<true>;
+constexpr int RAGGED_ROWS = 1 << 30;
 
 // An element's position in a map of rank 4, innermost axis first.
 struct Coordinates {
   int column, row, head, batch;
 };
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+template <bool IS_RAGGED>
+DEVICE void prefetch_map(const MapOf<IS_RAGGED>& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Elements out of bounds arrive as zeros and still count towards the barrier's bytes.
 DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates c, Barrier full) {
@@ -97,6 +105,18 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates c, Barrier full) 
 DEVICE void tma_prefetch_l2(const TensorMap& map, Coordinates c) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(c.column),
                "r"(c.row), "r"(c.head), "r"(c.batch)
+               : "memory");
+}
+DEVICE void tma_load(u32 to, const RaggedMap& map, Coordinates c, Barrier full) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+      "[%2];" ::"r"(to),
+      "l"(&map), "r"(full.address), "r"(c.column), "r"(c.row), "r"(c.head), "r"(c.batch), "r"(RAGGED_ROWS)
+      : "memory");
+}
+DEVICE void tma_prefetch_l2(const RaggedMap& map, Coordinates c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(c.column),
+               "r"(c.row), "r"(c.head), "r"(c.batch), "r"(RAGGED_ROWS)
                : "memory");
 }
 // Elements out of bounds are dropped.

@@ -22,7 +22,7 @@
 #include "sm90/tile.cuh"
 
 struct Params {
-  TensorMap held_score, held_value, streamed_score, streamed_value;
+  LoadMap held_score, held_value, streamed_score, streamed_value;
   TensorMap d_query, d_key, d_value;
   float *d_key_parts, *d_value_parts;  // Instead of d_key and d_value, if parts > 1; see head_parts.py.
   const Statistics* statistics;        // [batch, heads, padded_q_len]
@@ -34,16 +34,18 @@ struct Params {
   int padded_q_len, heads, heads_per_kv, parts;
   int members;  // The heads that are streamed past one tile.
   int upward;   // 1: tiles are claimed last to first and visit their blocks first to last. 0: the opposite.
-  TensorMap held_pe, streamed_pe;
+  LoadMap held_pe, streamed_pe;
   TensorMap d_query_pe, d_key_pe;  // The latter has all key heads, even if they share the rotary key.
 };
 
-DEVICE JoinedMap held_score_map(const Params& p) { return {p.held_score, p.held_pe, HOLDS_KEYS && SHARES_ROTARY_KEY}; }
-DEVICE JoinedMap streamed_score_map(const Params& p) {
+DEVICE JoinedMap<LoadMap> held_score_map(const Params& p) {
+  return {p.held_score, p.held_pe, HOLDS_KEYS && SHARES_ROTARY_KEY};
+}
+DEVICE JoinedMap<LoadMap> streamed_score_map(const Params& p) {
   return {p.streamed_score, p.streamed_pe, !HOLDS_KEYS && SHARES_ROTARY_KEY};
 }
-DEVICE JoinedMap d_query_map(const Params& p) { return {p.d_query, p.d_query_pe}; }
-DEVICE JoinedMap d_key_map(const Params& p) { return {p.d_key, p.d_key_pe}; }
+DEVICE JoinedMap<TensorMap> d_query_map(const Params& p) { return {p.d_query, p.d_query_pe}; }
+DEVICE JoinedMap<TensorMap> d_key_map(const Params& p) { return {p.d_key, p.d_key_pe}; }
 
 // A tile, as it is announced. With no steps it means that the work is done.
 struct alignas(16) Work {

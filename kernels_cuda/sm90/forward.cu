@@ -15,7 +15,9 @@
 #include "sm90/softmax.cuh"
 
 struct Params {
-  TensorMap query, key, value, out;
+  TensorMap query;
+  LoadMap key, value;
+  TensorMap out;
   float *lse, *lse_rest;  // [batch, heads, q_len]
   u32* claimed;           // Counts tiles from zero, where they differ in length. Equal ones are dealt out in turn.
   ScoreParams scores;
@@ -23,11 +25,12 @@ struct Params {
   Schedule schedule;
   int heads_per_kv;
   int q_end;  // Tiles are laid back from this row, so the one that is cut short is the cheapest of a causal head.
-  TensorMap query_pe, key_pe;
+  TensorMap query_pe;
+  LoadMap key_pe;
 };
 
-DEVICE JoinedMap query_map(const Params& p) { return {p.query, p.query_pe}; }
-DEVICE JoinedMap key_map(const Params& p) { return {p.key, p.key_pe, SHARES_ROTARY_KEY}; }
+DEVICE JoinedMap<TensorMap> query_map(const Params& p) { return {p.query, p.query_pe}; }
+DEVICE JoinedMap<LoadMap> key_map(const Params& p) { return {p.key, p.key_pe, SHARES_ROTARY_KEY}; }
 
 // A tile, as it travels to the consumers beside its queries. With no stops it means that the work is done.
 struct alignas(16) Work {

@@ -10,11 +10,12 @@ constexpr int FIRST_ROTARY_COLUMN = HEAD_DIM - ROTARY_DIM;
 static_assert(ROTARY_DIM == 0 || FIRST_ROTARY_COLUMN % PANEL_COLUMNS == 0, "the rotary columns must start at a panel");
 
 // Serves wherever tile.cuh takes a map.
+template <typename Map>
 struct JoinedMap {
-  const TensorMap &first, &rotary;
+  const Map &first, &rotary;
   bool has_one_rotary_head = false;
 
-  DEVICE const TensorMap& map_at(Coordinates c) const { return is_rotary(c) ? rotary : first; }
+  DEVICE const Map& map_at(Coordinates c) const { return is_rotary(c) ? rotary : first; }
   DEVICE Coordinates within(Coordinates c) const {
     if (!is_rotary(c)) return c;
     return {c.column - FIRST_ROTARY_COLUMN, c.row, has_one_rotary_head ? 0 : c.head, c.batch};
@@ -24,10 +25,17 @@ struct JoinedMap {
   static DEVICE bool is_rotary(Coordinates c) { return ROTARY_DIM > 0 && c.column >= FIRST_ROTARY_COLUMN; }
 };
 
-DEVICE void tma_load(u32 to, JoinedMap m, Coordinates c, Barrier full) { tma_load(to, m.map_at(c), m.within(c), full); }
-DEVICE void tma_prefetch_l2(JoinedMap m, Coordinates c) { tma_prefetch_l2(m.map_at(c), m.within(c)); }
-DEVICE void tma_store(JoinedMap m, Coordinates c, u32 from) { tma_store(m.map_at(c), m.within(c), from); }
-DEVICE void prefetch_map(JoinedMap m) {
+template <typename Map>
+DEVICE void tma_load(u32 to, JoinedMap<Map> m, Coordinates c, Barrier full) {
+  tma_load(to, m.map_at(c), m.within(c), full);
+}
+template <typename Map>
+DEVICE void tma_prefetch_l2(JoinedMap<Map> m, Coordinates c) {
+  tma_prefetch_l2(m.map_at(c), m.within(c));
+}
+DEVICE void tma_store(JoinedMap<TensorMap> m, Coordinates c, u32 from) { tma_store(m.map_at(c), m.within(c), from); }
+template <typename Map>
+DEVICE void prefetch_map(JoinedMap<Map> m) {
   prefetch_map(m.first);
   if (ROTARY_DIM > 0) prefetch_map(m.rotary);
 }

@@ -44,14 +44,17 @@ struct Operand {
   }
 };
 
-// Where a batch item starts in a map that loads. With lengths, the map's last axis counts rows, not items, and the map
-// begins `rows` rows early. The item can then be shifted so that its length falls on the end of the row axis, and TMA
-// gives zeros for its padding.
+// A map that loads zeros in place of padding. With lengths, its row axis is RAGGED_ROWS long and begins that many rows
+// before the buffer, and its batch axis counts rows, not items. An item can then be shifted so that its length falls on
+// the end of the row axis.
+using LoadMap = MapOf<HAS_LENGTHS>;
+
+// Where a batch item starts in a LoadMap.
 struct Origin {
   int row, batch;
 
   static DEVICE Origin of(int batch, int rows, int length) {
-    return HAS_LENGTHS ? Origin{rows - length, batch * rows + length} : Origin{0, batch};
+    return HAS_LENGTHS ? Origin{RAGGED_ROWS - length, batch * rows + length} : Origin{0, batch};
   }
 };
 

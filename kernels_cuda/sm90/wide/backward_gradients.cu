@@ -8,7 +8,8 @@
 #include "sm90/wide/product.cuh"
 
 struct Params {
-  TensorMap query, key, d_out, d_query, d_key, d_value;
+  LoadMap query, key, d_out;
+  TensorMap d_query, d_key, d_value;
   const u8 *weights, *d_scores;        // The scratch.
   float *d_key_parts, *d_value_parts;  // Instead of d_key and d_value, unless null; see head_parts.py.
   ScoreParams scores;
@@ -41,7 +42,7 @@ struct Shape {
 // load_left(address, barrier) starts the left operands. Panels past the width are left out: what comes of them is never
 // stored.
 template <Of GRADIENT, typename LoadLeft>
-DEVICE void load_step(Pipeline<Work>& pipeline, const TensorMap& map, Coordinates c, LoadLeft load_left) {
+DEVICE void load_step(Pipeline<Work>& pipeline, const LoadMap& map, Coordinates c, LoadLeft load_left) {
   using S = Shape<GRADIENT>;
   constexpr int PANEL_BYTES = DEPTH * ROW_BYTES, PANELS = panels_of(S::COLUMNS);
   const int panels = panels_of(S::WIDTH) % PANELS ? min(panels_of(S::WIDTH - c.column), PANELS) : PANELS;
@@ -103,7 +104,7 @@ DEVICE void load_key_tile(const Params& p, Pipeline<Work>& pipeline, u32 index) 
   pipeline.announce({GRADIENT, steps.count() * p.members, key, column, floor_div(head, p.members), batch});
 
   const u8* scratch = GRADIENT == Of::VALUE ? p.weights : p.d_scores;
-  const TensorMap& map = GRADIENT == Of::VALUE ? p.d_out : p.query;
+  const LoadMap& map = GRADIENT == Of::VALUE ? p.d_out : p.query;
   const Origin origin = query_origin(mask, batch);
 #pragma unroll 1
   for (int step = steps.count() - 1; step >= 0; --step) {

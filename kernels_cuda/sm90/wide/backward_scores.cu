@@ -12,7 +12,7 @@
 #include "sm90/wide/product.cuh"
 
 struct Params {
-  TensorMap query, key, d_out, value;
+  LoadMap query, key, d_out, value;
   const Statistics* statistics;  // [batch, heads, padded_q_len]
   u8 *weights, *d_scores;        // The scratch.
   ScoreParams scores;
@@ -39,8 +39,8 @@ constexpr bool FACTORS_ARE_WEIGHTS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DRO
 // ---------------------------------------------------------------- producer
 
 template <int WIDTH>
-DEVICE void load_product(Pipeline<Work>& pipeline, const TensorMap& left_map, Coordinates rows,
-                         const TensorMap& right_map, Coordinates columns) {
+DEVICE void load_product(Pipeline<Work>& pipeline, const LoadMap& left_map, Coordinates rows, const LoadMap& right_map,
+                         Coordinates columns) {
 #pragma unroll 1
   for (int column = 0; column < WIDTH; column += DEPTH) {
     rows.column = columns.column = column;

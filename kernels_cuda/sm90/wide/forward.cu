@@ -6,7 +6,9 @@
 #include "sm90/wide/roles.cuh"
 
 struct Params {
-  TensorMap query, key, value, out;
+  TensorMap query;
+  LoadMap key, value;
+  TensorMap out;
   float *lse, *lse_rest;  // [batch, heads, q_len]
   u32* claimed;           // Counts tiles from zero.
   ScoreParams scores;
@@ -44,8 +46,8 @@ struct Loader {
 
   DEVICE Loader(const Params& p, int warp) : p(p), warp(warp) {}
 
-  template <typename Note>
-  static DEVICE void load(const Slot& slot, Kind kind, const Note& note, const TensorMap& map, Coordinates at) {
+  template <typename Note, typename Map>
+  static DEVICE void load(const Slot& slot, Kind kind, const Note& note, const Map& map, Coordinates at) {
     slot.wait_empty();
     if (elect_one()) {
       slot.describe(kind, note);

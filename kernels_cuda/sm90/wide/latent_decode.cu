@@ -5,8 +5,8 @@
 // blocks of a worker have the same pieces and differ in their rows. A slot holds the latent's panels, then the rotary
 // panel.
 //
-// Keys come by TMA in boxes of BOX_ROWS tokens, none of which crosses a page. A cache's map is like the one that Origin
-// in tile.cuh describes, with a box in place of a batch item, so tokens past a piece's end arrive as zeros.
+// Keys come by TMA in boxes of BOX_ROWS tokens, none of which crosses a page. A cache's map is like a LoadMap of
+// tile.cuh, with a box in place of a batch item, so tokens past a piece's end arrive as zeros.
 //
 // Constants: IS_PAGED, BOX_ROWS, and those of slots.cuh, scores.cuh and results.cuh.
 #include "decode/caches.cuh"
@@ -15,7 +15,9 @@
 #include "sm90/wide/roles.cuh"
 
 struct Params {
-  TensorMap query_map, query_pe_map, key_map, key_pe_map, out_map;
+  TensorMap query_map, query_pe_map;
+  RaggedMap key_map, key_pe_map;
+  TensorMap out_map;
   Items query, query_pe;  // Only to tell which part of its map an item has.
   Caches caches;
   Division division;
@@ -95,8 +97,9 @@ struct Loader {
     sync_warp();
   }
 
-  static DEVICE void load_panels(const Slot& slot, u32 offset_bytes, const TensorMap& latent, Coordinates at,
-                                 const TensorMap& rotary, int rotary_batch) {
+  template <typename Map>
+  static DEVICE void load_panels(const Slot& slot, u32 offset_bytes, const Map& latent, Coordinates at,
+                                 const Map& rotary, int rotary_batch) {
 #pragma unroll
     for (int i = 0; i < LATENT_PANELS; ++i) {
       tma_load(slot.panel(i) + offset_bytes, latent, {i * PANEL_COLUMNS, at.row, 0, at.batch}, slot.panel_full(i));
@@ -139,7 +142,7 @@ struct Loader {
         slot.expect_keys();
       }
       const u32 offset_bytes = (warp + i * MIXER_WARPS) * BOX_ROWS * ROW_BYTES;
-      const Coordinates at = {0, BOX_ROWS - b.used, 0, b.latent + b.used};
+      const Coordinates at = {0, RAGGED_ROWS - b.used, 0, b.latent + b.used};
       load_panels(slot, offset_bytes, p.key_map, at, p.key_pe_map, b.rotary + b.used);
     });
     keys.begin += BLOCK;

@@ -86,6 +86,7 @@ void WaitCopies(int pending) noexcept {
 }
 
 void TmaLoad(u32 to, const void* map, const int* coordinates, int rank, u32 barrier) noexcept {
+  CheckGlobal(MapAt(map).address, 1, kChunkBytes, false);  // A GPU goes there for elements that are out of bounds.
   StartLoad(BoxTransfer(MapAt(map), coordinates, rank, to), barrier);
 }
 

@@ -38,21 +38,33 @@ DEVICE void fence_async_global() {}
 
 // ---------------------------------------------------------------- TMA
 
-struct alignas(64) TensorMap {
+template <bool IS_RAGGED>
+struct alignas(64) MapOf {
   u64 opaque[16];
 };
+using TensorMap = MapOf<false>;
+using RaggedMap = MapOf<true>;
+constexpr int RAGGED_ROWS = 1 << 30;
 
 struct Coordinates {
   int column, row, head, batch;
 };
 
-DEVICE void prefetch_map(const TensorMap& map) { sim::TmaPrefetch(&map); }
+template <bool IS_RAGGED>
+DEVICE void prefetch_map(const MapOf<IS_RAGGED>& map) {
+  sim::TmaPrefetch(&map);
+}
 
 DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates c, Barrier full) {
   const int origin[] = {c.column, c.row, c.head, c.batch};
   sim::TmaLoad(to, &map, origin, 4, full.address);
 }
 DEVICE void tma_prefetch_l2(const TensorMap& map, Coordinates) { sim::TmaPrefetch(&map); }
+DEVICE void tma_load(u32 to, const RaggedMap& map, Coordinates c, Barrier full) {
+  const int origin[] = {c.column, c.row, c.head, c.batch, RAGGED_ROWS};
+  sim::TmaLoad(to, &map, origin, 5, full.address);
+}
+DEVICE void tma_prefetch_l2(const RaggedMap& map, Coordinates) { sim::TmaPrefetch(&map); }
 DEVICE void tma_store(const TensorMap& map, Coordinates c, u32 from) {
   const int origin[] = {c.column, c.row, c.head, c.batch};
   sim::TmaStore(&map, origin, 4, from);

@@ -16,6 +16,7 @@ PANEL_COLUMNS = 64
 WARP_ROWS = 16
 WARPGROUP_ROWS = 64
 WARPGROUP_THREADS = 128
+_RAGGED_ROWS = 2**30
 
 
 def panels(width: int) -> int:
@@ -25,14 +26,14 @@ def panels(width: int) -> int:
 def panel_map(name: str, array: Shaped, rows: int, *, stops_at_length: bool = False) -> TensorMap:
     """Moves `rows` rows of one panel of one head of a 16-bit [batch, length, heads, width] array.
 
-    `stops_at_length` gives the form that `Origin` in sm90/tile.cuh describes, which loads zeros in place of padding.
+    `stops_at_length` gives the form that `LoadMap` in sm90/tile.cuh describes, which loads zeros in place of padding.
     """
     batch, length, heads, width = array.shape
     row_bytes, box = 2 * heads * width, (PANEL_COLUMNS, rows, 1, 1)
     if not stops_at_length:
         return TensorMap(name, 2, (width, length, heads, batch), (row_bytes, 2 * width, length * row_bytes), box)
-    sizes = (width, length, heads, batch * length + 1)
-    return TensorMap(name, 2, sizes, (row_bytes, 2 * width, row_bytes), box, origin_bytes=length * row_bytes)
+    sizes = (width, _RAGGED_ROWS, heads, batch * length + 1)
+    return TensorMap(name, 2, sizes, (row_bytes, 2 * width, row_bytes), box, origin_bytes=_RAGGED_ROWS * row_bytes)
 
 
 def load_map(g: Geometry, name: str, rows: int) -> TensorMap:

@@ -76,6 +76,5 @@ def _row_map(g: Geometry, name: str, shape: tuple[int, ...], rows: int) -> Tenso
 
 def _cache_map(g: Geometry, name: str, box_rows: int) -> TensorMap:
     *tokens, width = g.inputs[name].shape
-    token_bytes = 2 * width
-    sizes, box = (width, box_rows, 1, math.prod(tokens) + 1), (tiles.PANEL_COLUMNS, box_rows, 1, 1)
-    return TensorMap(name, 2, sizes, (token_bytes,) * 3, box, origin_bytes=box_rows * token_bytes)
+    rows = jax.ShapeDtypeStruct((1, math.prod(tokens), 1, width), g.dtype)
+    return tiles.panel_map(name, rows, box_rows, stops_at_length=True)
