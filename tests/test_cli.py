@@ -202,7 +202,7 @@ def test_bench_summary():
 
 
 def test_bench_measures_memory(capsys):
-    assert main(["bench", "--json", "memory"]) == 0
+    assert main(["bench", "--json", "fallback*memory"]) == 0
     (reading,) = json.loads(capsys.readouterr().out)["readings"]
     assert 0 < reading["value"] < 1024
 

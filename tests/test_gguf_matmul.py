@@ -19,6 +19,8 @@ from tests.quants import BLOCKS, QTYPES, assert_product, random_bytes, random_ma
 
 # What float32's own roundings leave. The kernel rounds no operand, except float32 to 16 bits by default.
 EXACT, SIXTEEN_BITS = 4e-6, 5e-5
+# On a GPU, XLA's matmul adds the 768 terms one by one. Each rounded correctly, that alone leaves 4.4e-6 here.
+ONE_BY_ONE = 2 * EXACT
 
 
 # One kernel serves every GPU, so "cuda_sm80" would only repeat "cuda".
@@ -199,7 +201,7 @@ def test_slices_of_the_matrix(monkeypatch):
     w, weights = some_matrix("Q6_K")
     x, cotangent = random_rows((13, 768), "float32"), random_rows((13, 65), "float32")
     out, pull_back = jax.vjp(lambda x: gguf.matmul(x, w, precision="highest"), x)
-    assert_product(out, x, weights, tolerance=EXACT)
+    assert_product(out, x, weights, tolerance=ONE_BY_ONE if support.has_gpu() else EXACT)
     assert_product(pull_back(cotangent)[0], cotangent, weights.T, tolerance=EXACT)
 
 

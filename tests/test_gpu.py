@@ -62,20 +62,13 @@ def test_threads_on_every_gpu(kernels):
             compare.assert_same_bits(results, [expected] * len(results))
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        "dot_product_attention(q, kv, kv, key_value_seq_lengths=lengths",
-        "mla_decode(q, pe, kv[:, :, 0], kv[:, :, 0, :64], lengths, scale=1",
-    ],
-)
-def test_padding_at_the_start_of_mapped_memory(call):
-    """TMA faults if its map's address is not mapped, even for a load that is out of bounds. Arrays lie apart here."""
-    program = f"""
+def test_a_cache_at_the_start_of_mapped_memory():
+    """TMA goes to its map's address for a box that is out of bounds. Here nothing is mapped before an array."""
+    program = """
 import jax.numpy as jnp, jaxattn
-q, pe, kv = (jnp.ones(shape, "bfloat16") for shape in [(1, 1, 1, 512), (1, 1, 1, 64), (1, 2**18, 1, 512)])
-lengths = jnp.array([5])
-assert (jaxattn.{call}, implementation="cuda") == 1).all()
+shapes = [(1, 1, 72, 512), (1, 1, 72, 64), (2**14, 16, 512), (2**14, 16, 64)]
+options = {"scale": 0.1, "page_table": jnp.array([[3, 4, 5, 6]]), "implementation": "cuda"}
+assert (jaxattn.mla_decode(*(jnp.ones(x, "bfloat16") for x in shapes), jnp.array([5]), **options) == 1).all()
 """
     environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)

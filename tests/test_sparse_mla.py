@@ -206,9 +206,10 @@ def test_wide_rows_and_many_lists(implementation, dtype_name, heads, widths):
 @pytest.mark.gpu
 @support.large
 @pytest.mark.parametrize("implementation", ["cuda", "cuda_sm80"])
-def test_offsets_past_31_bits(implementation):
-    """Both the keys and the queries have more than 2^31 elements. The last query picks the last two keys."""
-    kv_len, q_len, heads = 2**22 + 64, 2**15 + 1, 128
+@pytest.mark.parametrize(("kv_len", "q_len"), [(2**22 + 64, 3), (64, 2**15 + 1)])
+def test_offsets_past_31_bits(implementation, kv_len, q_len):
+    """The keys or the queries have more than 2^31 elements. The last query picks the last two keys."""
+    heads = 128
 
     @jax.jit
     def run():

@@ -40,6 +40,14 @@ def _scaled(x: jax.Array, scales: jax.Array | None) -> jax.Array:
     return grouped.reshape(*grouped.shape[:-3], *x.shape[-2:])
 
 
+def _precision(problem: Decode, arrays: Arrays) -> lax.Precision:
+    """The query is widened so that the output is too. Products must lose no bit of a 16-bit query, even scaled."""
+    dtype = arrays["query"].dtype
+    if dtype.itemsize == 2 and "key_scale" in arrays:
+        return lax.Precision.HIGHEST
+    return lax.Precision.HIGH if dtype == np.float16 else problem.precision
+
+
 class _CacheGrid(Grid):
     """Attention to sequences that exist only a tile at a time. A split counts its keys from its own first."""
 
@@ -58,8 +66,7 @@ class _CacheGrid(Grid):
         }
         dense = Attention(
             implementation="xla",
-            # The query is widened so that the output is too. This loses none of float16's bits in a product.
-            precision=lax.Precision.HIGH if query.dtype == np.float16 else problem.precision,
+            precision=_precision(problem, arrays),
             scale=problem.scale,
             q_offset=None,
             window=problem.window,
