@@ -40,6 +40,18 @@ def ramp(q_len, kv_len, dtype, *, batch=1, heads=1, kv_heads=None, head_dim=64, 
     return jnp.zeros((batch, q_len, heads, head_dim), dtype), jnp.zeros((*kv_shape, head_dim), dtype), value
 
 
+def dropout_keeps(scores, **options):
+    """The dropout pattern of a call with scores of shape `[..., H, T, S]`, read from "xla" with one-hot values."""
+    *batch, heads, q_len, kv_len = scores
+    query, key = np.zeros((*batch, q_len, heads, 1), np.float32), np.zeros((*batch, kv_len, 1, 1), np.float32)
+    value = np.broadcast_to(np.eye(kv_len, dtype=np.float32)[:, None], (*batch, kv_len, 1, kv_len))
+    options = {
+        name: x for name, x in options.items() if name.startswith("dropout") or name.endswith(("offset", "lengths"))
+    }
+    out = jaxattn.dot_product_attention(query, key, value, **options, implementation="xla")
+    return np.asarray(out).swapaxes(-2, -3) > 0
+
+
 def largest(x):
     return float(np.max(np.abs(x), initial=0))
 

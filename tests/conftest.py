@@ -29,6 +29,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    group = parser.getgroup("stress", "the length of the tests in tests/stress")
+    group.addoption("--calls", type=int, default=64, help="how many random calls to check")
+    group.addoption("--first-call", type=int, default=0, help="the seed of the first")
+    group.addoption("--repeats", type=int, default=3, help="how many times each kernel must repeat its results")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "xdist_group(name): these tests share a worker")

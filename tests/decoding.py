@@ -89,13 +89,14 @@ def check(
     dtype="bfloat16",
     key_dtype=None,
     value_dtype=None,
+    seed=0,
     **options,
 ):
     """Checks one `decode_attention` call, and returns its `out` and `lse`."""
     rows = (len(lengths), _capacity(lengths, capacity, page_size), kv_heads)
-    query = compare.normal((len(lengths), q_len, heads, head_dim), dtype, 1)
-    key = cache((*rows, head_dim), key_dtype or dtype, 2)
-    value = cache((*rows, head_dim if value_dim is None else value_dim), value_dtype or dtype, 3)
+    query = compare.normal((len(lengths), q_len, heads, head_dim), dtype, seed + 1)
+    key = cache((*rows, head_dim), key_dtype or dtype, seed + 2)
+    value = cache((*rows, head_dim if value_dim is None else value_dim), value_dtype or dtype, seed + 3)
     window = options.get("local_window_size")
     left = window[0] if isinstance(window, tuple) else window
     first_keys = 0 if left is None else np.clip(lengths, 0, rows[1]) - q_len - left
@@ -110,11 +111,23 @@ class Latent:
     """The operands of `mla_decode`, and the oracle's answers."""
 
     def __init__(
-        self, lengths, *, capacity=None, page_size=None, q_len=1, heads=16, width=512, rotary=64, dtype="bfloat16"
+        self,
+        lengths,
+        *,
+        capacity=None,
+        page_size=None,
+        q_len=1,
+        heads=16,
+        width=512,
+        rotary=64,
+        dtype="bfloat16",
+        seed=0,
     ):
         self.lengths, self.capacity = np.array(lengths, np.int32), _capacity(lengths, capacity, page_size)
-        queries = [compare.normal((len(lengths), q_len, heads, d), dtype, i) for i, d in enumerate((width, rotary))]
-        sequences = [cache((len(lengths), self.capacity, d), dtype, 2 + i) for i, d in enumerate((width, rotary))]
+        queries = [
+            compare.normal((len(lengths), q_len, heads, d), dtype, i) for i, d in enumerate((width, rotary), seed)
+        ]
+        sequences = [cache((len(lengths), self.capacity, d), dtype, i) for i, d in enumerate((width, rotary), seed + 2)]
         caches, table = stored(sequences, lengths, page_size)
         self.arrays = (*queries, *caches, self.lengths)
         self.options = {"page_table": table, "scale": (width + rotary) ** -0.5}

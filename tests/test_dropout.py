@@ -1,20 +1,15 @@
 """Dropout: what its pattern depends on, how random it is, and the results and gradients that follow from it."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxattn
 from tests import compare
 
 
 def pattern(q_len=64, kv_len=64, *, batch=2, heads=4, seed=0, rate=0.5, **options):
-    """`[batch, heads, q_len, kv_len]`, read from the output of equal weights over one-hot values."""
-    query, key, _ = compare.ramp(q_len, kv_len, "float32", batch=batch, heads=heads, kv_heads=1, head_dim=1)
-    value = jnp.broadcast_to(jnp.eye(kv_len)[:, None], (batch, kv_len, 1, kv_len))
-    options = {"dropout_rng": jax.random.key(seed), "dropout_rate": rate, "implementation": "xla"} | options
-    return np.asarray(jaxattn.dot_product_attention(query, key, value, **options)).swapaxes(1, 2) > 0
+    options = {"dropout_rng": jax.random.key(seed), "dropout_rate": rate} | options
+    return compare.dropout_keeps((batch, heads, q_len, kv_len), **options)
 
 
 @pytest.mark.parametrize("dropout_broadcast", [False, True])

@@ -16,7 +16,7 @@ from jaxattn._backends.target import Gpu, Target
 from jaxattn._transforms import dispatch
 from tests.simulator import build, runtime
 
-__all__ = ["available", "installed"]
+__all__ = ["available", "installed", "reordered"]
 
 _SIMULATED = ("cuda", "cuda_sm80")
 
@@ -64,6 +64,16 @@ def installed(arch: int = 90, sm_count: int = 3, *, seed: int = 0, variant: obje
             yield
     finally:
         _machine.set_global(outer)
+
+
+@contextlib.contextmanager
+def reordered(shift: int) -> Iterator[None]:
+    """Adds `shift` to the seed of every program, compiled already or not. Wait for results inside the context."""
+    runtime.library().SimulatorShiftSeeds(shift)
+    try:
+        yield
+    finally:
+        runtime.library().SimulatorShiftSeeds(0)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 // The library's two ways in: an XLA FFI handler for the CPU platform, and a C function for tests of the launcher.
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -52,6 +53,8 @@ Context& ContextFor(const Image& image) {
   return contexts.try_emplace({image.arch, image.sm_count}, fresh).first->second;
 }
 
+std::atomic<uint32_t> seed_shift;  // Lets one compiled program run in many orders.
+
 ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view encoded) try {
   static Launcher& launcher = *new Launcher(FakeDriver());
   std::vector<Buffer> buffers;
@@ -66,7 +69,8 @@ ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std:
   const jaxattn::Plan plan = jaxattn::DecodePlan(encoded);
   const Image image = ImageOf(plan);
   ThisDriverThread() = {};
-  const std::string error = RunOnCopies(launcher, ContextFor(image), image.seed, plan, buffers, operands.size());
+  const uint32_t seed = image.seed + seed_shift;
+  const std::string error = RunOnCopies(launcher, ContextFor(image), seed, plan, buffers, operands.size());
   return error.empty() ? ffi::Error::Success() : ffi::Error::Internal("simulator: " + error);
 } catch (const std::invalid_argument& error) {
   return ffi::Error::InvalidArgument(Text("simulator: ", error.what()));
@@ -78,6 +82,8 @@ ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std:
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SimulatorExecute, Execute,
                               ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<std::string_view>("plan"));
+
+extern "C" void SimulatorShiftSeeds(uint32_t shift) { seed_shift = shift; }
 
 // runtime.py declares the same.
 struct Request {

@@ -1,0 +1,219 @@
+"""For each op, a function that draws one call and compares it with the oracle.
+
+Each takes two `Dice`. `kind` decides what is compiled into a kernel, and `size` all the rest, so that calls which share
+the first share their kernels.
+"""
+
+import functools
+
+import jax
+import numpy as np
+
+from jaxattn import gguf
+from tests import compare, compare_mla, decoding, quants, rings
+
+_WIDTHS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
+_OPTIONS = (
+    *("bias", "mask", "scale", "query_seq_lengths", "key_value_seq_lengths", "local_window_size", "q_offset"),
+    *("segment_ids", "soft_cap", "sinks", "score_mod", "mask_mod", "dropout_rate"),
+)
+# Each with its derivative in the score.
+_SCORE_MODS = [
+    (lambda s, b, h, p, j: s * (1 + h / 4) + (p - j) * (b + 1) / 64, lambda s, b, h, p, j: 1 + h / 4),
+    (lambda s, b, h, p, j: s - abs(p - j) % 7 / (h + 1), lambda *_: 1.0),
+]
+_MASK_MODS = [
+    lambda b, h, p, j: (p // 100 + j // 128 + h + b) % 3 != 0,
+    lambda b, h, p, j: (j < 70) | (j <= p),
+    lambda b, h, p, j: (p - j) % 5 == b % 5,
+]
+
+
+def _dtype(kind):
+    return kind.one_of("bfloat16", "bfloat16", "float16", "float16", "float32")
+
+
+def _precision(kind, dtype):
+    return {"precision": "highest"} if dtype == "float32" and kind.chance(0.5) else {}
+
+
+def _widths(kind, widest=(576, 512)):
+    if kind.chance(0.6):
+        return tuple(map(min, kind.one_of(*_WIDTHS), widest))
+    return tuple(kind.length(min(most, kind.one_of(128, 256, 576))) for most in widest)
+
+
+def _sizes(size, width):
+    """Calls with many rows have few heads and batch items, which keeps the oracle quick."""
+    longest = size.one_of(150, 400, 400, 900) if width <= 256 else size.one_of(150, 330)
+    batch = size.one_of((), (1,), (2,), (2,), (3,), (2, 2)) if longest <= 400 else size.one_of((), (1,))
+    kv_heads = size.between(1, 2)
+    heads = kv_heads * size.between(1, 3 if longest > 150 else 5)
+    q_len = size.length(longest)
+    kv_len = q_len if size.chance(0.3) else size.length(longest)
+    return {"batch": batch, "q_len": q_len, "kv_len": kv_len, "heads": heads, "kv_heads": kv_heads}
+
+
+def _sharpened(size, query):
+    """Scores with a deviation of up to 16 make the softmax change its reference."""
+    return (query * size.one_of(1, 1, 4, 16)).astype(query.dtype)
+
+
+def _options(kind, size, names, scores, dtype, width):
+    """The named options for scores of shape `[..., H, T, S]`, and what the oracle needs beside them."""
+    *batch, heads, q_len, kv_len = scores
+    batch = tuple(batch)
+    bias = compare.normal(kind.broadcast(scores), kind.one_of(dtype, "float32"), size.seed())
+    if size.chance(0.4):
+        bias[~size.keeps(bias.shape)] = -np.inf
+    scale = size.rng.uniform(-2, 2) / width**0.5
+    segments = [size.between(0, 3, (*batch, length)) for length in (q_len, kv_len)]
+    score_mod, slope = kind.one_of(*_SCORE_MODS)
+    every = {
+        "bias": bias,
+        "mask": size.keeps(kind.broadcast(scores)),
+        "scale": kind.one_of(np.array(scale, np.float32), abs(scale), -abs(scale)),
+        "query_seq_lengths": size.lengths(q_len, batch),
+        "key_value_seq_lengths": size.lengths(kv_len, batch),
+        "local_window_size": tuple(size.length(300) - 1 if kind.chance(0.7) else None for _ in range(2)),
+        "q_offset": kind.one_of("end", size.between(-q_len, kv_len), size.between(-q_len, kv_len, batch)),
+        "segment_ids": tuple(map(np.sort, segments) if size.chance(0.8) else segments),
+        "soft_cap": kind.one_of(2.0, 30.0),
+        "sinks": compare.normal(heads, seed=size.seed(), deviation=3),
+        "score_mod": score_mod,
+        "mask_mod": kind.one_of(*_MASK_MODS),
+        "dropout_rate": kind.one_of(0.1, 0.6),
+    }
+    options = {name: x for name, x in every.items() if name in names}
+    options |= {"is_causal": kind.chance(0.5), **_precision(kind, dtype)}
+    for_oracle = {"score_mod_slope": slope} if "score_mod" in names else {}
+    if "dropout_rate" in names:
+        options |= {"dropout_rng": jax.random.key(size.seed()), "dropout_broadcast": kind.chance(0.3)}
+        for_oracle["dropout_keeps"] = compare.dropout_keeps(scores, **options)
+    return options, for_oracle
+
+
+def _junk_in_padding(arrays, options):
+    """The arrays that have a length among the options, with NaN at and past it."""
+    spoiled = {}
+    for name, x in arrays.items():
+        lengths = options.get("query_seq_lengths" if name.startswith("query") else "key_value_seq_lengths")
+        if lengths is not None:
+            is_padding = np.arange(x.shape[-3])[:, None, None] >= lengths[..., None, None, None]
+            spoiled[name] = np.where(is_padding, np.nan, x).astype(x.dtype)
+    return spoiled
+
+
+def _scores(sizes):
+    return (*sizes["batch"], sizes["heads"], sizes["q_len"], sizes["kv_len"])
+
+
+def attention(implementation, kind, size):
+    dtype, (head_dim, value_dim) = _dtype(kind), _widths(kind)
+    names = kind.some_of(kind.one_of(0.05, 0.25, 0.5), *_OPTIONS)
+    sizes = _sizes(size, max(head_dim, value_dim))
+    query, key, value = compare.inputs(**sizes, head_dim=head_dim, value_dim=value_dim, dtype=dtype, seed=size.seed())
+    arrays = {"query": _sharpened(size, query), "key": key, "value": value}
+    options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim)
+    arrays |= _junk_in_padding(arrays, options)
+    compare.check(implementation, **arrays, **options, for_oracle=for_oracle, return_residual=kind.chance(0.6))
+
+
+def weights(implementation, kind, size):
+    dtype, (head_dim, value_dim) = _dtype(kind), _widths(kind, (200, 200))
+    names = kind.some_of(0.4, "bias", "mask", "scale", "q_offset")
+    sizes = _sizes(size, 512)
+    query, key, value = compare.inputs(**sizes, head_dim=head_dim, value_dim=value_dim, dtype=dtype, seed=size.seed())
+    options, _ = _options(kind, size, names, _scores(sizes), dtype, head_dim)
+    results = kind.one_of(("out", "weights"), ("out",), ("weights",))
+    compare.check_weights(implementation, _sharpened(size, query), key, value, results=results, **options)
+
+
+def mla(implementation, kind, size):
+    dtype = _dtype(kind)
+    odd = kind.length(200), kind.length(64), kind.length(200)
+    widths = kind.one_of((128, 64, 128), (128, 64, 128), (64, 32, 64), (192, 64, 256), (512, 64, 512), odd)
+    names = kind.some_of(kind.one_of(0.05, 0.3), *_OPTIONS)
+    sizes = _sizes(size, widths[0] + widths[1])
+    form = dict(zip(("head_dim", "rotary_dim", "value_dim"), widths, strict=True), shared=kind.chance(0.6))
+    arrays = compare_mla.inputs(**sizes, **form, dtype=dtype, seed=size.seed())
+    options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, widths[0] + widths[1])
+    spoiled = _junk_in_padding(arrays, options)
+    compare_mla.check(implementation, arrays, **options, for_oracle=for_oracle, spoiled=spoiled)
+
+
+def sparse(implementation, kind, size):
+    dtype, group = _dtype(kind), kind.one_of(kind.length(40), 64, 70)
+    absorbed = {"head_dim": kind.one_of(128, 256, 384, 512), "latent": True}
+    general = {"head_dim": kind.length(300), "value_dim": kind.length(300), "rotary_dim": kind.length(128)}
+    form = kind.one_of(absorbed, absorbed, general) | {"shared": kind.chance(0.6)}
+    kv_heads, kv_len = size.between(1, 2), size.length(120)
+    sizes = {"batch": size.one_of((), (1,), (2,)), "q_len": size.between(1, 7), "kv_len": kv_len, "kv_heads": kv_heads}
+    arrays = compare_mla.inputs(**sizes, **form, heads=group * kv_heads, dtype=dtype, seed=size.seed())
+    arrays["query"] = _sharpened(size, arrays["query"])
+    indices = compare_mla.lists(arrays, size.length(300), margin=size.one_of(0, 5, 200), seed=size.seed())
+    offset = kind.one_of("end", size.between(-3, kv_len), size.between(-3, kv_len, sizes["batch"]))
+    options = {"is_causal": kind.chance(0.5), "q_offset": offset, **_precision(kind, dtype)}
+    compare_mla.check(implementation, arrays, indices=indices, **options)
+
+
+def _cache_layout(kind, size, longest):
+    page_size = kind.one_of(None, None, 16, 64, kind.length(100))
+    capacity = -(-size.length(longest) // (page_size or 1)) * (page_size or 1)
+    lengths = size.lengths(capacity, size.between(1, 5)).tolist()
+    return {"lengths": lengths, "capacity": capacity, "page_size": page_size}
+
+
+def decode(implementation, kind, size):
+    dtype, (head_dim, value_dim) = _dtype(kind), _widths(kind)
+    q_len, kv_heads = kind.one_of(1, 1, kind.between(2, 9)), kind.between(1, 3)
+    heads = kv_heads * kind.one_of(1, 4, 8, kind.between(2, 20))
+    layout = _cache_layout(kind, size, 2000 if heads * head_dim <= 2048 else 400)
+    names = kind.some_of(0.25, "bias", "mask", "scale", "local_window_size", "soft_cap", "sinks")
+    options, _ = _options(
+        kind, size, names, (len(layout["lengths"]), heads, q_len, layout["capacity"]), dtype, head_dim
+    )
+    if kind.chance(0.2):
+        options["score_mod"] = _SCORE_MODS[1][0]
+    for name in ("key", "value"):
+        if kind.chance(0.25):
+            factors = size.rng.uniform(0.005, 0.02, kind.one_of((), kv_heads)).astype(np.float32)
+            options |= {f"{name}_dtype": kind.one_of("int8", "float8_e4m3fn"), f"{name}_scale": factors}
+    sizes = {"q_len": q_len, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "value_dim": value_dim}
+    splits = kind.one_of(None, None, size.between(1, 9))
+    decoding.check(implementation, **layout, **sizes, **options, dtype=dtype, num_splits=splits, seed=size.seed())
+
+
+def latent_decode(implementation, kind, size):
+    width, rotary = kind.one_of((512, 64), (512, 64), (kind.length(512), kind.length(64)))
+    heads, q_len = kind.one_of(16, 64, kind.length(70)), kind.one_of(1, 1, kind.between(2, 4))
+    layout = _cache_layout(kind, size, 700 if heads <= 16 else 200)
+    sizes = {"q_len": q_len, "heads": heads, "width": width, "rotary": rotary}
+    latent = decoding.Latent(**layout, **sizes, dtype=_dtype(kind), seed=size.seed())
+    if kind.chance(0.25):
+        latent.check_partials(implementation, size.between(1, 4), size.one_of(None, layout["capacity"] + 5))
+    else:
+        options = {"output_scale": np.array(size.rng.uniform(-2, 2), np.float32)} if kind.chance(0.3) else {}
+        latent.check(implementation, num_splits=kind.one_of(None, None, size.between(1, 9)), **options)
+
+
+def quantized(implementation, kind, size):
+    qtype, dtype, rows = kind.one_of(*quants.QTYPES), _dtype(kind), kind.between(1, 8)
+    block = quants.BLOCKS[qtype][0]
+    shape = size.length(1000), block * kind.between(1, 5000 // block)
+    w = gguf.QuantizedMatrix.from_bytes(quants.random_bytes(qtype, shape, size.seed()), qtype)
+    x = quants.random_rows((rows, shape[1]), dtype, size.seed())
+    matmul = functools.partial(gguf.matmul, implementation=implementation, **_precision(kind, dtype))
+    quants.assert_product(jax.jit(matmul)(x, w), x, np.asarray(gguf.dequantize(w), np.float64))
+
+
+def ring(implementation, kind, size):
+    dtype, width = _dtype(kind), kind.one_of(64, 128, kind.length(100))
+    layout, shards = kind.one_of("contiguous", "zigzag"), kind.between(2, 4)
+    q_len, kv_len = (2 * shards * size.length(70) for _ in range(2))
+    sizes = {"batch": (size.between(1, 2),), "q_len": q_len, "kv_len": size.one_of(q_len, kv_len), "heads": 4}
+    arrays = compare.inputs(**sizes, head_dim=width, dtype=dtype, seed=size.seed())
+    names = kind.some_of(0.3, "local_window_size", "segment_ids", "soft_cap", "sinks")
+    options, _ = _options(kind, size, names, _scores(sizes), dtype, width)
+    shared = {"sinks": options.pop("sinks")} if "sinks" in options else {}
+    rings.check(implementation, layout, shards, *arrays, shared=shared, **options)

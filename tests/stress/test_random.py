@@ -1,0 +1,52 @@
+"""Seeded random calls of every op against the oracle. `--calls` says how many, and each test's name has its seed."""
+
+import contextlib
+
+import jax
+import pytest
+
+from tests import simulator, support
+from tests.stress import random_calls
+from tests.stress.dice import Dice
+
+_CALLS_OF_A_KIND = 4
+_OPS = (
+    *("attention", "decode", "attention", "latent_decode", "attention", "mla", "attention", "sparse"),
+    *("attention", "weights", "attention", "quantized", "attention", "ring", "attention", "decode"),
+)
+_ON_METAL = ("attention", "decode", "latent_decode")
+
+
+def pytest_generate_tests(metafunc):
+    first, count = map(metafunc.config.getoption, ("first_call", "calls"))
+    calls = []
+    for seed in range(first, first + count):
+        kind = seed // _CALLS_OF_A_KIND
+        op = _OPS[kind % len(_OPS)]
+        names = ["cuda"] * 4 + ["cuda_sm80"] * 2 + ["xla"] + ["metal"] * (op in _ON_METAL)
+        name = Dice(0, kind).one_of(*names)
+        marks = pytest.mark.xdist_group(f"kind{kind}")
+        calls.append(pytest.param(op, name, seed, id=f"{op}-{name}-{seed}", marks=marks))
+    metafunc.parametrize(("op", "name", "seed"), calls)
+
+
+def _machine(name, kind, size):
+    """Without a GPU, one of any architecture and size is simulated."""
+    if name == "metal":
+        return support.on_metal()
+    if not support.is_simulated(name):
+        return contextlib.nullcontext()
+    if not simulator.available():
+        pytest.skip("needs a CUDA device or the simulator")
+    arch = 90 if name == "cuda" else kind.one_of(80, 86, 89, 90, 100, 120)
+    return simulator.installed(arch, size.one_of(1, 2, 3, 7, 132), seed=size.seed())
+
+
+def test_call(op, name, seed):
+    kind = seed // _CALLS_OF_A_KIND
+    try:
+        with _machine(name, Dice(1, kind), Dice(2, seed)):
+            getattr(random_calls, op)(name, Dice(3, kind), Dice(4, seed))
+    finally:
+        if seed % 64 == 0:
+            jax.clear_caches()  # Each CPU executable holds memory mappings, and a process may have only so many.

@@ -1,0 +1,119 @@
+"""Calls that between them launch every CUDA kernel, each with enough blocks of keys to go round its pipeline."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jaxattn
+from jaxattn import gguf
+from tests import compare, compare_mla, decoding, quants
+
+DTYPE = "bfloat16"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    function: Callable
+    """From `arrays` to a dict of results."""
+    arrays: dict
+    unordered: tuple[str, ...] = ()
+    """The results that are summed atomically, and so repeat only to rounding."""
+
+
+def _training(op, arrays, **options):
+    floats = [name for name, x in arrays.items() if x is not None and jax.numpy.issubdtype(x.dtype, np.floating)]
+
+    def function(arrays):
+        results, pullback = jax.vjp(lambda xs: op(**arrays | xs, **options), {name: arrays[name] for name in floats})
+        named = {f"result {i}": x for i, x in enumerate(jax.tree.leaves(results))}
+        return named | {f"gradient of {name}": x for name, x in pullback(results)[0].items()}
+
+    return Workload(function, arrays)
+
+
+def _operands(**sizes):
+    return dict(zip(("query", "key", "value"), compare.inputs(**sizes, dtype=DTYPE), strict=True))
+
+
+def _dense(implementation, head_dim, items):
+    arrays = _operands(batch=(items,), q_len=390 if head_dim <= 256 else 200, heads=1, kv_heads=1, head_dim=head_dim)
+    return _training(jaxattn.dot_product_attention, arrays, is_causal=True, implementation=implementation)
+
+
+def _few_key_heads(implementation, items):
+    arrays = _operands(batch=(1,), q_len=900, kv_len=20 * items, heads=4, kv_heads=1)
+    return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
+
+
+def _masked(implementation, items):
+    arrays = _operands(batch=(items,), q_len=390, heads=1, kv_heads=1)
+    arrays |= {"bias": compare.normal((390, 390), DTYPE), "segment_ids": np.arange(390) // 256}
+    arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 390, 0]), items)
+    return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
+
+
+def _rotary(items):
+    arrays = compare_mla.inputs(batch=(items,), q_len=260, heads=1, kv_heads=1, head_dim=128, dtype=DTYPE)
+    return _training(jaxattn.mla_attention, arrays, scale=0.07, implementation="cuda")
+
+
+def _weights(items):
+    arrays = _operands(batch=(items,), q_len=130, heads=2, kv_heads=1) | {"bias": compare.normal((1, 130))}
+    return _training(jaxattn.attention_with_weights, arrays, is_causal=True, implementation="cuda")
+
+
+def _sparse(implementation, items):
+    sizes = {"batch": (1,), "q_len": items, "kv_len": 300, "heads": 64, "kv_heads": 1, "head_dim": 512}
+    arrays = compare_mla.inputs(**sizes, latent=True, dtype=DTYPE)
+    arrays["indices"] = compare_mla.lists(arrays, 330, margin=9)
+    options = {"scale": 0.04, "is_causal": False, "implementation": implementation}
+    workload = _training(jaxattn.sparse_mla_attention, arrays, **options)
+    return dataclasses.replace(workload, unordered=("gradient of key", "gradient of key_pe"))
+
+
+def _forward(op, *arrays, **options):
+    return Workload(lambda given: {"out": op(*given["arrays"], **options)}, {"arrays": arrays})
+
+
+def _lengths(items):
+    return np.resize(np.int32([1100, 70, 0, 333]), items + 1)
+
+
+def _decode(items):
+    query, *sequences = compare.inputs(batch=(items + 1,), q_len=1, kv_len=1104, heads=8, head_dim=128, dtype=DTYPE)
+    caches, table = decoding.stored(sequences, _lengths(items), 16)
+    return _forward(jaxattn.decode_attention, query, *caches, _lengths(items), page_table=table, implementation="cuda")
+
+
+def _latent_decode(implementation, items):
+    latent = decoding.Latent(_lengths(items), page_size=16, heads=32)
+    return _forward(jaxattn.mla_decode, *latent.arrays, **latent.options, implementation=implementation)
+
+
+def _quantized(rows, items):
+    w, _ = quants.random_matrix("Q4_K", 100 * items, 4096)
+    return _forward(gguf.matmul, quants.random_rows((rows, 4096)), w, implementation="cuda")
+
+
+def _of_a_family(name):
+    return {
+        **{f"{name}-d{width}": functools.partial(_dense, name, width) for width in (64, 128, 256, 512)},
+        f"{name}-few-key-heads": functools.partial(_few_key_heads, name),
+        f"{name}-masked": functools.partial(_masked, name),
+        f"{name}-sparse": functools.partial(_sparse, name),
+        f"{name}-latent-decode": functools.partial(_latent_decode, name),
+    }
+
+
+WORKLOADS = {
+    **_of_a_family("cuda"),
+    **_of_a_family("cuda_sm80"),
+    "rotary": _rotary,
+    "weights": _weights,
+    "decode": _decode,
+    **{f"quantized-rows{rows}": functools.partial(_quantized, rows) for rows in (1, 8)},
+}
+"""Each takes a number of items: 1 is enough for the simulator's few SMs, and 80 for an H100's."""
