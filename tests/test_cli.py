@@ -12,7 +12,7 @@ import jaxattn
 from jaxattn._backends.target import Gpu, Target
 from jaxattn._cli import check, machine
 from jaxattn._cli.bench import cases, catalog, clocks, startup
-from jaxattn._cli.bench.report import Report, Side, Timing
+from jaxattn._cli.bench.report import Demand, Reading, Report, Side, Timing
 from jaxattn._cli.bench.workload import Contender
 from jaxattn._cli.main import main
 
@@ -199,6 +199,32 @@ def test_bench_summary():
     rows = [row("dense/a/train", 8.0), row("dense/b/train", 0.5), row("dense/a/forward", 3.0)]
     (summary,) = Report("", {}, rows, []).summaries()
     assert (summary.geometric_mean, summary.worst, summary.worst_case) == (pytest.approx(2.0), 0.5, "b")
+
+
+@pytest.mark.parametrize(
+    ("demand", "floor"),
+    [
+        (Demand(8e14, "bfloat16", 3e12), 2.0),
+        (Demand(8e14, "bfloat16", 9e12), 3.0),
+        (Demand(0, "float32", 3e12), 1.0),
+        (Demand(8e14, "float32", 3e12), None),
+        (None, None),
+    ],
+)
+def test_bench_floor(demand, floor):
+    ceilings = [Reading("ceiling/product-bfloat16", "TFLOP/s", 400.0), Reading("ceiling/read", "GB/s", 3000.0)]
+    row = Timing("a/b/forward", "kernels", 1.0, "TFLOP/s", Side("cuda", 4.0), Side("cuDNN", 5.0), demand=demand)
+    report = Report("", {}, [row], ceilings)
+    assert json.loads(report.to_json())["timings"][0]["floor_seconds"] == floor
+    assert (f" {floor / 4:.0%}" in str(report)) if floor else ("floor" not in str(report))
+
+
+def test_bench_measures_the_ceilings(monkeypatch, capsys):
+    ceilings = [case for case in catalog.other_cases() if case.name.startswith("ceiling")]
+    offer(monkeypatch, ceilings, cases.races("tiny/plain", cases.attention(cases.FALLBACK, cases.XLA, **TINY)))
+    assert main(["bench", "--json", "--rounds", "1"]) == 0
+    forward, train = json.loads(capsys.readouterr().out)["timings"]
+    assert 0 < 2.9 * forward["floor_seconds"] < train["floor_seconds"] < 3.6 * forward["floor_seconds"]
 
 
 def test_bench_measures_memory(capsys):

@@ -133,6 +133,8 @@ def _workloads() -> Iterator[tuple[str, Workload]]:
     yield "decode-b1", single
     yield "decode-b64", batched
     yield "decode-d512", decode(XLA, batch=8, length=16384, heads=16, kv_heads=2, head_dim=512)
+    yield "decode-b8-s1024", decode(CUDNN, batch=8, length=1024)
+    yield "decode-b8-d64", decode(CUDNN, batch=8, length=8192, head_dim=64)
     yield "decode-b1-pages16", against_even(single, page_size=16)
     yield "decode-b64-pages16", against_even(batched, page_size=16)
     yield "decode-b64-ragged", against_even(batched, lengths=_spread(64, 4096))

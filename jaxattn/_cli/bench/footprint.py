@@ -1,12 +1,28 @@
-"""How much memory a program needs beyond its arguments and results."""
+"""How much memory our training pass needs."""
+
+import itertools
 
 import jax
+import numpy as np
 
 from jaxattn._cli.bench import programs
 from jaxattn._cli.bench.workload import TRAIN, Workload
 
 
 def temporary_bytes(workload: Workload) -> int:
-    """Of our training pass on the CPU, as the compiler reports it. Nothing runs."""
+    """Beyond its arguments and results, on the CPU, as the compiler reports it. Nothing runs."""
     program = programs.timed(workload, workload.ours, TRAIN, jax.local_devices(backend="cpu")[0])
     return program.compile().memory_analysis().temp_size_in_bytes
+
+
+def held_gib(workload: Workload) -> float:
+    """Runs it on the default device, and gives all that it holds: arguments, results, gradients and scratch."""
+    device, seeds = jax.local_devices()[0], itertools.count()
+    program = programs.timed(workload, workload.ours, TRAIN, device).compile()
+    arguments = [
+        [programs.generator(x, device).compile()(np.int32(next(seeds)), np.float32(1)) for x in group]
+        for group in programs.arguments(workload, TRAIN)
+    ]
+    jax.block_until_ready(program({}, *arguments))
+    memory = program.memory_analysis()
+    return (memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes) / 2**30

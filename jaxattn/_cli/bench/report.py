@@ -9,6 +9,20 @@ from typing import Any
 from jaxattn._cli import console
 
 ERROR_NAMES = ("out", "d_query", "d_key", "d_value")
+READ_CEILING = "ceiling/read"
+
+
+def product_ceiling(dtype: str) -> str:
+    return f"ceiling/product-{dtype}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Demand:
+    """The least that a call asks of the device."""
+
+    operations: float
+    dtype: str
+    bytes: float
 
 
 @dataclasses.dataclass
@@ -33,6 +47,8 @@ class Timing:
     ours: Side
     peer: Side
     failure: str | None = None
+    demand: Demand | None = None
+    """None if the case runs on another device than the ceilings do."""
 
     @property
     def ratio(self) -> float | None:
@@ -82,6 +98,15 @@ class Report:
         timed = [f"{row.name}: {failure}" for row in self.timings for failure in row.failures]
         return timed + [f"{row.name}: {row.failure}" for row in self.readings if row.failure]
 
+    def floor_seconds(self, row: Timing) -> float | None:
+        """The longer of its operations and its bytes at the ceilings, if those were measured."""
+        if row.demand is None:
+            return None
+        rates = {reading.name: reading.value for reading in self.readings}
+        needs = {READ_CEILING: row.demand.bytes / 1e9, product_ceiling(row.demand.dtype): row.demand.operations / 1e12}
+        times = [_quotient(amount, rates.get(name)) for name, amount in needs.items() if amount]
+        return None if None in times else max(filter(None, times), default=None)
+
     def summaries(self) -> list[Summary]:
         groups: dict[tuple[str, str], list[Timing]] = {}
         for row in self.timings:
@@ -100,13 +125,14 @@ class Report:
         data = dataclasses.asdict(self)
         for entry, row in zip(data["timings"], self.timings, strict=True):
             entry |= {"ratio": row.ratio, "sustained_ratio": row.sustained_ratio}
+            entry["floor_seconds"] = self.floor_seconds(row)
         return json.dumps(_finite(data | {"summaries": list(map(dataclasses.asdict, self.summaries()))}), indent=1)
 
     def __str__(self) -> str:
         software = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         sections = [
             f"{self.device}; {software}",
-            _timing_table(self.timings),
+            _timing_table(self.timings, list(map(self.floor_seconds, self.timings))),
             _summary_table(self.summaries()),
             _error_table([row for row in self.timings if row.ours.errors or row.peer.errors]),
             console.table(list(map(reading_cells, self.readings)), right=[1]) if self.readings else "",
@@ -125,20 +151,23 @@ def reading_cells(row: Reading) -> list[str]:
     return [row.name, "FAILED"] if row.value is None else [row.name, _figure(row.value), row.unit]
 
 
-def _timing_table(timings: list[Timing]) -> str:
+def _timing_table(timings: list[Timing], floors: list[float | None]) -> str:
     if not timings:
         return ""
     sustained = any(row.ours.sustained_seconds or row.peer.sustained_seconds for row in timings)
     header = ["case", "ours", "µs", "rate", "", "peer", "µs", "ratio", "clock"]
-    rows = [header + ["sustained µs", "peer's", "ratio"] * sustained]
-    for row in timings:
+    rows = [header + ["floor µs", "share"] * any(floors) + ["sustained µs", "peer's", "ratio"] * sustained]
+    for row, floor in zip(timings, floors, strict=True):
         ours, peer = row.ours, row.peer
         cells = [row.name, ours.name, _microseconds(ours.seconds), _figure(_quotient(row.work, ours.seconds)), row.unit]
         cells += [peer.name, _microseconds(peer.seconds), "FAILED" if row.failures else _figure(row.ratio), row.clock]
+        if any(floors):
+            share = None if row.failures else _quotient(floor, ours.seconds)
+            cells += [_microseconds(floor), f"{share:.0%}" if share else "-"]
         if sustained:
             cells += [*(_microseconds(x.sustained_seconds) for x in (ours, peer)), _figure(row.sustained_ratio)]
         rows.append(cells)
-    return "A ratio is the peer's time over ours.\n" + console.table(rows, right=(2, 3, 6, 7, 9, 10, 11))
+    return "A ratio is the peer's time over ours.\n" + console.table(rows, right=(2, 3, 6, 7, *range(9, 14)))
 
 
 def _summary_table(summaries: list[Summary]) -> str:

@@ -14,7 +14,7 @@ from jaxattn._cli import console, machine
 from jaxattn._cli.bench import clocks, programs, report
 from jaxattn._cli.bench.cases import Case, Gauge, Race
 from jaxattn._cli.bench.programs import Library, Program
-from jaxattn._cli.bench.report import Reading, Side, Timing
+from jaxattn._cli.bench.report import Demand, Reading, Side, Timing
 from jaxattn._cli.bench.workload import TRAIN
 
 # Far above rounding in any dtype. It keeps a wrong answer from being reported as a fast one.
@@ -57,6 +57,8 @@ class _Runner:
         self._has_errors = mode == TRAIN and workload.exact is not None
         clock = "kernels" if self._has_cupti else "GPU / wall" if workload.ours.name in metal.BY_NAME else "wall"
         self.row = Timing(race.name, clock, *workload.work(mode), Side(workload.ours.name), Side(workload.peer.name))
+        if self._device == jax.local_devices()[0] and workload.ours.name not in metal.BY_NAME:
+            self.row.demand = Demand(workload.operations(mode), workload.operands[0].dtype, workload.moved_bytes(mode))
         self._sides = [
             (self.row.ours, programs.timed(workload, workload.ours, mode, self._device)),
             (self.row.peer, programs.timed(workload, workload.peer, mode, self._device)),

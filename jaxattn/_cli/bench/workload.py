@@ -66,10 +66,16 @@ class Workload:
     bytes: float | None = None
     """What the forward pass must move, if that is not the size of the operands and results."""
 
+    def operations(self, mode: str = FORWARD) -> float:
+        return (self.flops or 0) * (3.5 if mode == TRAIN else 1)
+
+    def moved_bytes(self, mode: str = FORWARD) -> float:
+        """The backward pass reads every array again, and moves a gradient or cotangent of the same size."""
+        moved = sum(x.bytes for x in self.operands + self.results) if self.bytes is None else self.bytes
+        return moved * (3 if mode == TRAIN else 1)
+
     def work(self, mode: str) -> tuple[float, str]:
         """An amount, and the unit that it has when divided by seconds."""
-        if self.flops is not None:
-            return self.flops * (3.5 if mode == TRAIN else 1) / 1e12, "TFLOP/s"
-        # The backward pass reads every array again, and moves a gradient or cotangent of the same size.
-        moved = sum(x.bytes for x in self.operands + self.results) if self.bytes is None else self.bytes
-        return moved * (3 if mode == TRAIN else 1) / 1e9, "GB/s"
+        if self.flops is None:
+            return self.moved_bytes(mode) / 1e9, "GB/s"
+        return self.operations(mode) / 1e12, "TFLOP/s"
