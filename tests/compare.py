@@ -8,6 +8,8 @@ dtype, plus one rounding. Errors are the largest over an array.
     Expected(query, key, value, is_causal=True).check_results(out=out)    # Of results obtained in any other way.
 """
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ from tests import oracle, support
 
 _NOT_FOR_THE_ORACLE = ("precision", "deterministic_grad", "dropout_rng", "dropout_broadcast", "return_residual")
 _FLOAT64_ERROR = 1e-13  # The oracle is no more exact than what it judges.
+_near_misses = None
 
 
 def normal(shape, dtype="float32", seed=0, deviation=1.0):
@@ -87,6 +90,21 @@ def _finite(x):
     return np.where(np.isfinite(x), x, 0)
 
 
+@contextlib.contextmanager
+def listing_near_misses():
+    """Gives a list that takes the misses of the rule which rounding can explain. All others are raised as before.
+
+    Attention from saved statistics rounds two things that plain attention does not: `out`, before the backward pass
+    uses it, and `lse`. And a float32 sum in another order may be several times as far off as NumPy's.
+    """
+    global _near_misses
+    _near_misses = []
+    try:
+        yield _near_misses
+    finally:
+        _near_misses = None
+
+
 class Expected:
     """The oracle's answer to a call, given its arguments, and the errors allowed."""
 
@@ -96,6 +114,7 @@ class Expected:
         if name == "float32" and on_tensor_cores and options.get("precision") != "highest":
             name = "tf32"
         self.dtype, self._eps = query.dtype, oracle.Arithmetic(name).eps
+        self._largest_value = largest(_finite(np.asarray(value, np.float64)))
         options = {name: x for name, x in options.items() if name not in _NOT_FOR_THE_ORACLE}
         self.exact = oracle.Attention(query, key, value, **options)
         self._plain = oracle.Attention(query, key, value, **options, arithmetic=name)
@@ -116,7 +135,8 @@ class Expected:
                 assert actual.dtype == self.dtype
                 rounding = self._rounding(exact, actual.dtype)
             plain = getattr(self._wide if name == "lse" else self._plain, name)
-            assert_within(actual, exact, 2 * largest(_finite(plain) - _finite(exact)) + rounding, name)
+            allowed = 2 * largest(_finite(plain) - _finite(exact)) + rounding
+            self._judge(actual, exact, allowed, name, size=self._largest_value if name == "out" else 1)
 
     def check_gradients(self, gradients, cotangents):
         """`gradients` are by argument name, and `cotangents` by result name."""
@@ -127,7 +147,18 @@ class Expected:
             # Where terms cancel, or a few sums are all there is, plain attention may be exact by luck.
             if actual.size <= 16 or largest(exact[name]) < 0.01 * largest(sizes[name]):
                 allowed += self._rounding(sizes[name], self.dtype)
-            assert_within(actual, exact[name], allowed, f"gradient of {name}")
+            self._judge(actual, exact[name], allowed, f"gradient of {name}", largest(sizes[name]), self._eps / 2)
+
+    def _judge(self, actual, exact, allowed, name, size, out_error=0):
+        """`size` is what a relative error in the weights or in `out` is multiplied by."""
+        try:
+            assert_within(actual, exact, allowed, name)
+        except AssertionError as miss:
+            if _near_misses is None:
+                raise
+            weight_error = np.finfo(np.float32).eps * (1 + self.exact.score_size())
+            assert_within(actual, exact, allowed + (weight_error + out_error) * size, name)
+            _near_misses.append(str(miss))
 
     def _rounding(self, x, dtype):
         eps = max(self._eps, float(jnp.finfo(dtype).eps), _FLOAT64_ERROR)

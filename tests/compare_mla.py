@@ -41,7 +41,7 @@ class _Split:
 
     def __init__(self, joined, width, shared, latent):
         self._joined, self._form = joined, (width, shared, latent)
-        self.out, self.lse = joined.out, joined.lse
+        self.out, self.lse, self.score_size = joined.out, joined.lse, joined.score_size
 
     def gradients(self, **cotangents):
         return self._split(self._joined.gradients(**cotangents))

@@ -129,6 +129,11 @@ class Attention:
         self.lse = _transpose((peak + np.log(total))[..., 0])
         self.out = np.swapaxes(math.matmul(math.store(self.weights * self._kept), self._v), -2, -3)
 
+    def score_size(self):
+        """How large a score and its row's `lse` would be together if none of their terms cancelled."""
+        products = abs(self._scale) * (abs(self._q) @ _transpose(abs(self._k))) * np.maximum(abs(self._slope), 1)
+        return products.max(initial=0) + abs(self.lse[np.isfinite(self.lse)]).max(initial=0)
+
     def gradients(self, out, lse=None, weights=None):
         """By argument name, given the results' cotangents. "scores" is that of the scores after `score_mod`."""
         math = self._math

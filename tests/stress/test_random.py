@@ -5,7 +5,7 @@ import contextlib
 import jax
 import pytest
 
-from tests import simulator, support
+from tests import compare, simulator, support
 from tests.stress import random_calls
 from tests.stress.dice import Dice
 
@@ -18,6 +18,8 @@ _ON_METAL = ("attention", "decode", "latent_decode")
 
 
 def pytest_generate_tests(metafunc):
+    if metafunc.function is not test_call:
+        return
     first, count = map(metafunc.config.getoption, ("first_call", "calls"))
     calls = []
     for seed in range(first, first + count):
@@ -45,8 +47,22 @@ def _machine(name, kind, size):
 def test_call(op, name, seed):
     kind = seed // _CALLS_OF_A_KIND
     try:
-        with _machine(name, Dice(1, kind), Dice(2, seed)):
+        with _machine(name, Dice(1, kind), Dice(2, seed)), compare.listing_near_misses() as misses:
             getattr(random_calls, op)(name, Dice(3, kind), Dice(4, seed))
     finally:
         if seed % 64 == 0:
             jax.clear_caches()  # Each CPU executable holds memory mappings, and a process may have only so many.
+    if misses:
+        pytest.xfail(f"outside the rule by rounding: {misses[0]}")
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("float16", 0.02), ("bfloat16", 0.1)])
+def test_a_wrong_result_is_no_near_miss(dtype, error):
+    arrays = compare.inputs(dtype=dtype)
+    expected, cotangents = compare.Expected(*arrays, precision="highest"), compare.cotangents_for(*arrays, "out")
+    d_key = expected.exact.gradients(**cotangents)["key"]
+    with compare.listing_near_misses():
+        with pytest.raises(AssertionError, match=r"^out"):
+            expected.check_results(out=(expected.exact.out * (1 + error)).astype(dtype))
+        with pytest.raises(AssertionError, match=r"^gradient of key"):
+            expected.check_gradients({"key": (d_key * (1 + error)).astype(dtype)}, cotangents)

@@ -1,7 +1,6 @@
 """A flash-attention call as the kernels of both families see it."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -47,10 +46,6 @@ class Geometry:
     def scale(self) -> float:
         assert self.problem.scale is not None
         return self.problem.scale
-
-    @property
-    def scale_log2(self) -> float:
-        return self.scale * math.log2(math.e)
 
     @property
     def is_true_float32(self) -> bool:
