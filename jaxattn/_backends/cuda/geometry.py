@@ -43,11 +43,6 @@ class Geometry:
         return self.heads // self.kv_heads
 
     @property
-    def scale(self) -> float:
-        assert self.problem.scale is not None
-        return self.problem.scale
-
-    @property
     def is_true_float32(self) -> bool:
         return self.dtype == np.float32 and self.problem.precision == jax.lax.Precision.HIGHEST
 
