@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxattn._mods import emit_arrays, emit_jaxpr, emit_scalars, tracing
+from jaxattn._mods import emit_arrays, emit_bounds, emit_jaxpr, emit_scalars, tracing
 from jaxattn._mods.emit_scalars import FLOAT32, INT32, Scalar, Unsupported
 from jaxattn._problems import Modifier
 
@@ -30,6 +30,8 @@ class Code:
     text: str
     reads: frozenset[str]
     """The parameters on which the results depend, of score, batch, head, q_pos and kv_pos."""
+    bounds: str = ""
+    """Of a `mask_mod`: defines `mask_mod_bounds`."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,7 +48,8 @@ def score_mod_code(modifier: Modifier, first_slot: int) -> Code:
 def mask_mod_code(modifier: Modifier, first_slot: int) -> Code:
     """Defines `mask_mod`."""
     result = _result(modifier.jaxpr, first_slot, _COUNTERS)
-    return Code(_HEADER + _function("mask_mod", _COUNTERS, result), _reads(_COUNTERS, result))
+    text = _HEADER + _function("mask_mod", _COUNTERS, result)
+    return Code(text, _reads(_COUNTERS, result), emit_bounds.function("mask_mod_bounds", _COUNTERS, result))
 
 
 def _result(program: core.Jaxpr | core.ClosedJaxpr, first_slot: int, parameters: Sequence[Scalar]) -> Scalar:

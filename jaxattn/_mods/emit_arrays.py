@@ -50,7 +50,8 @@ def captured(slot: int, shape: Shape, dtype: np.dtype) -> Array:
     def at(index: Index) -> Scalar:
         read = f"captured.template read<{storage_type(dtype)}>({slot}, {{0}})"
         template = f"scalar::widen({read})" if is_half(dtype) else f"{read} != 0" if dtype == BOOL else read
-        return operation(dtype, template, _scalar(_flatten(index, shape), _index_dtype(math.prod(shape))))
+        flat = _scalar(_flatten(index, shape), _index_dtype(math.prod(shape)))
+        return operation(dtype, template, flat, meaning=("read", slot, math.prod(shape)))
 
     return Array(shape, dtype, at)
 
@@ -191,7 +192,7 @@ def _gather(
     for number, axis in enumerate(axes.start_index_map):
         start, last = indices.at((*batch, number)), x.shape[axis] - slice_sizes[axis]
         starts[axis] = _clamped(start, last)
-        in_bounds.append(apply("eq", start, _scalar(starts[axis], start.dtype)))
+        in_bounds += [apply("ge", start, constant(0, start.dtype)), apply("le", start, _limit(last, start.dtype))]
     dropped = (*axes.collapsed_slice_dims, *axes.operand_batching_dims)
     offsets = _placed(rank, dropped, [0] * len(dropped), (index[axis] for axis in axes.offset_dims))
     element = _slice(out, offsets, x, start_indices=starts)

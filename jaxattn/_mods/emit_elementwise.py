@@ -82,13 +82,13 @@ def apply(name: str, *xs: Scalar) -> Scalar:
     if name in _COMPARISONS:
         if all(x.value is not None for x in xs):
             return constant(getattr(operator, name)(*(x.value for x in xs)), BOOL)
-        return operation(BOOL, f"{{0}} {_COMPARISONS[name]} {{1}}", *xs)
+        return operation(BOOL, f"{{0}} {_COMPARISONS[name]} {{1}}", *xs, meaning=(name,))
     result = BOOL if name in ("is_finite", "lt_to", "le_to") else dtype
     if not is_float(dtype):
         if name in ("div", "rem") and last.value not in (None, 0, -1):
-            return operation(dtype, "{0} / {1}" if name == "div" else "{0} % {1}", *xs)
+            return operation(dtype, "{0} / {1}" if name == "div" else "{0} % {1}", *xs, meaning=(name,))
         if template := (_ON_BOOLS if dtype == BOOL else _ON_INTEGERS).get(name):
-            return operation(result, template, *xs)
+            return operation(result, template, *xs, meaning=(name,))
     elif name == "div" and last.value is not None and 2.0**-126 <= abs(last.value) <= 2.0**126:
         return rounded(dtype, "{0} * {1}", xs[0], constant(1 / last.value, FLOAT32 if is_half(dtype) else dtype))
     elif name in _EXACT_ON_FLOATS:
@@ -101,7 +101,7 @@ def apply(name: str, *xs: Scalar) -> Scalar:
 def select(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
     if condition.value is not None:
         return if_true if condition.value else if_false
-    return operation(if_true.dtype, "scalar::select({0}, {1}, {2})", condition, if_true, if_false)
+    return operation(if_true.dtype, "scalar::select({0}, {1}, {2})", condition, if_true, if_false, meaning=("select",))
 
 
 def choose(which: Scalar, cases: Sequence[Scalar]) -> Scalar:
@@ -123,7 +123,8 @@ def convert(x: Scalar, dtype: np.dtype) -> Scalar:
         return operation(dtype, f"scalar::to_integer<{c_type(dtype)}>({{0}})", x)
     if x.value is not None:
         return constant(x.value, dtype)
-    return rounded(dtype, f"static_cast<{c_type(dtype)}>({{0}})", x)
+    cast = f"static_cast<{c_type(dtype)}>({{0}})"
+    return rounded(dtype, cast, x) if is_float(dtype) else operation(dtype, cast, x, meaning=("convert",))
 
 
 def _bitcast(x: Scalar, dtype: np.dtype) -> Scalar:

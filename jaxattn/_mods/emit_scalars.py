@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,6 +30,9 @@ _INTEGER_SUFFIXES = {"int32": "", "int64": "ll", "uint32": "u", "uint64": "ull"}
 _MAX_STATEMENTS = 1024
 
 
+Meaning = tuple[str | int, ...]
+
+
 class Unsupported(Exception):
     """A modifier cannot become C. The message names what stands in the way."""
 
@@ -44,6 +47,8 @@ class Scalar:
     operands: tuple["Scalar", ...] = ()
     value: Any = None
     """Of a constant."""
+    meaning: Meaning = ()
+    """An operation's name and any numbers that go with it, for emit_bounds.py."""
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -88,9 +93,9 @@ def constant(value: Any, dtype: np.dtype) -> Scalar:
 
 # Sharing nodes keeps the work linear where several paths lead to one element. The text does not depend on it.
 @functools.lru_cache(maxsize=4096)
-def operation(dtype: np.dtype, template: str, *operands: Scalar) -> Scalar:
+def operation(dtype: np.dtype, template: str, *operands: Scalar, meaning: Meaning = ()) -> Scalar:
     storage_type(dtype)
-    return Scalar(dtype, template, operands)
+    return Scalar(dtype, template, operands, meaning=meaning)
 
 
 def rounded(dtype: np.dtype, template: str, *operands: Scalar) -> Scalar:
@@ -100,8 +105,8 @@ def rounded(dtype: np.dtype, template: str, *operands: Scalar) -> Scalar:
     )
 
 
-def in_order(results: Sequence[Scalar]) -> Iterator[Scalar]:
-    """The results and all that they depend on, each after its operands."""
+def in_order(results: Sequence[Scalar], follows: Callable[[Scalar], bool] = lambda _: True) -> Iterator[Scalar]:
+    """The results and all that they depend on through the steps that it `follows`, each after its operands."""
     seen: set[Scalar] = set()
     stack = [(x, False) for x in reversed(results)]
     while stack:
@@ -110,7 +115,7 @@ def in_order(results: Sequence[Scalar]) -> Iterator[Scalar]:
             yield x
         elif x not in seen:
             seen.add(x)
-            stack += [(x, True), *((operand, False) for operand in reversed(x.operands))]
+            stack += [(x, True), *((operand, False) for operand in reversed(x.operands) if follows(x))]
 
 
 def statements(results: Sequence[Scalar]) -> tuple[list[str], list[str]]:

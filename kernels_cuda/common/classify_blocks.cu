@@ -1,13 +1,20 @@
 // The first half of the pre-pass for a pattern: finds each block of queries by keys empty, full or partial.
 //
-// A warp takes one block, and stops as soon as it knows. So it reads all of a mask's
-// empty and full blocks, but only the first rows of an ordinary bias.
+// A warp takes one block, and stops as soon as it knows. So it reads all of a mask's empty and full blocks, but only
+// the first rows of an ordinary bias. In doubt, a block is partial.
 //
-// Constants: BLOCK_Q, BLOCK_KV, and those of scores.cuh.
+// Constants: BLOCK_Q, BLOCK_KV, ROWS_ARE_KEYS, and those of scores.cuh and packed_mask.cuh.
+#include "common/bounds.cuh"
+#include "common/packed_mask.cuh"
 #include "common/scores.cuh"
+
+// The constants define it where the call has a mask_mod.
+template <typename Captured>
+Bounds mask_mod_bounds(const Captured& captured, Bounds batch, Bounds head, Bounds q_pos, Bounds kv_pos);
 
 struct Params {
   ScoreParams scores;
+  Planes packed_mask;
   Cell* cells;  // [items, lists, q_blocks, kv_blocks]
   u32 cell_count, lists, q_blocks, kv_blocks;
   int heads_per_list;  // The heads that share a list, if the pattern differs between them; otherwise 1.
@@ -22,7 +29,7 @@ constexpr int QUERIES_PER_LANE = KEY_LANES == 32 ? 8 : 4;  // At a time. Their l
 struct Findings {
   bool any_seen, any_hidden;
 
-  DEVICE bool is_settled() const { return any_seen && (any_hidden || !TESTS_ELEMENTS); }
+  DEVICE bool is_settled(bool may_hide) const { return any_seen && (any_hidden || !may_hide); }
 };
 
 struct SegmentRange {
@@ -44,7 +51,8 @@ struct SegmentRange {
 // Pairs outside the Mask's range are examined too. At worst they cause a needless visit or test.
 DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Findings& found) {
 #pragma unroll 1
-  for (int first = queries.begin; first < queries.end && !found.is_settled(); first += QUERIES_PER_LANE * QUERY_LANES) {
+  for (int first = queries.begin; first < queries.end; first += QUERIES_PER_LANE * QUERY_LANES) {
+    if (found.is_settled(TESTS_ELEMENTS)) return;
     bool seen = false, hidden = false;
 #pragma unroll
     for (int i = 0; i < QUERIES_PER_LANE * KEYS_PER_LANE; ++i) {
@@ -58,19 +66,51 @@ DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Finding
   }
 }
 
-DEVICE void examine(const Scores& scores, Span queries, Span keys, Findings& found) {
-  if constexpr (HAS_SEGMENTS) {  // Packed documents are told apart without a look at any pair.
-    const auto ours = SegmentRange::of(queries, [&](int query) { return scores.q_segment(query); });
-    const auto theirs = SegmentRange::of(keys, [&](int key) { return scores.kv_segment(key); });
-    if (ours.highest < theirs.lowest || theirs.highest < ours.lowest) {
-      found.any_hidden = true;
-    } else if (!HAS_MASK && !HAS_MASK_MOD && !HAS_BIAS) {
-      found = {true, ours.lowest != theirs.highest || ours.highest != theirs.lowest};
-    } else {
-      examine_pairs(scores, queries, keys, found);
-    }
-  } else {
+// Packed documents are told apart by their ids' ranges.
+DEVICE Findings examine_segments(const Scores& scores, Span queries, Span keys) {
+  const auto ours = SegmentRange::of(queries, [&](int query) { return scores.q_segment(query); });
+  const auto theirs = SegmentRange::of(keys, [&](int key) { return scores.kv_segment(key); });
+  return {ours.lowest <= theirs.highest && theirs.lowest <= ours.highest,
+          ours.lowest != theirs.highest || ours.highest != theirs.lowest};
+}
+
+// The columns must lie in one group. Up to seven on either side are examined too.
+DEVICE Findings examine_bits(const Plane<Group>& plane, Span rows, Span columns) {
+  const u32 wanted = ~0u << first_bit(columns.begin & ~7) & ~0u >> (30 - first_bit((columns.end - 1) & ~7));
+  u32 any = 0, all = ~0u;
+#pragma unroll 8
+  for (int row = rows.begin; row < rows.end; row += 8) {
+    const u32 bits = lane_bits(plane, min(row + lane_index() / 4, rows.end - 1), columns.begin);
+    any |= bits, all &= bits;
+  }
+  return {any_in_warp(any & wanted), any_in_warp(~all & wanted)};
+}
+
+// Each quick look may find a block empty. Pairs are examined only for what those leave open.
+DEVICE void examine(const Params& p, const Scores& scores, int batch, int head, Span queries, Span keys,
+                    Findings& found) {
+  Findings quick = {true, false};
+  const auto include = [&](Findings more) {
+    quick = {quick.any_seen && more.any_seen, quick.any_hidden || more.any_hidden};
+  };
+  bool is_open = HAS_MASK || HAS_BIAS;
+  if constexpr (HAS_SEGMENTS) include(examine_segments(scores, queries, keys));
+  if constexpr (PACKS_MASK) {
+    const Plane<Group> plane = plane_of<Group>(p.packed_mask, batch, head);
+    if (quick.any_seen) include(examine_bits(plane, ROWS_ARE_KEYS ? keys : queries, ROWS_ARE_KEYS ? queries : keys));
+  }
+  if constexpr (HAS_MASK_MOD) {
+    const Bounds kept = mask_mod_bounds(
+        scores, {scores.batch_index(), scores.batch_index()}, {scores.head_index(), scores.head_index()},
+        {scores.mask.position(queries.begin), scores.mask.position(queries.end - 1)}, {keys.begin, keys.end - 1});
+    include({kept.high != 0, kept.high == 0});
+    is_open |= !kept.is_single();
+  }
+  found.any_hidden |= quick.any_hidden;
+  if (quick.any_seen && is_open) {
     examine_pairs(scores, queries, keys, found);
+  } else {
+    found.any_seen |= quick.any_seen;
   }
 }
 
@@ -85,8 +125,9 @@ KERNEL(THREADS, 4) jaxattn_classify_blocks(PARAMS(Params) p) {
   const Span queries = {first_query, min(first_query + BLOCK_Q, mask.q_len())}, range = mask.keys_seen_by(queries);
   const Span keys = {max(first_key, range.begin), min(first_key + BLOCK_KV, range.end)};
   Findings found = {};
-  for (int head = first_head; head < first_head + p.heads_per_list && !keys.empty() && !found.is_settled(); ++head) {
-    examine(Scores(p.scores, mask.extent, batch, head), queries, keys, found);
+  for (int head = first_head; head < first_head + p.heads_per_list && !keys.empty(); ++head) {
+    if (found.is_settled(TESTS_ELEMENTS || PACKS_MASK)) break;
+    examine(p, Scores(p.scores, mask.extent, batch, head), batch, head, queries, keys, found);
   }
   if (lane_index() == 0) p.cells[index] = {found.any_seen ? Cell::VISITED | found.any_hidden * Cell::PARTIAL : 0};
 }

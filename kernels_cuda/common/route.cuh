@@ -9,6 +9,8 @@
 #include "common/mask.cuh"
 #include "common/visit.cuh"
 
+constexpr bool TILES_DIFFER = HAS_LEFT_EDGE || HAS_RIGHT_EDGE || HAS_LENGTHS || HAS_PATTERN;
+
 // A list is a Visit whose `block` is their count, then the visits in ascending order. An empty list is followed by a
 // visit to block 0, for a kernel that cannot skip a tile.
 struct RouteParams {

@@ -86,6 +86,10 @@ class Scores {
 
   // ---------------------------------------------------------------- one score
 
+  // What the modifiers call them.
+  DEVICE int batch_index() const { return batch_index_; }
+  DEVICE int head_index() const { return head_index_; }
+
   DEVICE Plane<Bias> bias() const { return plane_of<Bias>(p.bias, batch_, head_); }
 
   // Whether the pattern keeps a score; the range and the bias have their own say. Any row may be asked about.

@@ -6,7 +6,7 @@
 // Every warp works the division out for itself, which is quicker than launching a kernel to do it. The planner sees to
 // it that the blocks of a full batch can be counted in an int.
 //
-// Constants: BLOCK_KV, HAS_LEFT_EDGE.
+// Constants: BLOCK_KV, HAS_LEFT_EDGE, HAS_RIGHT_EDGE.
 #pragma once
 
 #include "common/mask.cuh"
@@ -14,10 +14,12 @@
 
 struct Division {
   Items lengths;     // int. They may be anything; without them, `capacity`.
+  Items q_offsets;   // int; only for causal calls. Without them, the last query is at the last key.
   Items first_keys;  // int. If given, an item sees no more than `split_length` keys from here on.
   int items, q_len, capacity, split_length, workers;
   int left;             // Of the window.
   int parts_per_item;   // If not 0, each item has so many workers to itself, whatever the lengths.
+  int even_parts;       // workers / items, rounded down.
   int smallest_share;   // In blocks. Less would save less time than another partial result takes.
   int blocks_to_start;  // What the start and end of a piece cost. An item's run begins with so many idle blocks.
 };
@@ -28,12 +30,13 @@ struct Sequence {
 
   static DEVICE Sequence of(const Division& d, int item) {
     const int length = d.lengths.data ? min(max(*item_of<int>(d.lengths, item), 0), d.capacity) : d.capacity;
-    Span keys = {HAS_LEFT_EDGE ? max(length - d.q_len - d.left, 0) : 0, length};
+    const int q_offset = HAS_RIGHT_EDGE && d.q_offsets.data ? *item_of<int>(d.q_offsets, item) : length - d.q_len;
+    Span keys = {HAS_LEFT_EDGE ? max(q_offset - d.left, 0) : 0, min(max(q_offset + d.q_len, 0), length)};
     if (d.first_keys.data) {
       const int first = *item_of<int>(d.first_keys, item);
       keys = {max(keys.begin, first), min(keys.end, first + d.split_length)};
     }
-    return {length - d.q_len, {min(keys.begin, keys.end), keys.end}};
+    return {q_offset, {min(keys.begin, keys.end), keys.end}};
   }
 
   DEVICE int blocks() const { return ceil_div(keys.end - keys.begin, BLOCK_KV); }
@@ -51,19 +54,46 @@ struct Piece {
 class Pieces {
  public:
   // All lanes of a warp take part.
-  DEVICE Pieces(const Division& d, int worker) : d_(d), worker_(worker) {
-    if (d.parts_per_item) {
-      const int item = floor_div(worker, d.parts_per_item), blocks = Sequence::of(d, item).blocks();
-      share_ = max(ceil_div(blocks, d.parts_per_item), d.smallest_share);
-      item_ = (worker - item * d.parts_per_item) * share_ < max(blocks, 1) ? item : d.items;
-      return;
+  DEVICE Pieces(const Division& d, int worker) : d_(d), worker_(worker), parts_(d.parts_per_item), item_(d.items) {
+    if (!parts_) start_balanced();
+    if (!parts_ || worker >= d.items * parts_) return;
+    const int item = floor_div(worker, parts_), blocks = Sequence::of(d, item).blocks();
+    share_ = max(ceil_div(blocks, parts_), d.smallest_share);
+    if ((worker - item * parts_) * share_ < max(blocks, 1)) item_ = item;
+  }
+
+  DEVICE bool remain() const { return item_ < d_.items; }
+
+  DEVICE Piece next() {
+    const int item = item_;
+    const Sequence sequence = Sequence::of(d_, item);
+    if (parts_) {
+      const int number = worker_ - item * parts_, count = max(ceil_div(sequence.blocks(), share_), 1);
+      item_ = d_.items;
+      return {item, sequence.q_offset, keys_from(sequence, number * share_), number, count, worker_};
     }
+    const int start = worker_ * share_, item_end = item_start_ + cost(sequence);
+    const int first_worker = floor_div(item_start_, share_), last_worker = floor_div(item_end - 1, share_);
+    const Span keys = keys_from(sequence, start - item_start_ - d_.blocks_to_start);
+    item_ = item_end < start + share_ ? item + 1 : d_.items;
+    item_start_ = item_end;
+    return {item, sequence.q_offset, keys, worker_ - first_worker, last_worker - first_worker + 1, worker_ + item};
+  }
+
+ private:
+  // Sets `parts_` instead if that is no slower. Then no worker has a second piece to start.
+  DEVICE void start_balanced() {
+    const Division& d = d_;
     // Each lane sums a run of items. The sums before it then tell whether the worker starts among them.
     const int lane = lane_index(), per_lane = ceil_div(d.items, 32);
     const int first = min(lane * per_lane, d.items), end = min(first + per_lane, d.items);
-    int own = 0;
+    int own = 0, longest = 0;
 #pragma unroll 1
-    for (int item = first; item < end; ++item) own += cost(Sequence::of(d, item));
+    for (int item = first; item < end; ++item) {
+      const Sequence sequence = Sequence::of(d, item);
+      own += cost(sequence);
+      longest = max(longest, sequence.blocks());
+    }
     int before = 0, total = own;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -72,9 +102,12 @@ class Pieces {
       total += other;
     }
     share_ = max(ceil_div(total, d.workers), d.smallest_share);
+    if (d.even_parts && !any_in_warp(longest > i64(share_) * d.even_parts)) {
+      parts_ = d.even_parts;
+      return;
+    }
 
-    const int start = worker * share_;
-    item_ = d.items;
+    const int start = worker_ * share_;
     if (before <= start && start < before + own) {
       int after = before;
       item_ = first - 1;
@@ -88,25 +121,6 @@ class Pieces {
     }
   }
 
-  DEVICE bool remain() const { return item_ < d_.items; }
-
-  DEVICE Piece next() {
-    const int item = item_;
-    const Sequence sequence = Sequence::of(d_, item);
-    if (d_.parts_per_item) {
-      const int number = worker_ - item * d_.parts_per_item, count = max(ceil_div(sequence.blocks(), share_), 1);
-      item_ = d_.items;
-      return {item, sequence.q_offset, keys_from(sequence, number * share_), number, count, worker_};
-    }
-    const int start = worker_ * share_, item_end = item_start_ + cost(sequence);
-    const int first_worker = floor_div(item_start_, share_), last_worker = floor_div(item_end - 1, share_);
-    const Span keys = keys_from(sequence, start - item_start_ - d_.blocks_to_start);
-    item_ = item_end < start + share_ ? item + 1 : d_.items;
-    item_start_ = item_end;
-    return {item, sequence.q_offset, keys, worker_ - first_worker, last_worker - first_worker + 1, worker_ + item};
-  }
-
- private:
   DEVICE int cost(const Sequence& sequence) const { return d_.blocks_to_start + sequence.blocks(); }
 
   // The keys in a share that starts at `block`, which may lie outside the sequence.
@@ -118,7 +132,7 @@ class Pieces {
   }
 
   const Division& d_;
-  int worker_, item_;
+  int worker_, parts_, item_;
   int share_;           // In blocks.
   int item_start_ = 0;  // The blocks before the item's run.
 };

@@ -11,9 +11,11 @@
 //
 // Barriers: `full` and `empty` for each of the four arrays' buffers, and for the notes that announce tiles.
 //
-// Constants: VALUE_DIM, those of rotary.cuh and scores.cuh, and BackwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
+// Constants: VALUE_DIM, those of packed_mask.cuh, rotary.cuh and scores.cuh, and BackwardTiles in
+// jaxattn/_backends/cuda/sm90/tiles.py.
 #pragma once
 
+#include "common/packed_mask.cuh"
 #include "common/schedule.cuh"
 #include "common/scores.cuh"
 #include "sm90/pipeline.cuh"
@@ -36,6 +38,9 @@ struct Params {
   int upward;   // 1: tiles are claimed last to first and visit their blocks first to last. 0: the opposite.
   LoadMap held_pe, streamed_pe;
   TensorMap d_query_pe, d_key_pe;  // The latter has all key heads, even if they share the rotary key.
+  Planes packed_mask;
+  int query_parts;     // Neighbouring parts that have the same members, and each a run of their blocks.
+  TensorMap d_scores;  // With STORES_DS: [batch, heads, q_len, kv_len].
 };
 
 DEVICE JoinedMap<LoadMap> held_score_map(const Params& p) {
@@ -50,6 +55,7 @@ DEVICE JoinedMap<TensorMap> d_key_map(const Params& p) { return {p.d_key, p.d_ke
 // A tile, as it is announced. With no steps it means that the work is done.
 struct alignas(16) Work {
   int row, head, batch, steps;
+  int first_member;  // Its head among the streamed arrays'.
   Extent extent;
   Route route;
 };
@@ -118,9 +124,16 @@ DEVICE Work work_at(const Params& p, u32 index) {
   const int row = HELD_ROWS * (p.upward ? p.schedule.tiles_per_head - 1 - place.rank : place.rank);
   const Mask mask = Mask::of(p.scores.mask, place.batch);
   const Span rows = {row, row + HELD_ROWS};
-  const Span range = (HOLDS_KEYS ? mask.queries_seeing(rows) : mask.keys_seen_by(rows)).blocks(STEP_ROWS);
-  const Route route = Route::of(p.routes, place.batch, place.head * p.members, floor_div(row, HELD_ROWS), range);
-  return {row, place.head, place.batch, (route.stops.end - route.stops.begin) * p.members, mask.extent, route};
+  Span range = (HOLDS_KEYS ? mask.queries_seeing(rows) : mask.keys_seen_by(rows)).blocks(STEP_ROWS);
+  int head = place.head * p.members;
+  if (HOLDS_KEYS && !TILES_DIFFER) {
+    const int whole = floor_div(place.head, p.query_parts), part = place.head - whole * p.query_parts;
+    range = {floor_div(range.end * part, p.query_parts), floor_div(range.end * (part + 1), p.query_parts)};
+    head = whole * p.members;
+  }
+  const Route route = Route::of(p.routes, place.batch, head, floor_div(row, HELD_ROWS), range);
+  const int steps = (route.stops.end - route.stops.begin) * p.members;
+  return {row, place.head, place.batch, steps, HOLDS_KEYS ? head : floor_div(head, p.heads_per_kv), mask.extent, route};
 }
 
 template <typename TileType, typename RingType, typename Map>
@@ -154,7 +167,6 @@ DEVICE void produce(const Params& p) {
     if (work.steps == 0) continue;
     announce(work);
     const int held_head = HOLDS_KEYS ? floor_div(work.head, p.parts) : work.head;
-    const int first_head = HOLDS_KEYS ? work.head * p.members : floor_div(work.head, p.heads_per_kv);
     const Origin queries = Origin::of(work.batch, p.scores.mask.q_len, work.extent.q_len);
     const Origin keys = Origin::of(work.batch, p.scores.mask.kv_len, work.extent.kv_len);
     const Origin held = HOLDS_KEYS ? keys : queries, streamed = HOLDS_KEYS ? queries : keys;
@@ -165,7 +177,7 @@ DEVICE void produce(const Params& p) {
     bool opening = true;
 #pragma unroll 1
     do {
-      const int row = work.route.at(p.routes, cursor.stop).block * STEP_ROWS, head = first_head + cursor.member;
+      const int row = work.route.at(p.routes, cursor.stop).block * STEP_ROWS, head = work.first_member + cursor.member;
       fill<StreamedScoreTile>(rings.streamed_score, streamed_score_map(p), streamed.row + row, head, streamed.batch,
                               STATISTICS_BYTES);
       if constexpr (HOLDS_KEYS) {

@@ -6,7 +6,7 @@
 // Whether S^T and dP^T come out of the tensor cores with -lse / scale and -delta already added.
 constexpr bool FOLDS_TERMS = HOLDS_KEYS && PLAIN_WEIGHTS;
 // These options need the registers of dP while they turn S into weights.
-constexpr bool DP_STARTS_LATE = MAY_BE_HUGE || HAS_DROPOUT || HAS_MASK || HAS_MASK_MOD;
+constexpr bool DP_STARTS_LATE = MAY_BE_HUGE || HAS_DROPOUT || HAS_MASK_MOD;
 
 using Fragment = float[STEP_ROWS / 2];
 using Rounded = u32[STEP_ROWS / 4];
@@ -15,7 +15,9 @@ using Rounded = u32[STEP_ROWS / 4];
 struct Step {
   Scores scores;
   Visit visit;
+  int head;
   BiasFragment<STEP_ROWS / 2, HOLDS_KEYS> bias;
+  MaskFragment<STEP_ROWS / 2> kept;
 };
 
 // A warp that owns held rows 16 warp to 16 warp + 15.
@@ -34,15 +36,15 @@ struct Consumer {
   DEVICE bool next_tile() {
     rings.work.wait_full();
     const Work w = rings.work.note();
-    work = {warp_uniform(w.row),   warp_uniform(w.head), warp_uniform(w.batch),
-            warp_uniform(w.steps), w.extent.uniform(),   w.route.uniform()};
+    work = {warp_uniform(w.row),          warp_uniform(w.head), warp_uniform(w.batch), warp_uniform(w.steps),
+            warp_uniform(w.first_member), w.extent.uniform(),   w.route.uniform()};
     rings.work.release();
     return work.steps > 0;
   }
 
   DEVICE Step step_at(const Cursor& cursor) const {
-    const int head = HOLDS_KEYS ? work.head * p.members + cursor.member : work.head;
-    return {Scores(p.scores, work.extent, work.batch, head), work.route.at(p.routes, cursor.stop)};
+    const int head = HOLDS_KEYS ? work.first_member + cursor.member : work.head;
+    return {Scores(p.scores, work.extent, work.batch, head), work.route.at(p.routes, cursor.stop), head};
   }
 
   DEVICE void start_scores(Fragment& s) const {
@@ -54,14 +56,16 @@ struct Consumer {
   }
 
   // Between the start of the scores and the wait for them.
-  DEVICE void approach(Step& step) const {
+  DEVICE void approach(Step& step, bool with_bias = true) const {
     if (HAS_PATTERN) step.visit = step.visit.uniform();
-    step.scores.load_bias(step.bias, corner(step));
+    if (with_bias) step.scores.load_bias(step.bias, corner(step));
+    step.kept.load(p.packed_mask, work.batch, step.head, corner(step));
   }
 
   // Once S has been waited for: gives the weights for dV, and leaves in `s` the factors for `compute_ds`.
   DEVICE void weigh(Step& step, Fragment& s, Fragment& weights) const {
     pin(s);
+    if (PACKS_MASK && step.visit.cell.is_partial()) step.kept.hide(s, corner(step));
     if constexpr (FOLDS_TERMS) {
       // Keys past the last are zeros, but must be hidden all the same: exp(0 - lse) could overflow.
       step.scores.hide<HAS_LENGTHS>(s, corner(step), step.visit.cell);

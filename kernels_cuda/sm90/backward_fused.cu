@@ -16,6 +16,7 @@
 #include "sm90/dq_sum.cuh"
 
 static_assert(HOLDS_KEYS && HELD_ROWS == 2 * WARPGROUP_ROWS);
+static_assert(!STORES_DS || (!DELAYS_DQ && STEP_ROWS == WARPGROUP_ROWS));
 
 // The two buffers need no `empty` barrier: a warp publishes one only when it has finished reading the other, and waits
 // for all to have published before it writes the other again.
@@ -58,12 +59,8 @@ struct FusedConsumer : Consumer {
     start_scores(s);
     if (!DP_STARTS_LATE) start_dp(dp);
     lead(OPENING_ORDER);
-    if constexpr (LOADS_BIAS_AHEAD) {
-      step.visit = step.visit.uniform();
-      step.bias = next_bias;
-    } else {
-      approach(step);
-    }
+    approach(step, !LOADS_BIAS_AHEAD);
+    if constexpr (LOADS_BIAS_AHEAD) step.bias = next_bias;
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
     weigh(step, s, weights);
     if (DP_STARTS_LATE) start_dp(dp);
@@ -93,6 +90,7 @@ struct FusedConsumer : Consumer {
 
   DEVICE void store_ds(const Rounded& ds) const { store_transposed(exchange.data() + group * DsTile::PANEL_BYTES, ds); }
   DEVICE void publish_ds() const {
+    if (STORES_DS) wait_stores_read();
     fence_async_shared();
     sync_warp();
     exchange.full().arrive(lane_index() == 0);
@@ -102,6 +100,18 @@ struct FusedConsumer : Consumer {
     exchange.wait_full();
     exchange.advance();
     return ds;
+  }
+
+  // For the gradient of a bias. Each warp sends 16 queries of its warpgroup's keys.
+  DEVICE void send_ds(DsTile ds, const Step& step) const {
+    const int first = warp % 4 * WARP_ROWS;
+    const Coordinates to = {work.row + group * PANEL_COLUMNS, step.visit.block * STEP_ROWS + first, step.head,
+                            work.batch};
+    if (elect_one()) {
+      tma_store(p.d_scores, to, ds.address + group * DsTile::PANEL_BYTES + first * ROW_BYTES);
+      commit_stores();
+    }
+    sync_warp();
   }
 
   // Starts this warpgroup's share of dQ^T = K^T dS^T.
@@ -130,6 +140,7 @@ struct FusedConsumer : Consumer {
     follow(DQ_ORDER);
     start_dq(dq, all_ds);
     lead(DQ_ORDER);
+    if constexpr (STORES_DS) send_ds(all_ds, step);
     wgmma_wait<1>();
     finish_dk(ds);
     if constexpr (LOADS_BIAS_AHEAD) {

@@ -121,7 +121,7 @@ DEVICE void add_shares(const Params& p, int group) {
       const Work work = tiles.note();  // Read again in each step, for want of registers.
       const Visit visit = work.route.at(p.routes, cursor.stop);
       const Turn turn = Turn::of(p, work, visit);
-      const int head = work.head * p.members + cursor.member;
+      const int head = work.first_member + cursor.member;
       const u32 index = (work.batch * p.heads + head) * floor_div(p.padded_q_len, STEP_ROWS) + visit.block;
       const bool fetches = turn.is_last && turn.before > 0;
 

@@ -1,4 +1,4 @@
-// Flash attention's forward pass on Hopper. Blocks are persistent; a tile is BLOCK_Q queries of one head.
+// Flash attention's forward pass on Hopper. Blocks are persistent; a tile is up to BLOCK_Q queries of one head.
 //
 //   warp 0       one thread claims tiles and loads Q, K and V by TMA
 //   warps 4...   consumer warpgroups of 64 queries each. A step starts this block's QK^T and the PV of the block
@@ -8,7 +8,9 @@
 // Barriers: `full` and `empty` for each buffer of Q, K and V; named barrier 1 + g is warpgroup g's turn.
 // A tile visits its key blocks last to first, so the diagonal comes first and the loop that follows needs no mask.
 //
-// Constants: VALUE_DIM, those of rotary.cuh and scores.cuh, and ForwardTiles in jaxattn/_backends/cuda/sm90/tiles.py.
+// Constants: VALUE_DIM, those of packed_mask.cuh, rotary.cuh and scores.cuh, and ForwardTiles in
+// jaxattn/_backends/cuda/sm90/tiles.py.
+#include "common/packed_mask.cuh"
 #include "common/schedule.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/rotary.cuh"
@@ -27,6 +29,8 @@ struct Params {
   int q_end;  // Tiles are laid back from this row, so the one that is cut short is the cheapest of a causal head.
   TensorMap query_pe;
   LoadMap key_pe;
+  Planes packed_mask;
+  int warpgroups;  // Of three, two may do all the work, where shorter tiles fit the call better.
 };
 
 DEVICE JoinedMap<TensorMap> query_map(const Params& p) { return {p.query, p.query_pe}; }
@@ -39,8 +43,7 @@ struct alignas(16) Work {
   Route route;
 };
 
-constexpr int WARPGROUPS = BLOCK_Q / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * WARPGROUPS;
-constexpr bool CLAIMS_TILES = HAS_LEFT_EDGE || HAS_RIGHT_EDGE || HAS_LENGTHS || HAS_PATTERN;
+constexpr int WARPGROUPS = BLOCK_Q / WARPGROUP_ROWS;
 // With a second buffer for Q, a tile's first QK^T runs beside the last PV of the tile before.
 constexpr bool CHAINS_TILES = Q_STAGES > 1;
 
@@ -52,13 +55,16 @@ using KeyRing = Ring<QueryRing, 2, KeyTile::BYTES>;
 using ValueRing = Ring<KeyRing, 2, ValueTile::BYTES>;
 using OutRegion = Region<ValueRing, OUT_PANELS * BLOCK_Q * ROW_BYTES>;
 
+DEVICE int working_groups(const Params& p) { return WARPGROUPS == 2 ? 2 : p.warpgroups; }
+DEVICE int tile_rows(const Params& p) { return working_groups(p) * WARPGROUP_ROWS; }
+
 // ---------------------------------------------------------------- producer
 
 DEVICE Work work_at(const Params& p, u32 index) {
   const Place place = place_of(p.schedule, index);
-  const int row = p.q_end - (place.rank + 1) * BLOCK_Q;
+  const int row = p.q_end - (place.rank + 1) * tile_rows(p);
   const Mask mask = Mask::of(p.scores.mask, place.batch);
-  const Span range = mask.keys_seen_by({max(row, 0), row + BLOCK_Q}).blocks(BLOCK_KV);
+  const Span range = mask.keys_seen_by({max(row, 0), row + tile_rows(p)}).blocks(BLOCK_KV);
   Route route = Route::of(p.routes, place.batch, place.head, row / BLOCK_Q, range);
   // A tile that sees no key still has zeros to write. It visits one block, all of which is hidden.
   route.stops.end = max(route.stops.end, 1);
@@ -66,8 +72,8 @@ DEVICE Work work_at(const Params& p, u32 index) {
 }
 
 template <typename TileType, typename RingType, typename Map>
-DEVICE void fill(RingType& ring, const Map& map, int row, int head, int batch) {
-  ring.full().arrive_expecting(TileType::BYTES);
+DEVICE void fill(RingType& ring, const Map& map, int row, int head, int batch, int bytes = TileType::BYTES) {
+  ring.full().arrive_expecting(bytes);
   TileType{ring.data()}.load(map, row, head, batch, ring.full());
   ring.advance();
 }
@@ -87,7 +93,7 @@ DEVICE void produce(const Params& p) {
   auto load_queries = [&](const Work& work) {
     queries.wait_empty();
     queries.set_note(work);
-    fill<QueryTile>(queries, query_map(p), work.row, work.head, work.batch);
+    fill<QueryTile>(queries, query_map(p), work.row, work.head, work.batch, QueryTile::BYTES / BLOCK_Q * tile_rows(p));
   };
 
   for (u32 index = block_index(); index < tile_count(p.schedule);) {
@@ -104,7 +110,7 @@ DEVICE void produce(const Params& p) {
     for (int stop = stops.end - 1; stop >= stops.begin; --stop) {
       const int row = origin.row + work.route.at(p.routes, stop).block * BLOCK_KV;
       // Claimed as late as possible, but with a wait left to hide the atomic's latency.
-      if (stop == stops.begin) index = block_count() + (CLAIMS_TILES ? fetch_increment(p.claimed) : index);
+      if (stop == stops.begin) index = block_count() + (TILES_DIFFER ? fetch_increment(p.claimed) : index);
       keys.wait_empty();
       fill<KeyTile>(keys, key_map(p), row, kv_head, origin.batch);
       load_owed_values();
@@ -131,8 +137,9 @@ struct Consumer {
   ValueRing values;
   Work work;
   Softmax softmax;
-  Visit visit;  // With a pattern: the block whose scores come next, and its bias.
+  Visit visit;  // With a pattern: the block whose scores come next, and its bias and mask.
   BiasFragment<BLOCK_KV / 2, false> bias;
+  MaskFragment<BLOCK_KV / 2> kept;
   float s[BLOCK_KV / 2];
   u32 weights[BLOCK_KV / 4];
   float out[accumulators(VALUE_DIM)];
@@ -140,7 +147,8 @@ struct Consumer {
   DEVICE Consumer(const Params& p, int warp) : p(p), warp(warp) {}
 
   DEVICE void wait_turn() const { sync_named(1 + warp / 4, 2 * WARPGROUP_THREADS); }
-  DEVICE void pass_turn() const { arrive_named(warp / 4 == WARPGROUPS - 1 ? 1 : 2 + warp / 4, 2 * WARPGROUP_THREADS); }
+  DEVICE bool goes_last() const { return warp / 4 == working_groups(p) - 1; }
+  DEVICE void pass_turn() const { arrive_named(goes_last() ? 1 : 2 + warp / 4, 2 * WARPGROUP_THREADS); }
 
   DEVICE Scores scores_of(const Work& tile) const { return {p.scores, tile.extent, tile.batch, tile.head}; }
   DEVICE Corner<false> corner_of(int block) const { return {work.row + WARP_ROWS * warp, block * BLOCK_KV}; }
@@ -157,10 +165,11 @@ struct Consumer {
     return true;
   }
 
-  // A bias is loaded a whole step ahead, because it may have to come from device memory.
+  // A bias or mask is loaded a whole step ahead, because it may have to come from device memory.
   DEVICE void approach(const Scores& scores, Visit next) {
     visit = next.uniform();
     scores.load_bias(bias, corner_of(visit.block));
+    kept.load(p.packed_mask, work.batch, work.head, corner_of(visit.block));
   }
 
   // Starts a block's QK^T and, WITH_VALUES, the PV of the block before. Returns with the block's scores in `s`.
@@ -182,6 +191,7 @@ struct Consumer {
     const Visit current = HAS_PATTERN ? visit : work.route.at(p.routes, stop);
     const Corner<false> corner = corner_of(current.block);
     scores.evaluate(s, bias, corner, current.cell);
+    if (PACKS_MASK && current.cell.is_partial()) kept.hide(s, corner);
     if (HAS_PATTERN) approach(scores, next);
     return corner;
   }
@@ -262,7 +272,7 @@ struct Consumer {
   }
 
   DEVICE void run() {
-    if (warp / 4 == WARPGROUPS - 1) pass_turn();
+    if (goes_last()) pass_turn();
     next_tile();  // There are no more blocks than tiles.
     first_step<false>();
     for (;;) {
@@ -296,9 +306,9 @@ KERNEL(THREADS, 1) jaxattn_sm90_forward(PARAMS(Params) p) {
     prefetch_map(key_map(p));
     prefetch_map(p.value);
     prefetch_map(p.out);
-    QueryRing::init(1, CONSUMER_WARPS);
-    KeyRing::init(1, CONSUMER_WARPS);
-    ValueRing::init(1, CONSUMER_WARPS);
+    QueryRing::init(1, 4 * working_groups(p));
+    KeyRing::init(1, 4 * working_groups(p));
+    ValueRing::init(1, 4 * working_groups(p));
     fence_barrier_init();
   }
   sync_block();
@@ -308,6 +318,6 @@ KERNEL(THREADS, 1) jaxattn_sm90_forward(PARAMS(Params) p) {
     if (warp == 0 && elect_one()) produce(p);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    Consumer(p, warp - 4).run();
+    if (WARPGROUPS == 2 || warp / 4 <= working_groups(p)) Consumer(p, warp - 4).run();
   }
 }

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends import xla
-from jaxattn._backends.cuda import handler, score_gradient, scoring
+from jaxattn._backends.cuda import few_queries, handler, score_gradient, scoring
 from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Plan
@@ -39,10 +39,15 @@ def decline(call: Call, shapes: Shapes, dtypes: tuple[str, ...], widest: tuple[i
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu], Plan]) -> Arrays:
+    if few_queries.suits(call, arrays):
+        return few_queries.run(call, arrays, gpu)
+
     def execute(geometry: Geometry, inputs: Arrays) -> Arrays:
         outputs = handler.run(planner(geometry, gpu), inputs, gpu)
+        if "bias_terms" in outputs:
+            outputs["d_bias"] = score_gradient.of_bias_from_terms(outputs["bias_terms"], inputs["bias"])
         for name, gradient in {"d_bias": score_gradient.of_bias, "d_scale": score_gradient.of_scale}.items():
-            if name in call.outputs:
+            if name in call.outputs and name not in outputs:
                 outputs[name] = gradient(geometry, inputs | {"deltas": outputs["deltas"]}, gpu)
         return outputs
 

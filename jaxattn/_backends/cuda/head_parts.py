@@ -2,7 +2,8 @@
 
 A block that owns a tile of keys normally visits all the query heads that share them. With `count` parts it visits
 `heads_per_kv / count` of them, and writes float32 sums to `d_key_parts` and `d_value_parts`, which are laid out like
-`d_key` and `d_value` but with `kv_heads * count` heads. One more kernel adds those up.
+`d_key` and `d_value` but with `kv_heads * count` heads. One more kernel adds those up. Where the heads are too few, a
+kernel may also cut each one's queries into runs.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ _SUM = EntryPoint("common/sum_parts.cu", "jaxattn_sum_parts")
 _THREADS = 256
 # A tile that is split off costs about as much as this many queries do (fitted on an H100: width 128, 32/1 heads).
 _PART_COST_QUERIES = 800
+_SHORTEST_RUN, _MOST_RUNS = 128, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +29,11 @@ class HeadParts:
     count: int
     in_float32: bool = False
     """Whether even a single part is kept in float32, because several launches add to it."""
+    query_parts: int = 1
+    """The factor of `count` that cuts the queries."""
 
     @classmethod
-    def choose(cls, g: Geometry, *, block_kv: int, resident_blocks: int) -> "HeadParts":
+    def choose(cls, g: Geometry, *, block_kv: int, resident_blocks: int, cuts_queries: bool = False) -> "HeadParts":
         """The split with the shortest estimated time, when the GPU holds `resident_blocks` blocks at once."""
         left, right = g.problem.window
         banded = left is not None and right is not None
@@ -42,7 +46,16 @@ class HeadParts:
             in_tiles = max((waves + 1) / 2, 1) if triangular else math.ceil(waves)
             return in_tiles * longest * g.heads_per_kv / count + (count > 1) * max(waves, 1) * _PART_COST_QUERIES
 
-        return cls(g, min((n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0), key=time))
+        counts = [n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0]
+        if cuts_queries and not g.tiles_differ:  # No run may be empty.
+            counts += [g.heads_per_kv * n for n in range(2, min(g.q_len // _SHORTEST_RUN, _MOST_RUNS) + 1)]
+        count = min(counts, key=time)
+        return cls(g, count, query_parts=max(count // g.heads_per_kv, 1))
+
+    @property
+    def members(self) -> int:
+        """The query heads of a part."""
+        return self.geometry.heads_per_kv * self.query_parts // self.count
 
     @property
     def are_kept(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.cuda.geometry import Geometry
+from jaxattn._backends.cuda.packed_mask import PackedMask
 from jaxattn._plan import Launch, Pointer
 
 _CLASSIFY = EntryPoint("common/classify_blocks.cu", "jaxattn_classify_blocks")
@@ -31,6 +32,12 @@ class Routes:
     """A kernel that looks up each block's cell needs none."""
     by_group: bool = False
     """Whether query tiles too share their lists with all the heads of their group."""
+    packs_mask: bool = False
+    """Whether the kernel reads a dense mask as bits."""
+
+    @property
+    def packed_mask(self) -> PackedMask:
+        return PackedMask(self.geometry, self.holds_keys, self.packs_mask and "mask" in self.geometry.inputs)
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
         if not self.geometry.scoring.has_pattern:
@@ -43,15 +50,16 @@ class Routes:
         scratch = {self._name("cells"): jax.ShapeDtypeStruct((self._matrices, tiles * blocks), np.uint32)}
         if self.has_lists:
             scratch[self._name("lists")] = jax.ShapeDtypeStruct((self._matrices, tiles, 1 + blocks, 2), np.uint32)
-        return scratch
+        return scratch | self.packed_mask.scratch()
 
     def steps(self) -> list[Launch]:
         if not self.geometry.scoring.has_pattern:
             return []
+        first = [*self.packed_mask.steps(), self._classify()]
         if not self.has_lists:
-            return [self._classify()]
+            return first
         numbering = [self._list(holds_keys=False, lists=None, turns=self.turns)] if self.turns else []
-        return [self._classify(), *numbering, self._list(self.holds_keys, Pointer(self._name("lists")), turns=0)]
+        return [*first, *numbering, self._list(self.holds_keys, Pointer(self._name("lists")), turns=0)]
 
     def params(self) -> dict[str, Any]:
         """`RouteParams`."""
@@ -64,7 +72,7 @@ class Routes:
             "item_stride": self._lists_per_item * matrix * (self._items > 1),
             "head_stride": matrix * (self._lists_per_item > 1),
             "tile_stride": 1 + blocks,
-            "heads_per_list": self._heads_per_list,
+            "heads_per_list": self.heads_per_list,
         }
 
     def cell_params(self) -> dict[str, Any]:
@@ -84,13 +92,13 @@ class Routes:
         return self.geometry.batch if self.geometry.scoring.pattern_varies_by_item else 1
 
     @property
-    def _heads_per_list(self) -> int:
+    def heads_per_list(self) -> int:
         shared = self.holds_keys or self.by_group
         return self.geometry.heads_per_kv if shared and self.geometry.scoring.pattern_varies_by_head else 1
 
     @property
     def _lists_per_item(self) -> int:
-        return self.geometry.heads // self._heads_per_list if self.geometry.scoring.pattern_varies_by_head else 1
+        return self.geometry.heads // self.heads_per_list if self.geometry.scoring.pattern_varies_by_head else 1
 
     @property
     def _matrices(self) -> int:
@@ -109,14 +117,22 @@ class Routes:
         cells = self._matrices * q_blocks * kv_blocks
         params = {
             "scores": g.scoring.params(),
+            "packed_mask": self.packed_mask.params(),
             "cells": Pointer(self._name("cells")),
             "cell_count": cells,
             "lists": self._lists_per_item,
             "q_blocks": q_blocks,
             "kv_blocks": kv_blocks,
-            "heads_per_list": self._heads_per_list,
+            "heads_per_list": self.heads_per_list,
         }
-        constants = {"Element": g.dtype, **g.scoring.constants(), "BLOCK_Q": self.block_q, "BLOCK_KV": self.block_kv}
+        constants = {
+            "Element": g.dtype,
+            **g.scoring.constants(),
+            **g.scoring.mask_mod_bounds(),
+            **self.packed_mask.constants(),
+            "BLOCK_Q": self.block_q,
+            "BLOCK_KV": self.block_kv,
+        }
         return _CLASSIFY.launch(constants, params, blocks=math.ceil(cells / _WARPS), threads=32 * _WARPS)
 
     def _list(self, holds_keys: bool, lists: Pointer | None, turns: int) -> Launch:

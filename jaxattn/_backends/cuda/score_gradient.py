@@ -35,8 +35,14 @@ def of_bias(g: Geometry, arrays: Arrays, gpu: Gpu) -> jax.Array:
     return _run(g, arrays, gpu, jax.ShapeDtypeStruct(bias.shape, bias.dtype), of_scale=False)
 
 
+def of_bias_from_terms(terms: jax.Array, bias: jax.Array) -> jax.Array:
+    """Sums all of dS over the heads if they share the bias, and over the batch if all of it does."""
+    shared = [axis for axis in (0, 1) if bias.shape[axis] == 1 < terms.shape[axis]]
+    return terms.sum(shared, np.float32, keepdims=True) if shared else terms
+
+
 def of_scale(g: Geometry, arrays: Arrays, gpu: Gpu) -> jax.Array:
-    """The same, with one value for each batch item."""
+    """As `of_bias`, with one value for each batch item."""
     return _run(g, arrays, gpu, jax.ShapeDtypeStruct((g.batch, 1, 1, 1), np.float32), of_scale=True).reshape(-1)
 
 

@@ -158,6 +158,11 @@ class Scoring:
             **{name: code.text for name, code in _modifier_code(problem).items()},
         }
 
+    def mask_mod_bounds(self) -> Constants:
+        """The code that the pre-pass needs beside `constants`."""
+        code = _code(self.problem, "mask_mod")
+        return {"mask_mod_bounds": code.bounds} if code else {}
+
     def mask_params(self) -> dict[str, Any]:
         per_item = {"q_offsets": self._pointer("q_offset")} | {n: self._pointer(n) for n in ("q_lengths", "kv_lengths")}
         return mask_params(self.problem, self.q_len, self.kv_len, per_item)

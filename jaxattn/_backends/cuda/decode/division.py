@@ -82,6 +82,7 @@ class Division:
         g = self.g
         division = {
             "lengths": g.items("lengths"),
+            "q_offsets": g.items("q_offset"),
             "first_keys": g.items("first_key"),
             "items": g.batch,
             "q_len": g.q_len,
@@ -90,6 +91,7 @@ class Division:
             "workers": self.workers,
             "left": g.problem.window[0] or 0,
             "parts_per_item": self.parts_per_item,
+            "even_parts": self.workers // g.batch,
             "smallest_share": self.smallest_share,
             "blocks_to_start": _BLOCKS_TO_START,
         }

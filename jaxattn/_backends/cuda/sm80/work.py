@@ -38,7 +38,7 @@ class Work:
     @classmethod
     def holding_keys(cls, g: Geometry, tiles: Tiles, gpu: Gpu) -> "Work":
         parts = HeadParts.choose(g, block_kv=tiles.block_kv, resident_blocks=gpu.sm_count * tiles.blocks_per_sm)
-        section = _heads_per_section(g, g.q_len * g.heads_per_kv // parts.count)
+        section = _heads_per_section(g, g.q_len * parts.members)
         across_batch = g.scoring.shares_bias_across_batch
         schedule = Schedule(
             g.batch,
@@ -61,7 +61,7 @@ class Work:
             "kv_heads": g.kv_heads,
             "heads_per_kv": g.heads_per_kv,
             "parts": self.parts.count,
-            "heads_per_part": g.heads_per_kv // self.parts.count,
+            "heads_per_part": self.parts.members,
         }
         all_constants = {
             **g.constants(),

@@ -1,5 +1,7 @@
 """Plans `dot_product_attention` for the Hopper kernels."""
 
+import functools
+
 from jaxattn._backends.cuda import flash
 from jaxattn._backends.cuda.sm90 import backward, forward
 from jaxattn._backends.cuda.sm90.wide import backward as wide_backward
@@ -19,4 +21,5 @@ def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
     is_wide = max(arrays["query"].shape[-1], arrays["value"].shape[-1]) > _WIDEST_FOR_ONE_WARPGROUP
     if call.mode is Mode.FORWARD:
         return flash.run(call, arrays, gpu, wide_forward.plan_forward if is_wide else forward.plan_forward)
-    return flash.run(call, arrays, gpu, wide_backward.plan_backward if is_wide else backward.plan_backward)
+    narrow = functools.partial(backward.plan_backward, wants_d_bias="d_bias" in call.outputs)
+    return flash.run(call, arrays, gpu, wide_backward.plan_backward if is_wide else narrow)

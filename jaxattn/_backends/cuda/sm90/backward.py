@@ -13,7 +13,7 @@ from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.cuda.head_parts import HeadParts
 from jaxattn._backends.cuda.routes import Routes
 from jaxattn._backends.cuda.schedule import Schedule
-from jaxattn._backends.cuda.sm90 import rotary, tiles, unvisited
+from jaxattn._backends.cuda.sm90 import bias_terms, rotary, tiles, unvisited
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Launch, Plan, Pointer, Zero
 
@@ -26,14 +26,17 @@ _PREPARE_THREADS = 256
 _PADDING_ROWS = 128  # Every kernel's block of queries divides this.
 _TILE_COUNTERS = 2
 _MIB = 1 << 20
+_UPWARD_BYTES = 24 * _MIB
 
 _Pass = tuple[Routes, Launch]
 
 
-def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
+def plan_backward(g: Geometry, gpu: Gpu, wants_d_bias: bool = False) -> Plan:
     fused = tiles.fused_tiles(g)
+    if fused and wants_d_bias and bias_terms.can_be_stored(g):
+        fused = dataclasses.replace(fused, stores_ds=True)
     key_tiles = fused or tiles.key_tiles()
-    parts = HeadParts.choose(g, block_kv=key_tiles.held_rows, resident_blocks=gpu.sm_count)
+    parts = HeadParts.choose(g, block_kv=key_tiles.held_rows, resident_blocks=gpu.sm_count, cuts_queries=True)
     padded_queries = g.batch * g.heads * padded_q_len(g)
     counters = _TILE_COUNTERS + (padded_queries // fused.step_rows if fused else 0)
     outputs = g.gradients() | rotary.gradients(g, parts) | parts.scratch()
@@ -56,6 +59,9 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
             steps += unvisited.zero(routes, name, outputs[name], by_keys=False)
         for name in of_keys if routes.holds_keys else []:
             steps += unvisited.zero(routes, name, outputs[name], by_keys=True)
+        if fused and fused.stores_ds:
+            outputs |= bias_terms.scratch(g)
+            steps.append(bias_terms.zero_unvisited(routes))
         steps.append(launch)
     return Plan("flash_backward", g.inputs, outputs, steps + parts.steps())
 
@@ -86,24 +92,24 @@ def prepare(g: Geometry, counters: int) -> Launch:
     )
 
 
-def _goes_upward(g: Geometry, gpu: Gpu, tile_count: int) -> bool:
+def _goes_upward(g: Geometry, gpu: Gpu, tile_count: int, streamed_bytes: int) -> bool:
     """Whether key tiles start at their diagonal.
 
     Going down, causal tiles all start at the last queries, and each must trail the one before by the time that a signal
     takes. Going up, the tile waited for is ahead from the outset, but the longest tiles are claimed last. That pays
     when every SM has several tiles to work through, and never when a tile takes several heads (H100: twice the time).
+    Tiles that go up also drift apart, so what they stream must fit in L2.
     """
     left, right = g.problem.window
     may_be_causal = right is not None or g.problem.mask_mod is not None
-    return left is None and may_be_causal and tile_count >= 4 * gpu.sm_count
+    return left is None and may_be_causal and tile_count >= 4 * gpu.sm_count and streamed_bytes <= _UPWARD_BYTES
 
 
 def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> _Pass:
-    members = g.heads_per_kv // parts.count
-    tiles_per_head = math.ceil(g.kv_len / t.held_rows)
-    upward = members == 1 and _goes_upward(g, gpu, g.batch * g.heads * tiles_per_head)
+    members, tiles_per_head = parts.members, math.ceil(g.kv_len / t.held_rows)
+    streamed_bytes = members * g.q_len // parts.query_parts * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
+    upward = members == 1 and _goes_upward(g, gpu, g.batch * g.heads * tiles_per_head, streamed_bytes)
     section_bytes = 8 * _MIB if upward else 32 * _MIB if g.has_edges and members > 1 else 16 * _MIB
-    streamed_bytes = members * g.q_len * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
     schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, section_bytes // streamed_bytes)
     if g.scoring.shares_bias_across_batch:
         sharing = min(g.batch, 4 * max(schedule.heads_per_section, 1))  # A bias outweighs what else a head streams.
@@ -114,12 +120,13 @@ def _fused(g: Geometry, gpu: Gpu, t: tiles.FusedTiles, parts: HeadParts) -> _Pas
         "d_query_pe": rotary.store_map(g, "query", share_rows),
         "dq_sum": Pointer("dq_sum"),
         "upward": upward,
+        "d_scores": bias_terms.store_map(g) if t.stores_ds else None,
     }
     return _launch(_FUSED, g, gpu, t, schedule, params)
 
 
 def _keys(g: Geometry, gpu: Gpu, t: tiles.BackwardTiles, parts: HeadParts) -> _Pass:
-    streamed_bytes = g.heads_per_kv // parts.count * g.q_len * 2 * (g.head_dim + g.value_dim)
+    streamed_bytes = parts.members * g.q_len // parts.query_parts * 2 * (g.head_dim + g.value_dim)
     tiles_per_head = math.ceil(g.kv_len / t.held_rows)
     schedule = Schedule(g.batch, g.kv_heads * parts.count, tiles_per_head, 16 * _MIB // streamed_bytes)
     return _launch(_KEYS, g, gpu, t, schedule, _holding_keys(g, t, parts))
@@ -153,7 +160,8 @@ def _holding_keys(g: Geometry, t: tiles.BackwardTiles, parts: HeadParts) -> dict
         "d_key_parts": parts.pointer("d_key_parts"),
         "d_value_parts": parts.pointer("d_value_parts"),
         "parts": parts.count,
-        "members": g.heads_per_kv // parts.count,
+        "members": parts.members,
+        "query_parts": parts.query_parts,
     }
 
 
@@ -162,10 +170,10 @@ def _launch(
 ) -> _Pass:
     block_q, block_kv = (t.step_rows, t.held_rows) if t.holds_keys else (t.held_rows, t.step_rows)
     turns = 0 if entry is not _FUSED else -1 if params["upward"] else 1
-    routes = Routes(g, block_q, block_kv, t.holds_keys, turns)
+    routes = Routes(g, block_q, block_kv, t.holds_keys, turns, packs_mask=True)
     defaults = {
         **dict.fromkeys(("d_query", "d_key", "d_value", "d_key_parts", "d_value_parts", "dq_sum")),
-        **dict.fromkeys(("d_query_pe", "d_key_pe")),
+        **dict.fromkeys(("d_query_pe", "d_key_pe", "d_scores")),
         "statistics": Pointer("statistics"),
         "counters": Pointer("counters"),
         "scores": g.scoring.params(),
@@ -176,10 +184,12 @@ def _launch(
         "heads_per_kv": g.heads_per_kv,
         "parts": 1,
         "members": 1,
+        "query_parts": 1,
+        "packed_mask": routes.packed_mask.params(),
         "upward": False,
     }
     return routes, entry.launch(
-        {**g.constants(), **rotary.constants(g), **t.constants()},
+        {**g.constants(), **routes.packed_mask.constants(), **rotary.constants(g), **t.constants()},
         defaults | params,
         blocks=schedule.tiles,
         blocks_per_sm=1,

@@ -76,6 +76,8 @@ class FusedTiles(BackwardTiles):
     held_rows: int = 128
     out_panels: int = 2
     delays_dq: bool = False
+    stores_ds: bool = False
+    """Whether dS goes to device memory too, for the gradient of a bias."""
 
 
 def forward_tiles(g: Geometry) -> ForwardTiles:
@@ -99,7 +101,7 @@ def forward_tiles(g: Geometry) -> ForwardTiles:
 def fused_tiles(g: Geometry) -> FusedTiles | None:
     """None where dK and dV of 64 keys do not fit one warpgroup's registers."""
     widest = panels(max(g.head_dim, g.value_dim))
-    if widest == 1 and g.scoring.plain_weights and "mask" not in g.inputs and g.problem.mask_mod is None:
+    if widest == 1 and g.scoring.plain_weights and g.problem.mask_mod is None:
         return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
     return FusedTiles() if widest <= 2 else None
 

@@ -84,7 +84,7 @@ class _Launches:
         return self._launch(_SCORES, schedule.tiles, params)
 
     def gradients(self, chunk: Chunk, counter: int) -> Launch:
-        g, members = self.g, self.g.heads_per_kv // self.parts.count
+        g, members = self.g, self.parts.members
         # The first chunk of its heads writes all keys' gradients, if only as zeros.
         keys = chunk.key_tiles(g) if chunk.adds else range(0, g.kv_len, TILE_ROWS)
         row_bytes = 2 * max(g.head_dim, g.value_dim)

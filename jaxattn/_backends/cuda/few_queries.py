@@ -1,0 +1,53 @@
+"""Gives a forward pass with few queries and many keys to the decoding kernel.
+
+That reads the keys once for a group of heads and divides them over the GPU, where a flash kernel would have a few
+tiles that are mostly empty.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn._backends.cuda import decode
+from jaxattn._backends.target import Gpu
+from jaxattn._problems import Arrays, Attention, Call, Mode, Shapes
+from jaxattn._problems.decode import Decode
+
+_MOST_ROWS = 64
+"""Queries times the heads of a group."""
+_FEWEST_KEYS = 1024
+# The decoding kernel would read the blocks that a mask empties, and does not save all that a bias's gradient needs.
+_OPERANDS = {"query", "key", "value", "scale", "sinks", "q_offset", "q_lengths", "kv_lengths"}
+
+
+def suits(call: Call, shapes: Shapes) -> bool:
+    problem = call.problem
+    assert isinstance(problem, Attention)
+    (q_len, heads), (kv_len, kv_heads) = shapes["query"].shape[-3:-1], shapes["key"].shape[-3:-1]
+    return (
+        call.mode is Mode.FORWARD
+        and 0 < q_len * heads <= _MOST_ROWS * kv_heads
+        and kv_len >= _FEWEST_KEYS
+        and _OPERANDS.issuperset(call.inputs)
+        and not (problem.score_mod or problem.mask_mod)
+        and (problem.window[1] == 0 or problem.window == (None, None))
+    )
+
+
+def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
+    problem, query = call.problem, arrays["query"]
+    assert isinstance(problem, Attention)
+    operands = {
+        "lengths" if name == "kv_lengths" else name: arrays[name] for name in call.inputs if name != "q_lengths"
+    }
+    if problem.q_offset is not None and problem.window[1] == 0:
+        operands["q_offset"] = jnp.asarray(np.full((1,) * (query.ndim - 3), problem.q_offset, np.int32))
+    shared = {name: getattr(problem, name) for name in ("implementation", "precision", "scale", "window", "soft_cap")}
+    results = decode.run(
+        Call(Decode(**shared, is_paged=False), Mode.FORWARD, tuple(operands), ("out", "lse")), operands, gpu
+    )
+    out, lse = results["out"], results["lse"]
+    if "q_lengths" in arrays:
+        exists = jnp.arange(query.shape[-3])[:, None] < arrays["q_lengths"][..., None, None]
+        out = jnp.where(exists[..., None], out, 0)
+        lse = jnp.where(exists, lse, arrays["sinks"][..., None, :] if "sinks" in arrays else -jnp.inf)
+    return {"out": out, "lse": lse.swapaxes(-1, -2)}
