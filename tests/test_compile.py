@@ -115,6 +115,8 @@ HOPPER = [
     ((128, 128), "bfloat16", ("causal", "dropout")),
     ((64, 64), "bfloat16", ("window", "sinks", "lengths", "segments")),
     ((32, 32), "bfloat16", ("bias", "mask")),
+    ((64, 64), "bfloat16", ("mask",)),
+    ((128, 128), "float16", ("causal", "mask")),
     ((256, 256), "bfloat16", ("window", "cap")),
     ((256, 256), "bfloat16", ("bias", "segments")),
 ]

@@ -21,7 +21,7 @@ POINTS, SLOTS = 256, 64
 SCALARS = [np.dtype(np.float32)] + [np.dtype(np.int32)] * 4
 TABLE, INTEGERS = jnp.asarray(normal((5, 7))), jnp.arange(-9, 9, dtype=np.int32) * 3
 
-KERNEL = """
+PARAMS = """
 struct Params {
   const float* scores;
   const int* counters;
@@ -32,6 +32,8 @@ struct Params {
   template <typename T, typename Index>
   DEVICE T read(int slot, Index index) const { return reinterpret_cast<const T*>(captured + offsets[slot])[index]; }
 };
+"""
+KERNEL = """
 KERNEL(%(points)d, 1) evaluate(PARAMS(Params) p) {
   const int i = thread_index(), *c = p.counters + 4 * i;
   float* out = p.out + 3 * i;
@@ -54,21 +56,25 @@ def points():
 
 def emitted(functions):
     """Each function's value, its value beside the slope, and its slope: `[functions, POINTS, 3]`."""
+    calls = "".join(CALL % {"number": number, "points": POINTS} for number in range(len(functions)))
+    main, out = KERNEL % {"points": POINTS, "calls": calls}, np.zeros((len(functions), POINTS, 3), np.float32)
+    return launch(functions, SCALARS, lambda *where: emit.score_mod_code(*where).text, main, points(), out)
+
+
+def launch(functions, scalars, code_of, main, arguments, out):
+    """Runs `main` in one block of POINTS threads, with each function's code in a namespace. Returns what it wrote."""
     text, offsets, captured = "", [], b""
     for number, fn in enumerate(functions):
-        modifiers, arrays = tracing.trace({"f": (fn, SCALARS)}, beside={})
-        text += f"namespace case{number} {{\n{emit.score_mod_code(modifiers['f'], len(offsets)).text}}}\n"
+        modifiers, arrays = tracing.trace({"f": (fn, scalars)}, beside={})
+        text += f"namespace case{number} {{\n{code_of(modifiers['f'], len(offsets))}}}\n"
         for x in arrays.values():
             offsets.append(len(captured))
             captured += np.asarray(x).tobytes() + bytes(8 - x.nbytes % 8)
-    calls = "".join(CALL % {"number": number, "points": POINTS} for number in range(len(functions)))
-    text += KERNEL % {"slots": SLOTS, "points": POINTS, "calls": calls}
-    kernel = Kernel("common/scalar.cuh", "evaluate", "", text)
+    kernel = Kernel("common/bounds.cuh", "evaluate", "", text + PARAMS % {"slots": SLOTS} + main)
 
-    inputs = dict(zip(("scores", "counters"), points(), strict=True)) | {
+    inputs = dict(zip(("scores", "counters"), arguments, strict=True)) | {
         "captured": np.frombuffer(captured + b"0", "u1")
     }
-    out = np.zeros((len(functions), POINTS, 3), np.float32)
     pointers = {8 * i: Pointer(name) for i, name in enumerate(("scores", "counters", "out", "captured"))}
     params = Params(struct.pack(f"<32x{SLOTS}i", *offsets, *[0] * (SLOTS - len(offsets))), pointers, {})
     plan = Plan("flash_forward", inputs, {"out": out}, [Launch(kernel, params, blocks=1, threads=POINTS)])

@@ -53,6 +53,18 @@ def test_heads_and_queries(heads, q_len):
         Latent([131, 3, 65], heads=heads, q_len=q_len).check("cuda", num_splits=2)
 
 
+@pytest.mark.parametrize("power", [-60, 60])
+def test_partial_sums_far_outside_the_range_of_float16(power):
+    """Scaling the latents by a power of two, and the queries by its inverse, scales the output exactly."""
+    latent, factor = Latent([700, 130], heads=8), np.float32(2.0**power)
+    query, query_pe, cache, *rest = latent.arrays
+    with hopper(sm_count=8):
+        out, _ = latent.check("cuda")
+        scaled = (query / factor).astype(query.dtype), query_pe, (cache * factor).astype(cache.dtype), *rest
+        found = decoding.call(jaxattn.mla_decode, *scaled, **latent.options, implementation="cuda")
+    compare.assert_same_bits(found, out * 2.0**power)
+
+
 def test_float16_and_traced_scales():
     scales = {"scale": np.array(-0.07, np.float32), "output_scale": np.array(-2.5, np.float32)}
     with hopper():

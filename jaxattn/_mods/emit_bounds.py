@@ -32,7 +32,8 @@ _ON_BOOLS = {
 
 def function(name: str, parameters: Sequence[Scalar], result: Scalar) -> str:
     """Defines `name`, which takes and returns `Bounds`. All lanes of a warp must call it with the same ones."""
-    names, lines = {x: x.template for x in parameters}, []
+    names = {x: x.template for x in parameters}
+    lines: list[str] = []
     for x in emit_scalars.in_order([result], follows=lambda x: _template(x) is not None):
         if x not in names:
             names[x] = f"b{len(lines)}"

@@ -3,7 +3,7 @@
 // Operands are bounds on bools or on integers of up to 32 bits. A result bounds the exact value, before any overflow.
 #pragma once
 
-#include "common/math.cuh"
+#include "common/scalar.cuh"
 
 struct Bounds {
   i64 low, high;
@@ -66,12 +66,15 @@ DEVICE Bounds read(const Captured& captured, int slot, i64 size, Bounds index) {
   const Bounds run = min(max(index, {0, 0}), {size - 1, size - 1});
   if (run.high - run.low >= LONGEST_RUN) return unknown();
   using Word = decltype(+T());
-  const auto at = [&](int i) -> Word { return captured.template read<T>(slot, ::min(run.low + i, run.high)); };
-  Word low = at(lane_index()), high = low;
-#pragma unroll 4
-  for (int first = 32; first <= int(run.high - run.low); first += 32) {
-    const Word x = at(first + lane_index());
-    low = ::min(low, x), high = ::max(high, x);
+  const int last = run.high - run.low;
+  const auto at = [&](int i) -> Word {
+    return captured.template read<T>(slot, run.low + ::min(i + lane_index(), last));
+  };
+  Word low = scalar::highest<Word>, high = scalar::lowest<Word>;
+#pragma unroll 1
+  for (int first = 0; first <= last; first += 128) {
+#pragma unroll
+    for (int i = 0; i < 128; i += 32) low = ::min(low, at(first + i)), high = ::max(high, at(first + i));
   }
 #pragma unroll
   for (int mask = 16; mask > 0; mask /= 2) {

@@ -35,13 +35,15 @@ struct Findings {
 struct SegmentRange {
   Segment lowest, highest;
 
-  template <typename Id>
+  template <int MOST_ROWS, typename Id>
   static DEVICE SegmentRange of(Span rows, Id id) {
-    SegmentRange range = {id(rows.begin), id(rows.begin)};
+    const auto own = [&](int first) { return id(min(rows.begin + first + lane_index(), rows.end - 1)); };
+    SegmentRange range = {own(0), own(0)};
     auto include = [&](Segment low, Segment high) {
       range = {low < range.lowest ? low : range.lowest, high > range.highest ? high : range.highest};
     };
-    for (int row = rows.begin + lane_index(); row < rows.end; row += 32) include(id(row), id(row));
+#pragma unroll
+    for (int first = 32; first < MOST_ROWS; first += 32) include(own(first), own(first));
 #pragma unroll
     for (int mask = 16; mask > 0; mask /= 2) include(shuffle_xor(range.lowest, mask), shuffle_xor(range.highest, mask));
     return range;
@@ -68,8 +70,8 @@ DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Finding
 
 // Packed documents are told apart by their ids' ranges.
 DEVICE Findings examine_segments(const Scores& scores, Span queries, Span keys) {
-  const auto ours = SegmentRange::of(queries, [&](int query) { return scores.q_segment(query); });
-  const auto theirs = SegmentRange::of(keys, [&](int key) { return scores.kv_segment(key); });
+  const auto ours = SegmentRange::of<BLOCK_Q>(queries, [&](int query) { return scores.q_segment(query); });
+  const auto theirs = SegmentRange::of<BLOCK_KV>(keys, [&](int key) { return scores.kv_segment(key); });
   return {ours.lowest <= theirs.highest && theirs.lowest <= ours.highest,
           ours.lowest != theirs.highest || ours.highest != theirs.lowest};
 }

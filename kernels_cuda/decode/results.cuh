@@ -3,7 +3,10 @@
 //
 // A row is a query and a head, numbered query * heads + head.
 //
-// Constants: Out, VALUE_DIM, and those of division.cuh.
+// Partial sums are float32 or, where a kernel's own time goes into writing them, float16 times a power of two for each
+// half of a row. That is only for an output in bfloat16, whose own rounding is eight times as coarse.
+//
+// Constants: Out, PartialSum, VALUE_DIM, and those of division.cuh.
 #pragma once
 
 #include "decode/division.cuh"
@@ -23,13 +26,14 @@ struct alignas(16) Duty {
 };
 
 struct Results {
-  Out* out;            // [items, rows, VALUE_DIM]
-  float* lse;          // [items, rows]
-  float* partial_out;  // [slots, rows, PARTIAL_COLUMNS]: sums of values, weighted as in `Totals::sum`.
-  Totals* totals;      // [slots, rows]
-  Duty* duties;        // [workers]
-  Items sinks;         // float [heads]
-  Items value_scales;  // float [kv_heads]
+  Out* out;                 // [items, rows, VALUE_DIM]
+  float* lse;               // [items, rows]
+  PartialSum* partial_out;  // [slots, rows, PARTIAL_COLUMNS]: sums of values, weighted as in `Totals::sum`.
+  float* partial_scales;    // [slots, rows, 2], for float16.
+  Totals* totals;           // [slots, rows]
+  Duty* duties;             // [workers]
+  Items sinks;              // float [heads]
+  Items value_scales;       // float [kv_heads]
   int rows, heads, heads_per_kv;
 };
 

@@ -151,7 +151,7 @@ struct Staging {
 
   // Scales each of the thread's two rows, rounds, and starts the store; the map's box is 16 rows of one panel.
   // The warp must call wait_stores_read before the memory is put to any other use.
-  template <typename Map, int R>
+  template <typename T = Element, typename Map, int R>
   DEVICE void store(const Map& map, int row, int head, int batch, const float (&x)[R], const float (&scale)[2],
                     int column = 0) const {
     constexpr int FRAGMENTS = R / 8;  // Of 16 columns; a panel has four.
@@ -165,8 +165,7 @@ struct Staging {
         const float* from = x + 8 * (first + k);
         u32 fragment[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          fragment[i] = pack<Element>(from[2 * i] * scale[i % 2], from[2 * i + 1] * scale[i % 2]);
+        for (int i = 0; i < 4; ++i) fragment[i] = pack<T>(from[2 * i] * scale[i % 2], from[2 * i + 1] * scale[i % 2]);
         store_matrices(address + k / 4 * PANEL_STRIDE_BYTES + swizzled(lane % 16, k % 4 * 2 + lane / 16), fragment);
       }
       fence_async_shared();

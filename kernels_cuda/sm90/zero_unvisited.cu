@@ -1,49 +1,60 @@
-// Writes a gradient's zeros where the backward pass writes nothing: in blocks of queries that see no key, or of keys
+// Writes the gradients' zeros where the backward pass writes nothing: in blocks of queries that see no key, or of keys
 // that no query sees. Clearing all three gradients instead would move as many bytes as computing them does.
 //
-// A warp takes one block of rows of one head.
+// A warp takes one block of rows of one head of one gradient.
 //
 // Constants: those of route.cuh.
 #include "common/route.cuh"
 
 using Chunk = Vector<u32, 4>;
 
+struct Gradient {
+  Chunk* data;  // [batch, length, heads, chunks]
+  u32 warps, heads, chunks;
+  int by_keys;  // Whether the rows are keys.
+  int heads_per_list;
+};
+
 struct Params {
-  Chunk* gradient;  // [batch, length, heads, chunks]
+  Gradient gradients[5];
   MaskParams mask;
   CellParams cells;
-  u32 warps, heads, chunks;
-  int by_keys;         // Whether the rows are keys.
-  int heads_per_list;  // Of the gradient's.
   int block_q, block_kv;
 };
 
-DEVICE bool is_visited(const Params& p, int batch, int head, int block, Span rows) {
+DEVICE bool is_visited(const Params& p, const Gradient& g, int batch, int head, int block, Span rows) {
   const Mask mask = Mask::of(p.mask, batch);
   const Span others =
-      p.by_keys ? mask.queries_seeing(rows).blocks(p.block_q) : mask.keys_seen_by(rows).blocks(p.block_kv);
+      g.by_keys ? mask.queries_seeing(rows).blocks(p.block_q) : mask.keys_seen_by(rows).blocks(p.block_kv);
   if constexpr (!HAS_PATTERN) {
     return !others.empty();
   } else {
-    const int list = floor_div(head, p.heads_per_list);
+    const int list = floor_div(head, g.heads_per_list);
     u32 bits = 0;
     for (int other = others.begin + lane_index(); other < others.end; other += 32) {
-      bits |= cell_at(p.cells, batch, list, p.by_keys ? other : block, p.by_keys ? block : other).bits;
+      bits |= cell_at(p.cells, batch, list, g.by_keys ? other : block, g.by_keys ? block : other).bits;
     }
     return any_in_warp(bits != 0);
   }
 }
 
-KERNEL(THREADS, 4) jaxattn_sm90_zero_unvisited(PARAMS(Params) p) {
-  const u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
-  if (index >= p.warps) return;
-  const int length = p.by_keys ? p.mask.kv_len : p.mask.q_len, size = p.by_keys ? p.block_kv : p.block_q;
+DEVICE void zero_block(const Params& p, const Gradient& g, u32 index) {
+  const int length = g.by_keys ? p.mask.kv_len : p.mask.q_len, size = g.by_keys ? p.block_kv : p.block_q;
   const u32 blocks = ceil_div(length, size);
-  const int head = index % p.heads, block = index / p.heads % blocks, batch = index / p.heads / blocks;
+  const int head = index % g.heads, block = index / g.heads % blocks, batch = index / g.heads / blocks;
   const Span rows = {block * size, min((block + 1) * size, length)};
-  if (is_visited(p, batch, head, block, rows)) return;
-  Chunk* first = p.gradient + ((u64(batch) * length + rows.begin) * p.heads + head) * p.chunks;
-  for (u32 i = lane_index(); i < (rows.end - rows.begin) * p.chunks; i += 32) {
-    first[u64(i / p.chunks) * p.heads * p.chunks + i % p.chunks] = {};
+  if (is_visited(p, g, batch, head, block, rows)) return;
+  Chunk* first = g.data + ((u64(batch) * length + rows.begin) * g.heads + head) * g.chunks;
+  for (u32 i = lane_index(); i < (rows.end - rows.begin) * g.chunks; i += 32) {
+    first[u64(i / g.chunks) * g.heads * g.chunks + i % g.chunks] = {};
+  }
+}
+
+KERNEL(THREADS, 4) jaxattn_sm90_zero_unvisited(PARAMS(Params) p) {
+  u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
+#pragma unroll 1
+  for (const Gradient& gradient : p.gradients) {
+    if (index < gradient.warps) return zero_block(p, gradient, index);
+    index -= gradient.warps;
   }
 }

@@ -112,6 +112,11 @@ def attention(implementation, kind, size):
     dtype, (head_dim, value_dim) = _dtype(kind), _widths(kind)
     names = kind.some_of(kind.one_of(0.05, 0.25, 0.5), *_OPTIONS)
     sizes = _sizes(size, max(head_dim, value_dim))
+    if size.chance(0.12):  # Few queries, or few keys, beside many of the other: the planners have ways for both.
+        few, many = size.one_of(("q_len", "kv_len"), ("q_len", "kv_len"), ("kv_len", "q_len"))
+        sizes |= {few: size.between(1, 12), many: size.between(1024, 1300)}
+    if "bias" in names and size.chance(0.5):
+        sizes["kv_len"] += -sizes["kv_len"] % 8
     query, key, value = compare.inputs(**sizes, head_dim=head_dim, value_dim=value_dim, dtype=dtype, seed=size.seed())
     arrays = {"query": _sharpened(size, query), "key": key, "value": value}
     options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim)

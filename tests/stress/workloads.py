@@ -49,9 +49,10 @@ def _few_key_heads(implementation, items):
 
 
 def _masked(implementation, items):
-    arrays = _operands(batch=(items,), q_len=390, heads=1, kv_heads=1)
-    arrays |= {"bias": compare.normal((390, 390), DTYPE), "segment_ids": np.arange(390) // 256}
-    arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 390, 0]), items)
+    arrays = _operands(batch=(items,), q_len=392, heads=1, kv_heads=1)
+    arrays |= {"bias": compare.normal((392, 392), DTYPE), "segment_ids": np.arange(392) // 256}
+    arrays["mask"] = compare.normal((392, 392), seed=1) > -1
+    arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 392, 0]), items)
     return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
 
 
@@ -79,11 +80,13 @@ def _forward(op, *arrays, **options):
 
 
 def _lengths(items):
-    return np.resize(np.int32([1100, 70, 0, 333]), items + 1)
+    return np.resize(np.int32([1100, 70, 0, 333]), min(items + 1, 24))
 
 
 def _decode(items):
-    query, *sequences = compare.inputs(batch=(items + 1,), q_len=1, kv_len=1104, heads=8, head_dim=128, dtype=DTYPE)
+    query, *sequences = compare.inputs(
+        batch=_lengths(items).shape, q_len=1, kv_len=1104, heads=8, head_dim=128, dtype=DTYPE
+    )
     caches, table = decoding.stored(sequences, _lengths(items), 16)
     return _forward(jaxattn.decode_attention, query, *caches, _lengths(items), page_table=table, implementation="cuda")
 

@@ -55,9 +55,17 @@ def _beside_plain(ours: Contender) -> Workload:
     return dataclasses.replace(workload, witness=workload.ours.where(implementation=FALLBACK.name))
 
 
-def _with_bias() -> Workload:
-    workload = attention(is_causal=False)
-    return dataclasses.replace(workload, operands=(*workload.operands, Operand((1, 16, 4096, 4096), "bfloat16")))
+def _with_bias(items: int = 1, **sizes: Any) -> Workload:
+    workload = attention(is_causal=False, **sizes)
+    _, length, heads, _ = workload.operands[0].shape
+    bias = Operand((items, heads, length, length), "bfloat16")
+    return dataclasses.replace(workload, operands=(*workload.operands, bias))
+
+
+def _random_mask(query: jax.Array, *_: jax.Array) -> dict[str, jax.Array]:
+    """No block is empty or full."""
+    batch, length = query.shape[:2]
+    return {"mask": jax.random.bernoulli(jax.random.key(0), 0.9, (batch, 1, length, length))}
 
 
 def gpu_cases() -> Iterator[Case]:
@@ -69,3 +77,7 @@ def gpu_cases() -> Iterator[Case]:
     yield from races("features/alibi", _beside_plain(dataclasses.replace(CUDA, function=_alibi)))
     yield from races("features/dropout", _beside_plain(dataclasses.replace(CUDA, function=_dropout)))
     yield from races("features/bias", _with_bias())
+    yield from races("features/bias-t5", _with_bias(batch=32, length=512, heads=12, head_dim=64))
+    yield from races("features/bias-unshared", _with_bias(8, batch=8, length=1024, heads=8, head_dim=64))
+    masked = (dataclasses.replace(x, extras=_random_mask) for x in (CUDA, CUDNN))
+    yield from races("features/mask", attention(*masked, is_causal=False))

@@ -11,13 +11,17 @@ import numpy as np
 
 from jaxattn._cli.bench import footprint
 from jaxattn._cli.bench.cases import CUDA, CUDNN, FALLBACK, Case, Gauge, attention, races
-from jaxattn._cli.bench.workload import Contender, Operand, Workload
+from jaxattn._cli.bench.workload import FORWARD, Contender, Operand, Workload
 
 Attend = Callable[..., jax.Array]
 
 
 def _heads_first(attend: Attend, *operands: jax.Array, **options: Any) -> jax.Array:
     return attend(*(x.swapaxes(1, 2) for x in operands), **options).swapaxes(1, 2)
+
+
+def _heads_as_batch(*operands: jax.Array, **options: Any) -> jax.Array:
+    return CUDA.function(*(x[..., None, :] for x in operands), **options)[..., 0, :]
 
 
 def _sliced(attend: Attend, joined: jax.Array, **options: Any) -> jax.Array:
@@ -33,7 +37,9 @@ def _layouts() -> Iterator[tuple[str, Workload]]:
     (out,) = attention().results
     batch, length, heads, width = out.shape
     swapped, joined = (Operand((batch, *x, width), out.dtype) for x in ((heads, length), (length, 3, heads)))
-    yield "heads-first", dataclasses.replace(_through(_heads_first), operands=(swapped,) * 3, results=(swapped,))
+    first = dataclasses.replace(_through(_heads_first), operands=(swapped,) * 3, results=(swapped,))
+    yield "heads-first", first
+    yield "heads-as-batch", dataclasses.replace(first, ours=dataclasses.replace(first.ours, function=_heads_as_batch))
     yield "fused-qkv", dataclasses.replace(_through(_sliced), operands=(joined,))
 
 
@@ -58,6 +64,11 @@ def _ragged(batch: int, length: int) -> Workload:
     )
 
 
+def _cross(batch: int, q_len: int, kv_len: int, heads: int, kv_heads: int, width: int) -> Workload:
+    query, key = (Operand((batch, *x, width), "bfloat16") for x in ((q_len, heads), (kv_len, kv_heads)))
+    return Workload(CUDA, CUDNN, (query, key, key), (query,), 4 * batch * q_len * kv_len * heads * width)
+
+
 def gpu_cases() -> Iterator[Case]:
     for width in (64, 128):
         for length in (128, 256, 512):
@@ -66,6 +77,12 @@ def gpu_cases() -> Iterator[Case]:
     yield from races("short/vit", attention(batch=64, length=196, heads=12, head_dim=64, is_causal=False))
     for length in (1024, 4096, 16384):
         yield from races(f"one-head/t{length}", attention(batch=1, length=length, heads=1))
+    yield from races("one-head/t4096-full", attention(batch=1, heads=1, is_causal=False))
+    yield from races("one-head/t4096-d64", attention(batch=1, heads=1, head_dim=64))
+    for q_len in (1, 16):
+        yield from races(f"cross/t{q_len}-s4096", _cross(8, q_len, 4096, 32, 8, 128), (FORWARD,))
+    yield from races("cross/t64-s4096-d64", _cross(8, 64, 4096, 8, 8, 64))
+    yield from races("cross/t4096-s128-d64", _cross(8, 4096, 128, 8, 8, 64))
     yield from races("long/t40960", attention(length=40960))
     yield from races("long/t131072", attention(batch=1, length=131072, heads=8))
     for length in (4096, 40960):

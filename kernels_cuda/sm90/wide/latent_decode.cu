@@ -17,7 +17,7 @@
 struct Params {
   TensorMap query_map, query_pe_map;
   RaggedMap key_map, key_pe_map;
-  TensorMap out_map;
+  TensorMap out_map, partial_map;
   Items query, query_pe;  // Only to tell which part of its map an item has.
   Caches caches;
   Division division;
@@ -220,6 +220,27 @@ struct Rule {
   }
 };
 
+// Each row's largest sum goes to float16's highest binade but one.
+DEVICE void write_narrow_partial(const Params& p, const Work& work, Corner<false> corner, MixerOutput& out,
+                                 MixerStaging staging) {
+  float gains[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float largest = 0x1p-112f;
+#pragma unroll
+    for (int i = 0; i < MIXER_COLUMNS / 4; ++i) largest = fmaxf(largest, magnitude(out[i / 2 * 4 + 2 * r + i % 2]));
+    const u32 scale = (bits_of(quad_max(largest)) & 0x7f800000) - (14 << 23);
+    gains[r] = float_of((254 << 23) - scale);
+    if (corner.row(2 * r) < p.results.rows && lane_index() % 4 == 0) {
+      const i64 row = work.flat_row(p.results, corner.row(2 * r));
+      p.results.partial_scales[2 * row + corner.warp_column / MIXER_COLUMNS] = float_of(scale);
+    }
+    sync_warp();
+  }
+  rescale(out, gains);
+  staging.store<f16>(p.partial_map, corner.warp_row, 0, work.slot, out, {1.f, 1.f}, corner.warp_column);
+}
+
 DEVICE void write_output(const Params& p, const Work& work, int warp, MixerOutput& out, const float (&factors)[2],
                          MixerStaging staging) {
   const Corner<false> corner = {first_row(p) + warp % 4 * WARP_ROWS, warp / 4 * MIXER_COLUMNS};
@@ -227,7 +248,8 @@ DEVICE void write_output(const Params& p, const Work& work, int warp, MixerOutpu
   if (is_same<Out, Element> && work.is_final()) {
     return staging.store(p.out_map, corner.warp_row, 0, work.item, out, {1.f, 1.f}, corner.warp_column);
   }
-  float* rows = work.is_final() ? reinterpret_cast<float*>(p.results.out) : p.results.partial_out;
+  if constexpr (is_same<PartialSum, f16>) return write_narrow_partial(p, work, corner, out, staging);
+  float* rows = static_cast<float*>(work.is_final() ? static_cast<void*>(p.results.out) : p.results.partial_out);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (corner.row(2 * r) >= p.results.rows) continue;

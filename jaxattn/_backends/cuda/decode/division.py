@@ -14,6 +14,7 @@ from jaxattn._plan import Launch, Plan, Pointer
 
 _COMBINE = EntryPoint("decode/combine.cu", "decode_combine")
 _COMBINE_THREADS = 128
+_COMBINE_BLOCKS_PER_SM = 4
 
 _MOST_BLOCKS = 2**30
 _BLOCKS_TO_START = 2
@@ -33,6 +34,8 @@ class Division:
     workers: int
     parts_per_item: int
     smallest_share: int
+    narrow_partials: bool = False
+    """Whether the kernel writes its partial sums in float16."""
 
     @classmethod
     def choose(cls, g: Geometry, *, block_kv: int, blocks_per_worker: int, resident_blocks: int) -> "Division":
@@ -65,6 +68,11 @@ class Division:
     def blocks(self) -> int:
         return self.workers * self.blocks_per_worker
 
+    @property
+    def slots(self) -> int:
+        """For partial results."""
+        return (self.workers + (0 if self.parts_per_item else self.g.batch)) * self._cuts
+
     def constants(self) -> Constants:
         """Those of division.cuh and results.cuh."""
         left, right = self.g.problem.window
@@ -74,6 +82,7 @@ class Division:
             "HAS_RIGHT_EDGE": right is not None,
             "HAS_LENGTHS": False,
             "Out": self._outputs()["out"].dtype,
+            "PartialSum": self._outputs()["partial_out"].dtype,
             "VALUE_DIM": self.g.value_dim,
         }
 
@@ -120,23 +129,23 @@ class Division:
 
     def _outputs(self) -> dict[str, jax.ShapeDtypeStruct]:
         g, dtypes = self.g, self.g.problem.result_dtypes(self.g.inputs)
-        slots = (self.workers + (0 if self.parts_per_item else g.batch)) * self._cuts
+        slots, partial = self.slots, np.float16 if self.narrow_partials else np.float32
         return {
             "out": jax.ShapeDtypeStruct((g.batch, g.q_len, g.heads, g.value_dim), dtypes["out"]),
             "lse": jax.ShapeDtypeStruct((g.batch, g.q_len, g.heads), dtypes["lse"]),
-            "partial_out": jax.ShapeDtypeStruct((slots, g.rows, self._partial_columns), np.float32),
+            "partial_out": jax.ShapeDtypeStruct((slots, g.rows, self._partial_columns), partial),
+            "partial_scales": jax.ShapeDtypeStruct((slots * self.narrow_partials, g.rows, 2), np.float32),
             "totals": jax.ShapeDtypeStruct((slots, g.rows, 2), np.float32),
             "duties": jax.ShapeDtypeStruct((self.workers, 4), np.int32),
         }
 
     def _combine(self, gpu: Gpu) -> Launch:
-        blocks_per_sm = 8 if gpu.arch < 100 else 6  # Blackwell would spill in 64 registers.
         # A thread takes four columns, and the worker that continues an item may have all of it to itself.
         wanted = math.ceil(self.g.rows * self._partial_columns / 4 / _COMBINE_THREADS)
-        each = max(min(wanted, blocks_per_sm * gpu.sm_count // self.workers), 1)
+        each = max(min(wanted, _COMBINE_BLOCKS_PER_SM * gpu.sm_count // self.workers), 1)
         # It reads only the type and the width, so all tilings and windows share a kernel.
         constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_EDGE": False, "HAS_RIGHT_EDGE": False}
-        constants["BLOCKS_PER_SM"] = blocks_per_sm
+        constants["BLOCKS_PER_SM"] = _COMBINE_BLOCKS_PER_SM
         params = {"results": self.params()["results"], "blocks_per_worker": each}
         return _COMBINE.launch(
             constants,

@@ -26,7 +26,7 @@ _PREPARE_THREADS = 256
 _PADDING_ROWS = 128  # Every kernel's block of queries divides this.
 _TILE_COUNTERS = 2
 _MIB = 1 << 20
-_UPWARD_BYTES = 24 * _MIB
+_UPWARD_BYTES = 32 * _MIB
 
 _Pass = tuple[Routes, Launch]
 
@@ -55,10 +55,8 @@ def plan_backward(g: Geometry, gpu: Gpu, wants_d_bias: bool = False) -> Plan:
     for routes, launch in passes:
         outputs |= routes.scratch()
         steps += routes.steps()
-        for name in of_queries if fused or not routes.holds_keys else []:
-            steps += unvisited.zero(routes, name, outputs[name], by_keys=False)
-        for name in of_keys if routes.holds_keys else []:
-            steps += unvisited.zero(routes, name, outputs[name], by_keys=True)
+        written = of_queries * bool(fused or not routes.holds_keys) + of_keys * routes.holds_keys
+        steps += unvisited.zero(routes, {name: outputs[name] for name in written})
         if fused and fused.stores_ds:
             outputs |= bias_terms.scratch(g)
             steps.append(bias_terms.zero_unvisited(routes))
@@ -98,7 +96,7 @@ def _goes_upward(g: Geometry, gpu: Gpu, tile_count: int, streamed_bytes: int) ->
     Going down, causal tiles all start at the last queries, and each must trail the one before by the time that a signal
     takes. Going up, the tile waited for is ahead from the outset, but the longest tiles are claimed last. That pays
     when every SM has several tiles to work through, and never when a tile takes several heads (H100: twice the time).
-    Tiles that go up also drift apart, so what they stream must fit in L2.
+    Tiles that go up also drift apart, so what they stream must stay in L2 (H100, 128k tokens: 38% more time).
     """
     left, right = g.problem.window
     may_be_causal = right is not None or g.problem.mask_mod is not None

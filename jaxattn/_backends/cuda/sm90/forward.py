@@ -16,7 +16,7 @@ from jaxattn._plan import Plan, Pointer, Zero
 _FORWARD = EntryPoint("sm90/forward.cu", "jaxattn_sm90_forward")
 # Of keys and values that are in use at once. An H100's L2 is two halves of 25 MB.
 _SECTION_BYTES = 16 << 20
-_STEP_TIMES = {192: 1.0, 128: 0.76}
+_STEP_TIMES = {192: 1.0, 128: 0.82}
 """By the rows of a tile, at width 64 on an H100."""
 
 

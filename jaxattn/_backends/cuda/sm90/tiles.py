@@ -84,7 +84,7 @@ def forward_tiles(g: Geometry) -> ForwardTiles:
     key_panels, value_panels, options = panels(g.head_dim), panels(g.value_dim), g.scoring
     # These options keep values of their own in registers: a bias a whole block of them.
     crowded = options.has_pattern or options.may_be_huge or g.problem.dropout_rate > 0
-    early_weights = 0 if options.bias_bytes or g.problem.dropout_rate else 16 if options.may_be_huge else 32
+    early_weights = 0 if options.bias_bytes else 16 if options.may_be_huge or g.problem.dropout_rate else 32
     if key_panels == value_panels == 1:
         # The exponentials take as long as the products here, so a third warpgroup pays.
         three = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)

@@ -1,6 +1,7 @@
 """The backward kernels write nothing for blocks of queries that see no key, or of keys that no query sees."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -8,42 +9,53 @@ from jaxattn._backends.cuda import scoring
 from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.cuda.routes import Routes
 from jaxattn._plan import Launch, Pointer, Zero
-from jaxattn._problems import Shaped
+from jaxattn._problems import Shapes
 
 _ZERO = EntryPoint("sm90/zero_unvisited.cu", "jaxattn_sm90_zero_unvisited")
 _WARPS = 4
+_MOST_GRADIENTS = 5
 
 
-def zero(routes: Routes, name: str, gradient: Shaped, *, by_keys: bool) -> list[Zero | Launch]:
-    """Clears such blocks of the gradient that the kernel with these routes writes. It follows their pre-pass."""
+def zero(routes: Routes, gradients: Shapes) -> list[Zero | Launch]:
+    """Clears such blocks of the gradients that the kernel with these routes writes. It follows their pre-pass."""
     g = routes.geometry
     (left, right), first = g.problem.window, g.problem.q_offset
     if not g.tiles_differ:
         return []
     if first is None or g.scoring.has_lengths or g.scoring.has_pattern:
-        return [_launch(routes, name, gradient, by_keys)]
+        return [_launch(routes, gradients)]
     last = first + g.q_len - 1
-    if by_keys:
-        has_any = (right is not None and last + right < g.kv_len - 1) or (left is not None and first - left > 0)
-    else:
-        has_any = (right is not None and first + right < 0) or (left is not None and last - left >= g.kv_len)
-    return [Zero(name)] * has_any
+    of_keys = (right is not None and last + right < g.kv_len - 1) or (left is not None and first - left > 0)
+    of_queries = (right is not None and first + right < 0) or (left is not None and last - left >= g.kv_len)
+    return [Zero(name) for name in gradients if (of_keys if _is_by_keys(name) else of_queries)]
 
 
-def _launch(routes: Routes, name: str, gradient: Shaped, by_keys: bool) -> Launch:
-    g, (batch, length, heads, width) = routes.geometry, gradient.shape
-    warps = batch * heads * math.ceil(length / (routes.block_kv if by_keys else routes.block_q))
+def _is_by_keys(name: str) -> bool:
+    return not name.startswith("d_query")
+
+
+def _launch(routes: Routes, gradients: Shapes) -> Launch:
+    g = routes.geometry
+    entries: list[dict[str, Any]] = []
+    for name, gradient in gradients.items():
+        batch, length, heads, width = gradient.shape
+        entry = {
+            "data": Pointer(name),
+            "warps": batch * heads * math.ceil(length / (routes.block_kv if _is_by_keys(name) else routes.block_q)),
+            "heads": heads,
+            "chunks": width * np.dtype(gradient.dtype).itemsize // 16,
+            "by_keys": _is_by_keys(name),
+            "heads_per_list": heads // g.kv_heads if routes.holds_keys else 1,
+        }
+        entries.append(entry)
+    unused = [entries[0] | {"warps": 0}] * (_MOST_GRADIENTS - len(entries))
     params = {
-        "gradient": Pointer(name),
+        "gradients": entries + unused,
         "mask": g.mask_params(),
         "cells": routes.cell_params(),
-        "warps": warps,
-        "heads": heads,
-        "chunks": width * np.dtype(gradient.dtype).itemsize // 16,
-        "by_keys": by_keys,
-        "heads_per_list": heads // g.kv_heads if routes.holds_keys else 1,
         "block_q": routes.block_q,
         "block_kv": routes.block_kv,
     }
     constants = {**scoring.mask_constants(g.problem, g.inputs), "HAS_PATTERN": g.scoring.has_pattern}
-    return _ZERO.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)
+    blocks = math.ceil(sum(entry["warps"] for entry in entries) / _WARPS)
+    return _ZERO.launch(constants, params, blocks=blocks, threads=32 * _WARPS)

@@ -1,8 +1,10 @@
 """Plans sm90/wide/latent_decode.cu, for `mla_decode` and `mla_decode_partials`."""
 
+import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 
 from jaxattn._backends.cuda.decode import geometry
 from jaxattn._backends.cuda.decode.division import Division
@@ -37,6 +39,8 @@ def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
 def _plan(g: Geometry, gpu: Gpu) -> Plan:
     row_tiles, box_rows = math.ceil(g.rows / BLOCK), _box_rows(g)
     division = Division.choose(g, block_kv=BLOCK, blocks_per_worker=row_tiles, resident_blocks=gpu.sm_count)
+    out_dtype = g.problem.result_dtypes(g.inputs)["out"]
+    division = dataclasses.replace(division, narrow_partials=out_dtype == jnp.bfloat16)
     constants = {
         "Element": g.dtype,
         "HEAD_DIM": _LATENT_DIM + _ROTARY_DIM,
@@ -46,11 +50,14 @@ def _plan(g: Geometry, gpu: Gpu) -> Plan:
         **g.scoring.constants(),
         **division.constants(),
     }
-    is_rounded = g.problem.result_dtypes(g.inputs)["out"] == g.dtype
+    is_rounded, has_narrow = out_dtype == g.dtype, division.narrow_partials and division.slots > 0
     params = {
         **{f"{name}_map": _row_map(g, name, g.inputs[name].shape, BLOCK) for name in ("query", "query_pe")},
         **{f"{name}_map": _cache_map(g, name, box_rows) for name in ("key", "key_pe")},
         "out_map": _row_map(g, "out", (g.batch, _LATENT_DIM), tiles.WARP_ROWS) if is_rounded else None,
+        "partial_map": _row_map(g, "partial_out", (division.slots, _LATENT_DIM), tiles.WARP_ROWS)
+        if has_narrow
+        else None,
         **{name: g.items(name) for name in ("query", "query_pe")},
         "caches": g.caches(),
         **division.params(),
