@@ -4,6 +4,8 @@ That reads the keys once for a group of heads and divides them over the GPU, whe
 tiles that are mostly empty.
 """
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,20 +14,21 @@ from jaxattn._backends.target import Gpu
 from jaxattn._problems import Arrays, Attention, Call, Mode, Shapes
 from jaxattn._problems.decode import Decode
 
-_MOST_ROWS = 64
-"""Queries times the heads of a group."""
+# Queries times the heads of a group. With the most, the decoding kernel reads at only 70% of an H100's rate.
+_FEW_ROWS, _MOST_ROWS = 16, 64
 _FEWEST_KEYS = 1024
 # The decoding kernel would read the blocks that a mask empties, and does not save all that a bias's gradient needs.
 _OPERANDS = {"query", "key", "value", "scale", "sinks", "q_offset", "q_lengths", "kv_lengths"}
 
 
-def suits(call: Call, shapes: Shapes) -> bool:
+def suits(call: Call, shapes: Shapes, gpu: Gpu) -> bool:
     problem = call.problem
     assert isinstance(problem, Attention)
     (q_len, heads), (kv_len, kv_heads) = shapes["query"].shape[-3:-1], shapes["key"].shape[-3:-1]
+    flash_is_wasteful = heads > 2 * kv_heads or 3 * math.prod(call.batch_shape(shapes)) * heads <= gpu.sm_count
     return (
         call.mode is Mode.FORWARD
-        and 0 < q_len * heads <= _MOST_ROWS * kv_heads
+        and 0 < q_len * heads <= (_MOST_ROWS if flash_is_wasteful else _FEW_ROWS) * kv_heads
         and kv_len >= _FEWEST_KEYS
         and _OPERANDS.issuperset(call.inputs)
         and not (problem.score_mod or problem.mask_mod)

@@ -39,7 +39,7 @@ def decline(call: Call, shapes: Shapes, dtypes: tuple[str, ...], widest: tuple[i
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu], Plan]) -> Arrays:
-    if few_queries.suits(call, arrays):
+    if few_queries.suits(call, arrays, gpu):
         return few_queries.run(call, arrays, gpu)
 
     def execute(geometry: Geometry, inputs: Arrays) -> Arrays:

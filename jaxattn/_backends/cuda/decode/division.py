@@ -14,7 +14,7 @@ from jaxattn._plan import Launch, Plan, Pointer
 
 _COMBINE = EntryPoint("decode/combine.cu", "decode_combine")
 _COMBINE_THREADS = 128
-_COMBINE_BLOCKS_PER_SM = 4
+_COMBINE_BLOCKS_PER_SM = 5
 
 _MOST_BLOCKS = 2**30
 _BLOCKS_TO_START = 2
