@@ -111,7 +111,7 @@ def _terms(tile: Tile, delta: jax.Array, wanted: Sequence[str]) -> Arrays:
     d_weights = _drop(tile, scores.dot_keys(tile.grid, d_out, _value(tile)))
     terms = pullback(weights * (d_weights - tile.take("lse", delta)[..., None]))
     if "value" in wanted:
-        terms["value"] = gradients.of_value(tile, _drop(tile, weights), d_out)
+        terms["value"] = gradients.over_queries(tile, "value", _drop(tile, weights), d_out)
     return terms
 
 

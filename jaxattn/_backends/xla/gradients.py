@@ -24,17 +24,33 @@ def zeros(grid: Grid, wanted: Sequence[str]) -> Arrays:
 def score_pullback(tile: Tile, wanted: Sequence[str]) -> tuple[jax.Array, Callable[[jax.Array], Arrays]]:
     """The tile's scores, and the function from their cotangent to the gradients of the operands in `wanted`."""
     parts = scores.load(tile, scores.score_operands(tile.grid))
-    moving = {name: x for name, x in parts.items() if name in wanted}
-    s, pullback = jax.vjp(lambda moving: scores.scores(tile, parts | moving), moving)
-    return s, lambda d_scores: pullback(d_scores)[0]
+    moving = {name: x for name, x in parts.items() if name in wanted and name not in ("query", "key")}
+    products, to_query = jax.vjp(lambda query: scores.products(tile, query, parts["key"]), parts["query"])
+    s, to_products = jax.vjp(lambda x, moving: scores.from_products(tile, parts | moving, x), products, moving)
+
+    def pullback(d_scores: jax.Array) -> Arrays:
+        d_products, terms = to_products(d_scores)
+        if "query" in wanted:
+            terms["query"] = to_query(d_products)[0]
+        if "key" in wanted:
+            terms["key"] = over_queries(tile, "key", d_products, scores.without_padding(tile, "query", parts["query"]))
+        return terms
+
+    return s, pullback
 
 
-def of_value(tile: Tile, weights: jax.Array, d_out: jax.Array) -> jax.Array:
-    def mix(value: jax.Array) -> jax.Array:
-        return scores.mix_values(tile.grid, weights, scores.without_padding(tile, "value", value))
+def over_queries(tile: Tile, name: str, weights: jax.Array, rows: jax.Array) -> jax.Array:
+    """Sums `rows [..., T, H, D]` with `weights [..., H, T, S]`, for the gradient of the key or the value.
 
-    mixed, pullback = jax.vjp(mix, scores.load(tile, ["value"])["value"])
-    return pullback(jnp.broadcast_to(jnp.swapaxes(d_out, -3, -2), mixed.shape))[0]
+    Here the weights are the product's right factor. The derivative of `scores.products` would make them the left one,
+    which XLA's CPU back end transposes first, at the cost of three or four products.
+    """
+
+    def mix(x: jax.Array) -> jax.Array:
+        return scores.mix_values(tile.grid, weights, scores.without_padding(tile, name, x))
+
+    mixed, pullback = jax.vjp(mix, scores.load(tile, [name])[name])
+    return pullback(jnp.broadcast_to(jnp.swapaxes(rows, -3, -2), mixed.shape))[0]
 
 
 def add(tile: Tile, sums: Arrays, terms: Arrays) -> Arrays:

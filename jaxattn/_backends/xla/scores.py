@@ -58,10 +58,17 @@ def without_padding(tile: Tile, name: str, x: jax.Array) -> jax.Array:
 
 def scores(tile: Tile, parts: Arrays) -> jax.Array:
     """Given the loaded `score_operands`. Hidden scores are minus infinity."""
-    grid, problem = tile.grid, tile.grid.problem
-    query, key = (without_padding(tile, name, parts[name]) for name in ("query", "key"))
-    keep = visible(tile)
-    s = dot_keys(grid, query, key) * (parts["scale"][..., None, None, None] if problem.scale is None else problem.scale)
+    return from_products(tile, parts, products(tile, parts["query"], parts["key"]))
+
+
+def products(tile: Tile, query: jax.Array, key: jax.Array) -> jax.Array:
+    return dot_keys(tile.grid, without_padding(tile, "query", query), without_padding(tile, "key", key))
+
+
+def from_products(tile: Tile, parts: Arrays, s: jax.Array) -> jax.Array:
+    """Scales, modifies and masks the `products`."""
+    problem, keep = tile.grid.problem, visible(tile)
+    s = s * (parts["scale"][..., None, None, None] if problem.scale is None else problem.scale)
     if (cap := getattr(problem, "soft_cap", None)) is not None:
         s = cap * jnp.tanh(s / cap)
     if (modifier := getattr(problem, "score_mod", None)) is not None:

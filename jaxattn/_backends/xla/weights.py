@@ -43,7 +43,7 @@ def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
         _, pullback = gradients.score_pullback(rows, wanted)
         terms = pullback(weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)))
         if "value" in wanted:
-            terms["value"] = gradients.of_value(rows, weights, parts["d_out"])
+            terms["value"] = gradients.over_queries(rows, "value", weights, parts["d_out"])
         return gradients.add(rows, sums, terms)
 
     return grid.over_rows(visit, gradients.zeros(grid, wanted))
