@@ -106,7 +106,42 @@ def test_bias_gradient_from_stored_terms(plans, shape, dtype, bias_dtype):
     assert score_gradient._KERNEL.source not in launched(plans)
 
 
-def test_stored_terms_are_bounded(plans, monkeypatch):
-    monkeypatch.setattr(bias_terms, "_SCRATCH_BYTES", 2 * 8 * 150 * 264 - 1)
-    biased((2,), "bfloat16")
+def limit_terms(monkeypatch, planes):
+    monkeypatch.setattr(bias_terms, "_SCRATCH_BYTES", 2 * planes * 150 * 264)
+
+
+@pytest.mark.parametrize(
+    ("shape", "planes", "in_a_round"),
+    [
+        pytest.param((4,), 8, (4, 2), id="heads"),
+        pytest.param((4,), 7, (2, 2), id="heads and items that share"),
+        pytest.param((4, 1), 9, (2, 4), id="items"),
+        pytest.param((4, 1), 3, (1, 2), id="items and heads that share"),
+        pytest.param((), 4, (1, 4), id="all share"),
+    ],
+)
+def test_too_many_terms_are_stored_in_rounds(plans, monkeypatch, shape, planes, in_a_round):
+    limit_terms(monkeypatch, planes)
+    arrays = compare.inputs(batch=(4,), q_len=150, kv_len=264, heads=4, kv_heads=2, dtype="bfloat16")
+    limits = ints(300, 40, 200, 100)
+    options = {
+        "bias": normal((*shape, 150, 264), "bfloat16", 5),
+        "mask": normal((4, 1, 1, 264), seed=6) > -1,
+        "mask_mod": lambda b, h, i, j: j - i < jax.numpy.asarray(limits)[b] - 9 * h,
+        "key_value_seq_lengths": ints(264, 130, 0, 77),
+        "sinks": normal(4),
+        "scale": np.array(0.2, np.float32),
+    }
+    with hopper():
+        compare.check("cuda", *arrays, **options)
+    assert {plan.outputs[bias_terms.NAME].shape[:2] for plan in plans if bias_terms.NAME in plan.outputs} == {
+        in_a_round
+    }
+
+
+@pytest.mark.parametrize(("shape", "planes"), [((2,), 1), ((2,), 3), ((2, 1, 2), 7)], ids=str)
+def test_stored_terms_are_bounded(plans, monkeypatch, shape, planes):
+    """No round is small enough; none would sum two terms; and the bias is shared along only one of two batch axes."""
+    limit_terms(monkeypatch, planes)
+    biased(shape, "bfloat16")
     assert not any(bias_terms.NAME in plan.outputs for plan in plans)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends import xla
-from jaxattn._backends.cuda import few_queries, handler, score_gradient, scoring
+from jaxattn._backends.cuda import few_queries, handler, rounds, score_gradient, scoring
 from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.target import Gpu
 from jaxattn._plan import Plan
@@ -38,14 +38,26 @@ def decline(call: Call, shapes: Shapes, dtypes: tuple[str, ...], widest: tuple[i
     return scoring.decline(problem)
 
 
-def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu], Plan]) -> Arrays:
+def run(
+    call: Call,
+    arrays: Arrays,
+    gpu: Gpu,
+    planner: Callable[[Geometry, Gpu], Plan],
+    round_size: Callable[[Geometry], rounds.Size | None] | None = None,
+) -> Arrays:
+    """`round_size` may cut a backward pass into rounds, whose plans must give the terms of the bias's gradient."""
     if few_queries.suits(call, arrays, gpu):
         return few_queries.run(call, arrays, gpu)
 
-    def execute(geometry: Geometry, inputs: Arrays) -> Arrays:
+    def run_plan(geometry: Geometry, inputs: Arrays) -> Arrays:
         outputs = handler.run(planner(geometry, gpu), inputs, gpu)
         if "bias_terms" in outputs:
             outputs["d_bias"] = score_gradient.of_bias_from_terms(outputs["bias_terms"], inputs["bias"])
+        return outputs
+
+    def execute(geometry: Geometry, inputs: Arrays) -> Arrays:
+        size = round_size(geometry) if round_size else None
+        outputs = rounds.run(geometry, inputs, size, run_plan) if size else run_plan(geometry, inputs)
         for name, gradient in {"d_bias": score_gradient.of_bias, "d_scale": score_gradient.of_scale}.items():
             if name in call.outputs and name not in outputs:
                 outputs[name] = gradient(geometry, inputs | {"deltas": outputs["deltas"]}, gpu)
