@@ -14,9 +14,10 @@ import dataclasses
 import functools
 import math
 import pathlib
+import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ DEFAULT_PROMPTS = (
     "def fibonacci(n):",
 )
 PAGE_SIZE = 16
+TIMED_PREFILLS = 9
 
 Cache = tuple[jax.Array, jax.Array]  # One layer's keys and values.
 
@@ -119,8 +121,16 @@ def decode(count: int, model: Model, attention: Attention, lengths: jax.Array, f
     return jax.lax.while_loop(is_unfinished, advance, (1, tokens, caches))
 
 
-def generate(model: Model, prompts: list[list[int]], count: int, attention_name: str, runs: int = 1) -> list[list[int]]:
-    """Each prompt's new tokens, up to its first stop token. Prints the speed of the last run."""
+def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    began = time.perf_counter()
+    results = jax.block_until_ready(function(*args))
+    return results, time.perf_counter() - began
+
+
+def generate(
+    model: Model, prompts: list[list[int]], count: int, attention_name: str, warm_up: bool = False
+) -> list[list[int]]:
+    """Each prompt's new tokens, up to its first stop token. Prints the speed, which without `warm_up` counts set-up."""
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     padded = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts], np.int32)
     attention: Attention
@@ -137,17 +147,18 @@ def generate(model: Model, prompts: list[list[int]], count: int, attention_name:
     choices = jaxattn.explain(prefill, model, attention, padded, lengths) + jaxattn.explain(decode_all, *state)
     for (op, implementation), calls in collections.Counter((x.op, x.implementation) for x in choices).items():
         print(f"{op}: {calls} calls on {implementation}", flush=True)
-    run_prefill, run_decode = start.lower().compile(), loop.lower().compile()
+    run_prefill = functools.partial(start.lower().compile(), model, attention, padded, lengths)
+    run_decode = functools.partial(loop.lower().compile(), model, attention, lengths)
 
-    for _ in range(runs):
-        began = time.perf_counter()
-        first, caches = jax.block_until_ready(run_prefill(model, attention, padded, lengths))
-        filled = time.perf_counter()
-        made, tokens, _ = jax.block_until_ready(run_decode(model, attention, lengths, first, caches))
-        ended = time.perf_counter()
+    (first, caches), prefill_seconds = timed(run_prefill)
+    (made, tokens, _), decode_seconds = timed(run_decode, first, caches)
+    if warm_up:
+        decode_seconds = timed(run_decode, *jax.block_until_ready(run_prefill()))[1]
+        # A program's first calls, and any that need new memory, can take many times as long as a short prefill.
+        prefill_seconds = statistics.median(timed(run_prefill)[1] for _ in range(TIMED_PREFILLS))
     decoded = (int(made) - 1) * len(prompts)
-    print(f"prefill: {lengths.sum():,} tokens at {lengths.sum() / (filled - began):,.0f} tokens/s")
-    print(f"decode: {decoded:,} tokens in a batch of {len(prompts)} at {decoded / (ended - filled):,.0f} tokens/s")
+    print(f"prefill: {lengths.sum():,} tokens at {lengths.sum() / prefill_seconds:,.0f} tokens/s")
+    print(f"decode: {decoded:,} tokens in a batch of {len(prompts)} at {decoded / decode_seconds:,.0f} tokens/s")
 
     def until_stop(row: list[int]) -> list[int]:
         return row[: min((row.index(token) for token in model.config.stop_tokens if token in row), default=None)]
@@ -228,7 +239,7 @@ def main(argv: Sequence[str]) -> list[list[int]]:
         check_prompts(model, prompts, args.tokens)
         size = sum(x.nbytes for x in jax.tree.leaves(model))
         print(f"{model.config.layers} layers in {size / 1e6:,.1f} MB; {dtype} on {device.device_kind}", flush=True)
-        new = generate(model, prompts, args.tokens, args.attention, runs=2 if args.random else 1)
+        new = generate(model, prompts, args.tokens, args.attention, warm_up=args.random)
     except ImportError as error:
         parser.error(f"{error}; install jaxattn with its examples extra")
     except (ValueError, OSError) as error:
