@@ -13,7 +13,7 @@ import jaxattn
 from tests import compare, decoding, support
 from tests.decoding import check
 
-RAGGED = [300, 0, 17, 1, 64]
+RAGGED = [2100, 0, 17, 1, 64]  # Long enough that the kernels balance them.
 
 
 @pytest.mark.parametrize("page_size", [None, 1, 5, 400])
@@ -87,7 +87,7 @@ def test_wild_entries_in_use_are_clamped_to_the_pool(implementation):
     ids=str,
 )
 def test_several_queries(implementation, options):
-    check(implementation, [300, 0, 2, 73, 75], q_len=4, page_size=8, **options)
+    check(implementation, [2100, 0, 2, 73, 75], q_len=4, page_size=8, **options)
 
 
 def test_soft_cap_and_sinks(implementation):
@@ -100,12 +100,12 @@ def test_scale(implementation, scale):
     check(implementation, RAGGED, scale=scale)
 
 
-@pytest.mark.parametrize("shape", [(3, 4, 2, 304), (4, 1, 304), (3, 1, 2, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 4, 2, 2104), (4, 1, 2104), (3, 1, 2, 1)], ids=str)
 def test_bias_and_mask(implementation, shape):
     bias = compare.normal(shape, "float32", 5)
     bias[compare.normal(shape, seed=6) > 1] = -np.inf
     mask = compare.normal(shape, seed=7) > -0.5
-    check(implementation, [300, 0, 40], capacity=304, page_size=8, q_len=2, bias=bias, mask=mask)
+    check(implementation, [2100, 0, 40], capacity=2104, page_size=8, q_len=2, bias=bias, mask=mask)
 
 
 def test_a_huge_bias_loses_no_count_of_keys_between_splits(implementation):

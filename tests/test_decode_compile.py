@@ -56,5 +56,5 @@ def test_a_new_length_or_batch_compiles_no_new_kernel():
         return set(kernels_of(*decoding(32, 8, 128, **sizes), "sm_90"))
 
     first = kernels(batch=1, length=32768)
-    assert kernels(batch=300, length=1000) == first
+    assert kernels(batch=300, length=3000) == first
     assert kernels(batch=3, length=7, num_splits=2) < first

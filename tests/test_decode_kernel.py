@@ -3,16 +3,20 @@
 import contextlib
 import itertools
 
+import hypothesis
+import hypothesis.strategies as st
 import jax
 import numpy as np
 import pytest
 
-from jaxattn._backends.cuda.decode import division, tiles
+from jaxattn._backends.cuda.decode import division, plans, tiles
+from jaxattn._backends.cuda.decode.divisor import divisor
 from jaxattn._backends.cuda.decode.geometry import Geometry
 from jaxattn._backends.target import Gpu
 from jaxattn._problems.decode import Decode
 from tests import simulator, support
 from tests.decoding import Latent, check
+from tests.test_compile import shaped
 
 pytestmark = pytest.mark.skipif(not (support.has_gpu() or simulator.available()), reason="needs a GPU or the simulator")
 
@@ -39,8 +43,8 @@ SHAPES = [
 
 @pytest.mark.parametrize(("arch", "shape"), SHAPES, ids=str)
 def test_tilings(arch, shape):
-    with machine(arch=arch, sm_count=4, seed=arch):
-        check("cuda_sm80", [290, 0, 35], page_size=10, **shape)
+    with machine(arch=arch, sm_count=12, seed=arch):
+        check("cuda_sm80", [2090, 0, 35], page_size=10, **shape)
 
 
 @pytest.mark.parametrize("arch", [80, 86, 90])
@@ -53,8 +57,8 @@ def test_every_shape_has_tiles_that_fit(arch):
         shapes = {"query": (rows * kv_heads, d, dtype), "key": (kv_heads, d, stored), "value": (kv_heads, dv, stored)}
         g = Geometry.of(problem, {name: jax.ShapeDtypeStruct((1, 1, *x[:2]), x[2]) for name, x in shapes.items()}, 1)
         chosen = tiles.choose(g, gpu)
-        assert chosen.blocks_per_sm * (chosen.shared_bytes(g) + 1024) <= gpu.shared_bytes + 1024, g
-        assert chosen.blocks_per_sm * chosen.warps <= 8, g
+        assert chosen.shared_bytes(g) <= gpu.shared_bytes, g
+        assert chosen.warps <= 8 and chosen.block_kv <= 32 * chosen.warps, g
 
 
 @pytest.mark.gpu
@@ -73,11 +77,11 @@ def test_latent_in_float32(precision):
 @pytest.mark.parametrize(
     ("sm_count", "lengths"),
     [
-        (1, np.random.default_rng(0).integers(0, 300, 70).tolist()),  # A lane sums several lengths.
+        (6, [*np.random.default_rng(0).integers(0, 300, 70).tolist(), 2100]),  # A lane sums several lengths.
         (20, [3, 3000, 0, 0, 40]),  # Many threads combine one row.
-        (170, [21_700]),  # Each does so in several batches.
-        (40, [260, 300]),  # There are workers to spare.
-        (2, [400] * 16),  # Nothing needs cutting.
+        (170, [21_700]),  # One sequence has them all.
+        (40, [2600, 3000]),  # There are workers to spare.
+        (2, [2400] * 4),  # Nothing needs cutting.
     ],
     ids=["many", "skewed", "one", "few", "even"],
 )
@@ -86,9 +90,48 @@ def test_divisions(sm_count, lengths):
         check("cuda_sm80", lengths, page_size=32)
 
 
+def test_more_pieces_than_are_combined_at_once():
+    with machine():
+        check("cuda_sm80", [34_000], heads=1, kv_heads=1, num_splits=300)
+
+
+@pytest.mark.parametrize(
+    ("batch", "capacity", "has_lengths", "launches", "parts"),
+    [
+        pytest.param(1, 256, True, 1, 1, id="too short to cut"),
+        pytest.param(1, 1024, True, 2, 8, id="few and short"),
+        pytest.param(8, 1024, True, 2, 2, id="short"),
+        pytest.param(32, 1024, True, 1, 1, id="many and short"),
+        pytest.param(16, 4096, False, 1, 1, id="long and equal"),
+        pytest.param(16, 4096, True, 2, 0, id="long"),
+        pytest.param(24, 4096, False, 2, 0, id="a wave and a half"),
+    ],
+)
+def test_lengths_are_balanced_only_where_that_pays(batch, capacity, has_lengths, launches, parts, monkeypatch):
+    chosen, plan = [], division.Division.plan
+    monkeypatch.setattr(division.Division, "plan", lambda self, *rest: chosen.append(self) or plan(self, *rest))
+    problem = Decode(implementation=None, precision=None, scale=1.0, window=(None, 0), is_paged=False)
+    cache = shaped(batch, capacity, 8, 128)
+    inputs = {"query": shaped(batch, 1, 32, 128), "key": cache, "value": cache}
+    inputs |= {"lengths": shaped(batch, dtype="int32")} if has_lengths else {}
+    assert len(plans.plan(Geometry.of(problem, inputs, batch), Gpu(90, 132)).steps) == launches
+    assert chosen[0].parts_per_item == parts
+
+
+@hypothesis.given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+@hypothesis.example(2**30 + 1, 2**31 - 1)
+@hypothesis.example(7, 2**31 - 1)
+@hypothesis.example(1, 2**31 - 1)
+def test_divisors_are_exact(value, dividend):
+    d = divisor(value)
+    assert d["multiplier"] < 2**32
+    for a in (dividend, dividend // value * value, max(dividend // value * value - 1, 0)):
+        assert a * d["multiplier"] >> d["shift"] == a // value
+
+
 def test_a_batch_with_too_many_blocks_to_count(monkeypatch):
     monkeypatch.setattr(division, "_MOST_BLOCKS", 10)
     jax.clear_caches()
     with machine():
-        check("cuda_sm80", [30_000 if support.has_gpu() else 500, 0, 77])
+        check("cuda_sm80", [30_000 if support.has_gpu() else 2500, 0, 77])
     jax.clear_caches()

@@ -29,6 +29,8 @@ struct CacheTile {
   u32 address;
 
   DEVICE u32 at(u32 token, u32 byte) const { return address + token * TOKEN_BYTES + (byte ^ token % 8 * 16); }
+  // The tokens from `first` on, which is a multiple of 8.
+  DEVICE CacheTile starting_at(u32 first) const { return {address + first * TOKEN_BYTES}; }
 
   // LANES_PER_TOKEN threads start to copy one token, or zeros if it is not `valid`.
   DEVICE void load(int token, const T* source, bool valid) const {
@@ -136,11 +138,16 @@ class CacheStream {
       const int first = floor_div(thread_index(), LANES_PER_TOKEN);
       i64 rows[PASSES];
 #pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass) {
-        const int token = first + pass * TOKENS_A_PASS, key = key_at(step, token);
-        rows[pass] = (is_paged() ? paged_token(c_, key, load_shared<int>(entry_at(step, token))) : key) * c_.kv_heads;
+      for (int pass = 0; pass < PASSES; ++pass)
+        rows[pass] = i64(key_at(step, first + pass * TOKENS_A_PASS)) * c_.kv_heads;
+      if (is_paged()) {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+          const int token = first + pass * TOKENS_A_PASS;
+          rows[pass] = paged_token(c_, key_at(step, token), load_shared<int>(entry_at(step, token))) * c_.kv_heads;
+        }
+        load_table(step + AHEAD);
       }
-      if (is_paged()) load_table(step + AHEAD);
       const Stage to = stage(step);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {

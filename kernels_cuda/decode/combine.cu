@@ -7,7 +7,7 @@
 
 struct Params {
   Results results;
-  int blocks_per_worker;
+  Divisor blocks_per_worker;
 };
 
 using Four = Vector<float, 4>;
@@ -138,7 +138,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) decode_combine(PARAMS(Params) p) {
   const int worker = floor_div(block_index(), p.blocks_per_worker);
   const Duty duty = p.results.duties[worker];
   if (duty.number == 0) return;
-  const int block = block_index() - (worker - (duty.number - 1)) * p.blocks_per_worker;
-  if (duty.count == 2) return combine_two(p.results, duty, block, p.blocks_per_worker);
-  combine_many(p.results, duty, block, i64(duty.count - 1) * p.blocks_per_worker);
+  const int block = block_index() - (worker - (duty.number - 1)) * p.blocks_per_worker.value;
+  if (duty.count == 2) return combine_two(p.results, duty, block, p.blocks_per_worker.value);
+  combine_many(p.results, duty, block, i64(duty.count - 1) * p.blocks_per_worker.value);
 }

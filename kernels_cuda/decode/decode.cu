@@ -3,7 +3,8 @@
 // A block takes its worker's pieces (division.cuh) for HEAD_WARPS key/value heads, and for 16 ROW_WARPS of the rows
 // that share each: those are the queries times the heads of a group. Each warp has one head, 16 rows and one of
 // COLUMN_WARPS slices of the columns, and keeps its queries and sums in registers. The warps of a row add up their
-// products through shared memory, and then each does the same softmax.
+// products through shared memory, and then each does the same softmax. A block has KEY_WARPS such teams of warps. Each
+// takes its share of a step's keys, and the first joins their sums at the end of a piece.
 //
 // All warps copy. A step has the CacheStream's barrier, and with several slices one more for their products.
 #include "common/scores.cuh"
@@ -17,13 +18,18 @@ struct Params {
   Division division;
   Results results;
   ScoreParams scores;
-  int blocks_per_worker, row_tiles;
+  Divisor blocks_per_worker, row_tiles;
 };
 
-constexpr int LANE_PRODUCTS = LANE_ROWS * BLOCK_KV / 4;
+constexpr int LANE_PRODUCTS = LANE_ROWS * WARP_KV / 4;
 constexpr int EXCHANGE_BYTES = COLUMN_WARPS > 1 ? THREADS * LANE_PRODUCTS * sizeof(float) : 0;
-static_assert(THREADS == 32 * HEAD_WARPS * ROW_WARPS * COLUMN_WARPS, "every warp has one role");
-static_assert(CacheStream::BYTES + EXCHANGE_BYTES == SHARED_BYTES, "the planner counts shared memory differently");
+static_assert(THREADS == 32 * KEY_WARPS * HEAD_WARPS * ROW_WARPS * COLUMN_WARPS, "every warp has one role");
+constexpr int TEAM_THREADS = THREADS / KEY_WARPS;         // Those that take the same keys.
+constexpr int HANDED_PAIRS = OutSlice::ROW_SUMS / 2 + 1;  // Of floats, for each of a lane's rows.
+constexpr int HANDED_BYTES = (THREADS - TEAM_THREADS) * LANE_ROWS * HANDED_PAIRS * 2 * sizeof(float);
+constexpr int STREAMING_BYTES = CacheStream::BYTES + EXCHANGE_BYTES;
+static_assert(SHARED_BYTES == (STREAMING_BYTES > HANDED_BYTES ? STREAMING_BYTES : HANDED_BYTES),
+              "the planner counts shared memory differently");
 
 // Where the lane's c-th key of a step lies, in the step and for row r in Products.
 DEVICE int key_of(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
@@ -55,7 +61,7 @@ DEVICE void sum_slices(Products& s, int warp) {
 
 // One of a lane's rows, and its running softmax over a piece.
 class Row {
-  static constexpr int KEYS = BLOCK_KV / 4;
+  static constexpr int KEYS = WARP_KV / 4;
 
  public:
   const bool exists;  // Otherwise it stands in for the last row that does, with a query of zeros.
@@ -63,9 +69,9 @@ class Row {
 
   // `index` counts the rows that share the key/value head.
   DEVICE Row(const Params& p, const Piece& piece, int kv_head, int index)
-      : exists(index < p.division.q_len * p.results.heads_per_kv),
+      : exists(index < p.division.q_len * p.results.heads_per_kv.value),
         query(min(floor_div(index, p.results.heads_per_kv), p.division.q_len - 1)),
-        head(kv_head * p.results.heads_per_kv + u32(index) % u32(p.results.heads_per_kv)),
+        head(kv_head * p.results.heads_per_kv.value + remainder_of(index, p.results.heads_per_kv)),
         scores_(p.scores, {piece.q_offset, 0, 0}, piece.item, head),
         seen_(scores_.mask.keys_seen_by({query, query + 1})) {
     seen_.end = exists ? min(seen_.end, piece.keys.end) : 0;
@@ -109,12 +115,41 @@ class Row {
     }
   }
 
+  // Leaves the lane's row r for the same lane of the first team.
+  DEVICE void hand_over(int r, OutSlice& out) const {
+    store_shared(handed_at(thread_index(), r, 0), Pair{{reference_, sum_}});
+#pragma unroll
+    for (int i = 0; i < OutSlice::ROW_SUMS; i += 2)
+      store_shared(handed_at(thread_index(), r, 1 + i / 2), Pair{{out.sum(r, i), out.sum(r, i + 1)}});
+  }
+
+  DEVICE void take_over(int thread, int r, OutSlice& out) {
+    const Pair other = load_shared<Pair>(handed_at(thread, r, 0));
+    const float raised = fmaxf(reference_, other.at[0]);
+    const float own_share = Scores::rebase(reference_, raised), share = Scores::rebase(other.at[0], raised);
+    reference_ = raised;
+    sum_ = fmaf(other.at[1], share, sum_ * own_share);
+#pragma unroll
+    for (int i = 0; i < OutSlice::ROW_SUMS; i += 2) {
+      const Pair sums = load_shared<Pair>(handed_at(thread, r, 1 + i / 2));
+#pragma unroll
+      for (int j = 0; j < 2; ++j) out.sum(r, i + j) = fmaf(sums.at[j], share, out.sum(r, i + j) * own_share);
+    }
+  }
+
   DEVICE Totals totals() const {
     const float sum = quad_sum(sum_);
     return {sum == 0 ? minus_infinity() : MAY_BE_HUGE ? reference_ : reference_ * LN_2, sum};
   }
 
  private:
+  using Pair = Vector<float, 2>;
+
+  static DEVICE u32 handed_at(int thread, int r, int pair) {
+    return shared_base() +
+           ((r * HANDED_PAIRS + pair) * (THREADS - TEAM_THREADS) + thread - TEAM_THREADS) * sizeof(Pair);
+  }
+
   const Scores scores_;
   Span seen_;
   float reference_ = NO_REFERENCE;
@@ -125,16 +160,37 @@ class Row {
   u8 keep_[KEYS];
 };
 
-KERNEL(THREADS, BLOCKS_PER_SM) decode(PARAMS(Params) p) {
-  const int worker = floor_div(block_index(), p.blocks_per_worker), part = block_index() - worker * p.blocks_per_worker;
+// Gives the first team the sums over all keys, by way of the memory that the stream is done with.
+DEVICE void join_teams(Row (&rows)[2], OutSlice& out, int team) {
+  if constexpr (KEY_WARPS > 1) {
+    sync_block();
+    if (team > 0) {
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) rows[r].hand_over(r, out);
+    }
+    sync_block();
+    if (team > 0) return;
+#pragma unroll 1
+    for (int thread = thread_index() + TEAM_THREADS; thread < THREADS; thread += TEAM_THREADS) {
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) rows[r].take_over(thread, r, out);
+    }
+  }
+}
+
+KERNEL(THREADS, 1) decode(PARAMS(Params) p) {
+  const int worker = floor_div(block_index(), p.blocks_per_worker),
+            part = remainder_of(block_index(), p.blocks_per_worker);
   const int warp = warp_uniform(thread_index() / 32);
-  const int slice = u32(warp) % COLUMN_WARPS, own_head = floor_div(warp, COLUMN_WARPS * ROW_WARPS);
+  const int slice = u32(warp) % COLUMN_WARPS, own_head = u32(warp) / (COLUMN_WARPS * ROW_WARPS) % HEAD_WARPS;
+  const int team = KEY_WARPS > 1 ? floor_div(warp, TEAM_THREADS / 32) : 0, own_keys = team * WARP_KV;
   const int first_kv_head = floor_div(part, p.row_tiles) * HEAD_WARPS, kv_head = first_kv_head + own_head;
-  const int band = u32(part) % u32(p.row_tiles) * ROW_WARPS + u32(warp) / COLUMN_WARPS % ROW_WARPS;
+  const int band = remainder_of(part, p.row_tiles) * ROW_WARPS + u32(warp) / COLUMN_WARPS % ROW_WARPS;
   const u32 slot = own_head * COLUMN_WARPS + slice;  // Of the warp's slice, among those of a token.
 
   Pieces pieces(p.division, worker);
-  if (part == 0 && thread_index() == 0) write_duty(p.results, worker, pieces);
+  bool owes_duty = part == 0 && thread_index() == 0;
+  if (owes_duty && !pieces.remain()) write_duty(p.results, worker, {});
   sync_warp();
 
   while (pieces.remain()) {
@@ -148,38 +204,42 @@ KERNEL(THREADS, BLOCKS_PER_SM) decode(PARAMS(Params) p) {
     QuerySlice<RotaryTile, ROTARY_DIM> query_pe;
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
-      const i64 row = rows[r].query * p.results.heads + rows[r].head;
+      const i64 row = rows[r].query * p.results.heads.value + rows[r].head;
       query.load(r, item_of<Element>(p.query, piece.item) + row * HEAD_DIM, slice * KeyTile::SLICE_COLUMNS,
                  rows[r].exists);
       query_pe.load(r, item_of<Element>(p.query_pe, piece.item) + row * ROTARY_DIM, slice * RotaryTile::SLICE_COLUMNS,
                     rows[r].exists);
     }
     const CacheStream stream(shared_base(), p.caches, piece.item, first_kv_head, piece.keys);
+    if (owes_duty) write_duty(p.results, worker, piece);
+    owes_duty = false;
+    sync_warp();
 
     OutSlice out;
     for (int step = 0, key = piece.keys.begin; key < piece.keys.end; ++step, key += BLOCK_KV) {
 #pragma unroll
-      for (int r = 0; r < LANE_ROWS; ++r) rows[r].prepare(key);
+      for (int r = 0; r < LANE_ROWS; ++r) rows[r].prepare(key + own_keys);
       const Stage stage = stream.await(step);
       Products s = {};
-      query.multiply(s, stage.key(), slot * KeyTile::SLICE_BYTES);
-      query_pe.multiply(s, stage.key_pe(), slot * RotaryTile::SLICE_BYTES);
+      query.multiply(s, stage.key().starting_at(own_keys), slot * KeyTile::SLICE_BYTES);
+      query_pe.multiply(s, stage.key_pe().starting_at(own_keys), slot * RotaryTile::SLICE_BYTES);
       sum_slices(s, warp);
       Products weights = {};
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        rows[r].weigh(s, r, key, key_scale, out);
+        rows[r].weigh(s, r, key + own_keys, key_scale, out);
 #pragma unroll
-        for (int c = 0; c < BLOCK_KV / 4; ++c) weights[index_of(r, c)] = s[index_of(r, c)];
+        for (int c = 0; c < WARP_KV / 4; ++c) weights[index_of(r, c)] = s[index_of(r, c)];
       }
-      out.add(weights, stage.value(), slot * ValueTile::SLICE_BYTES);
+      out.add(weights, stage.value().starting_at(own_keys), slot * ValueTile::SLICE_BYTES);
     }
+    join_teams(rows, out, team);
 
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
       const Totals totals = rows[r].totals();
-      if (rows[r].exists) {
-        const RowWriter writer(p.results, piece, rows[r].query * p.results.heads + rows[r].head, totals);
+      if (rows[r].exists && team == 0) {
+        const RowWriter writer(p.results, piece, rows[r].query * p.results.heads.value + rows[r].head, totals);
         const int first = slice * ValueTile::SLICE_COLUMNS + lane_index() % 4 * OutSlice::RUN;
         if (first == 0) writer.write_totals();
         writer.write_columns<OutSlice::RUNS, OutSlice::RUN>(first, 4 * OutSlice::RUN,

@@ -11,15 +11,27 @@
 
 #include "common/mask.cuh"
 #include "common/operands.cuh"
+#include "decode/divisor.cuh"
+
+// An int for each batch item, or none.
+struct PerItem {
+  const int* data;
+  int stride;  // 0 if all items share one.
+};
+
+DEVICE int value_or(const PerItem& x, int item, int otherwise) {
+  return x.data ? load_constant(x.data + item * x.stride) : otherwise;
+}
 
 struct Division {
-  Items lengths;     // int. They may be anything; without them, `capacity`.
-  Items q_offsets;   // int; only for causal calls. Without them, the last query is at the last key.
-  Items first_keys;  // int. If given, an item sees no more than `split_length` keys from here on.
-  int items, q_len, capacity, split_length, workers;
+  PerItem lengths;     // They may be anything; without them, `capacity`.
+  PerItem q_offsets;   // Only for causal calls. Without them, the last query is at the last key.
+  PerItem first_keys;  // An item sees no more than `split_length` keys from here on; without them, from 0.
+  int items, q_len, capacity, split_length;
+  Divisor workers;
   int left;             // Of the window.
-  int parts_per_item;   // If not 0, each item has so many workers to itself, whatever the lengths.
-  int even_parts;       // workers / items, rounded down.
+  Divisor parts;        // workers / items, rounded down.
+  int always_in_parts;  // If not 0, each item has so many workers to itself, whatever the lengths.
   int smallest_share;   // In blocks. Less would save less time than another partial result takes.
   int blocks_to_start;  // What the start and end of a piece cost. An item's run begins with so many idle blocks.
 };
@@ -29,13 +41,11 @@ struct Sequence {
   Span keys;     // Those that any query sees, by position. No others may be read.
 
   static DEVICE Sequence of(const Division& d, int item) {
-    const int length = d.lengths.data ? min(max(*item_of<int>(d.lengths, item), 0), d.capacity) : d.capacity;
-    const int q_offset = HAS_RIGHT_EDGE && d.q_offsets.data ? *item_of<int>(d.q_offsets, item) : length - d.q_len;
+    const int length = min(max(value_or(d.lengths, item, d.capacity), 0), d.capacity);
+    const int q_offset = HAS_RIGHT_EDGE ? value_or(d.q_offsets, item, length - d.q_len) : length - d.q_len;
     Span keys = {HAS_LEFT_EDGE ? max(q_offset - d.left, 0) : 0, min(max(q_offset + d.q_len, 0), length)};
-    if (d.first_keys.data) {
-      const int first = *item_of<int>(d.first_keys, item);
-      keys = {max(keys.begin, first), min(keys.end, first + d.split_length)};
-    }
+    const int first = value_or(d.first_keys, item, 0);
+    keys = {max(keys.begin, first), min(keys.end, first + d.split_length)};
     return {q_offset, {min(keys.begin, keys.end), keys.end}};
   }
 
@@ -54,12 +64,13 @@ struct Piece {
 class Pieces {
  public:
   // All lanes of a warp take part.
-  DEVICE Pieces(const Division& d, int worker) : d_(d), worker_(worker), parts_(d.parts_per_item), item_(d.items) {
-    if (!parts_) start_balanced();
-    if (!parts_ || worker >= d.items * parts_) return;
-    const int item = floor_div(worker, parts_), blocks = Sequence::of(d, item).blocks();
-    share_ = max(ceil_div(blocks, parts_), d.smallest_share);
-    if ((worker - item * parts_) * share_ < max(blocks, 1)) item_ = item;
+  DEVICE Pieces(const Division& d, int worker)
+      : d_(d), worker_(worker), is_in_parts_(d.always_in_parts), item_(d.items) {
+    if (!is_in_parts_) start_balanced();
+    if (!is_in_parts_ || worker >= d.items * d.parts.value) return;
+    const int item = floor_div(worker, d.parts), blocks = Sequence::of(d, item).blocks();
+    share_ = max(ceil_div(blocks, d.parts), d.smallest_share);
+    if ((worker - item * d.parts.value) * share_ < max(blocks, 1)) item_ = item;
   }
 
   DEVICE bool remain() const { return item_ < d_.items; }
@@ -67,8 +78,8 @@ class Pieces {
   DEVICE Piece next() {
     const int item = item_;
     const Sequence sequence = Sequence::of(d_, item);
-    if (parts_) {
-      const int number = worker_ - item * parts_, count = max(ceil_div(sequence.blocks(), share_), 1);
+    if (is_in_parts_) {
+      const int number = worker_ - item * d_.parts.value, count = max(ceil_div(sequence.blocks(), share_), 1);
       item_ = d_.items;
       return {item, sequence.q_offset, keys_from(sequence, number * share_), number, count, worker_};
     }
@@ -81,7 +92,7 @@ class Pieces {
   }
 
  private:
-  // Sets `parts_` instead if that is no slower. Then no worker has a second piece to start.
+  // Sets `is_in_parts_` instead if that is no slower. Then no worker has a second piece to start.
   DEVICE void start_balanced() {
     const Division& d = d_;
     // Each lane sums a run of items. The sums before it then tell whether the worker starts among them.
@@ -102,8 +113,8 @@ class Pieces {
       total += other;
     }
     share_ = max(ceil_div(total, d.workers), d.smallest_share);
-    if (d.even_parts && !any_in_warp(longest > i64(share_) * d.even_parts)) {
-      parts_ = d.even_parts;
+    if (d.parts.value && !any_in_warp(longest > i64(share_) * d.parts.value)) {
+      is_in_parts_ = true;
       return;
     }
 
@@ -132,7 +143,9 @@ class Pieces {
   }
 
   const Division& d_;
-  int worker_, parts_, item_;
+  int worker_;
+  bool is_in_parts_;
+  int item_;
   int share_;           // In blocks.
   int item_start_ = 0;  // The blocks before the item's run.
 };

@@ -34,12 +34,12 @@ struct Results {
   Duty* duties;             // [workers]
   Items sinks;              // float [heads]
   Items value_scales;       // float [kv_heads]
-  int rows, heads, heads_per_kv;
+  int rows;
+  Divisor heads, heads_per_kv;
 };
 
-// One thread of each worker calls this before it takes any of its pieces.
-DEVICE void write_duty(const Results& r, int worker, Pieces pieces) {
-  const Piece first = pieces.remain() ? pieces.next() : Piece{};
+// One thread of each worker calls this with the worker's first piece, or with `Piece{}` if it has none.
+DEVICE void write_duty(const Results& r, int worker, const Piece& first) {
   r.duties[worker] = {first.item, first.slot - first.number, first.number, first.count};
 }
 
@@ -55,7 +55,7 @@ struct Ending {
 
 // `totals` are over all of the row's keys.
 DEVICE Ending ending_of(const Results& r, int item, int row, Totals totals) {
-  const int head = u32(row) % u32(r.heads);
+  const int head = remainder_of(row, r.heads);
   const float sink = r.sinks.data ? item_of<float>(r.sinks, item)[head] : minus_infinity();
   const float scale = r.value_scales.data ? item_of<float>(r.value_scales, item)[floor_div(head, r.heads_per_kv)] : 1;
   const float reference = fmaxf(totals.reference, sink), share = relative_weight(totals.reference, reference);

@@ -1,4 +1,4 @@
-// One warp's two products, on its slice of the columns of a stage's tiles.
+// One warp's two products, on its share of the keys and its slice of the columns of a stage's tiles.
 //
 // A warp has 16 rows, laid out as in any tensor-core accumulator: a lane has a share in row lane / 4 and in the one 8
 // below. With LANE_ROWS = 1 only the upper eight are in use. 8-bit caches are widened in registers.
@@ -8,8 +8,10 @@
 #include "ptx/narrow.cuh"
 #include "sm80/product.cuh"
 
+constexpr int WARP_KV = BLOCK_KV / KEY_WARPS;
+
 // A lane's element i is in its row i / 2 % 2, and belongs to key 8 (i / 4) + 2 (lane % 4) + i % 2.
-using Products = float[BLOCK_KV / 2];
+using Products = float[WARP_KV / 2];
 
 // Two bytes of a word, widened to the two words of a pair of floats.
 template <typename Narrow, int LOW, int HIGH>
@@ -53,7 +55,7 @@ class QuerySlice {
 #pragma unroll
     for (int byte = 0; byte < Tile::SLICE_BYTES; byte += 32) {
 #pragma unroll
-      for (int key = 0; key < BLOCK_KV; key += 16) {
+      for (int key = 0; key < WARP_KV; key += 16) {
         u32 k[4];
         load_matrices(
             k, tile.at(lane / 16 * 8 + lane % 8, first_byte + byte + lane / 8 % 2 * 16) + key * Tile::TOKEN_BYTES);
@@ -111,16 +113,20 @@ class OutSlice {
     for (int i = 0; i < RUN; ++i) x[i] = sums_[2 * RUN * run + 2 * r + (IS_NARROW ? i % 2 * 4 + i / 2 : i)];
   }
 
+  static constexpr int ROW_SUMS = COLUMNS / 4;  // Of a lane.
+
+  DEVICE float& sum(int r, int i) { return sums_[i / 2 * 4 + 2 * r + i % 2]; }
+
   DEVICE void scale_row(int r, float factor) {
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 4; ++i) sums_[i / 2 * 4 + 2 * r + i % 2] *= factor;
+    for (int i = 0; i < ROW_SUMS; ++i) sum(r, i) *= factor;
   }
 
   // Adds weights times the slice that starts at `first_byte` of each token.
   DEVICE void add(const Products& weights, ValueTile tile, u32 first_byte) {
     const u32 lane = lane_index();
 #pragma unroll
-    for (int key = 0; key < BLOCK_KV; key += 16) {
+    for (int key = 0; key < WARP_KV; key += 16) {
       const Weights w(weights + key / 2);
       const u32 below = key * ValueTile::TOKEN_BYTES;
 #pragma unroll

@@ -73,7 +73,7 @@ struct Loader {
   DEVICE Loader(const Params& p, int warp)
       : p(p), warp(warp), pieces(p.division, worker_index(p)), ended(warp >= BOXES) {
     if (warp == MIXER_WARPS - 1 && first_row(p) == 0 && lane_index() == 0)
-      write_duty(p.results, worker_index(p), pieces);
+      write_duty(p.results, worker_index(p), pieces.remain() ? Pieces(pieces).next() : Piece{});
     sync_warp();
   }
 

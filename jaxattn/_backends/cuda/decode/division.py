@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxattn._backends.cuda.decode.divisor import divisor
 from jaxattn._backends.cuda.decode.geometry import Geometry
 from jaxattn._backends.cuda.entry_point import Constants, EntryPoint
 from jaxattn._backends.target import Gpu
@@ -18,8 +19,10 @@ _COMBINE_BLOCKS_PER_SM = 5
 
 _MOST_BLOCKS = 2**30
 _BLOCKS_TO_START = 2
-_BLOCKS_WORTH_A_LAUNCH = 8
+_BLOCKS_WORTH_A_LAUNCH = 4
 """A worker reads about so many blocks in the time that the combining kernel takes."""
+_MOST_UNBALANCED_BLOCKS = 16
+"""Sequences up to this long may go to workers whatever their lengths. The worst case is about 6 µs on an H100."""
 _BUSY_ENOUGH = 0.9
 """A share of the SMs. On an H100, 128 with whole sequences are 2 to 7% faster than 132 with cut ones."""
 
@@ -38,8 +41,8 @@ class Division:
     """Whether the kernel writes its partial sums in float16."""
 
     @classmethod
-    def choose(cls, g: Geometry, *, block_kv: int, blocks_per_worker: int, resident_blocks: int) -> "Division":
-        """`resident_blocks` is how many thread blocks the GPU runs at once."""
+    def choose(cls, g: Geometry, *, block_kv: int, blocks_per_worker: int, sm_count: int, two_fit: bool) -> "Division":
+        """One thread block keeps an SM busy. If `two_fit` on it, each hides the start and end of the other."""
 
         def in_parts(parts: int, smallest_share: int) -> Division:
             return cls(g, block_kv, blocks_per_worker, g.batch * parts, parts, smallest_share)
@@ -48,13 +51,20 @@ class Division:
         if g.problem.num_splits is not None:
             return in_parts(min(g.problem.num_splits, blocks), 1)
 
-        workers = resident_blocks // blocks_per_worker
-        if workers * blocks_per_worker < _BUSY_ENOUGH * resident_blocks:
-            workers = max(4 * resident_blocks // blocks_per_worker, 1)  # In several waves, the last matters less.
+        workers = sm_count // blocks_per_worker
+        if workers * blocks_per_worker < _BUSY_ENOUGH * sm_count:
+            workers = max(4 * sm_count // blocks_per_worker, 1)  # In several waves, the last matters less.
         # A partial result is written and read, and a share should be worth more than that.
         smallest_share = max(math.ceil(2 * g.rows * g.value_dim * 4 / (block_kv * max(g.token_bytes, 1))), 2)
-        useful_parts = 1 if blocks <= _BLOCKS_WORTH_A_LAUNCH else math.ceil(blocks / smallest_share)
-        if g.batch == 1 or g.batch * useful_parts <= workers:
+        useful_parts = math.ceil(blocks / smallest_share)
+        if g.has_equal_lengths or blocks <= _MOST_UNBALANCED_BLOCKS:
+            waves, parts = math.ceil(g.batch / workers), workers // g.batch
+            time_if_cut = max(g.batch * blocks / workers, smallest_share) + _BLOCKS_WORTH_A_LAUNCH
+            if (waves == 1 or two_fit) and waves * blocks <= time_if_cut:
+                return in_parts(1, smallest_share)
+            if g.batch * parts >= _BUSY_ENOUGH * workers:
+                return in_parts(min(parts, useful_parts), smallest_share)
+        if g.batch * useful_parts <= workers:
             return in_parts(min(workers, useful_parts), smallest_share)
         if g.batch * (blocks + _BLOCKS_TO_START) + workers * smallest_share > _MOST_BLOCKS:
             return in_parts(math.ceil(workers / g.batch), smallest_share)
@@ -90,17 +100,17 @@ class Division:
         """A `Division` named `division` and `Results` named `results`."""
         g = self.g
         division = {
-            "lengths": g.items("lengths"),
-            "q_offsets": g.items("q_offset"),
-            "first_keys": g.items("first_key"),
+            "lengths": g.per_item("lengths"),
+            "q_offsets": g.per_item("q_offset"),
+            "first_keys": g.per_item("first_key"),
             "items": g.batch,
             "q_len": g.q_len,
             "capacity": g.capacity,
-            "split_length": g.problem.split_length or 0,
-            "workers": self.workers,
+            "split_length": g.problem.split_length or g.capacity,
+            "workers": divisor(self.workers),
             "left": g.problem.window[0] or 0,
-            "parts_per_item": self.parts_per_item,
-            "even_parts": self.workers // g.batch,
+            "parts": divisor(self.workers // g.batch),
+            "always_in_parts": self.parts_per_item > 0,
             "smallest_share": self.smallest_share,
             "blocks_to_start": _BLOCKS_TO_START,
         }
@@ -109,8 +119,8 @@ class Division:
             "sinks": g.items("sinks"),
             "value_scales": g.items("value_scale"),
             "rows": g.rows,
-            "heads": g.heads,
-            "heads_per_kv": g.heads_per_kv,
+            "heads": divisor(g.heads),
+            "heads_per_kv": divisor(g.heads_per_kv),
         }
         return {"division": division, "results": results}
 
@@ -146,7 +156,7 @@ class Division:
         # It reads only the type and the width, so all tilings and windows share a kernel.
         constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_EDGE": False, "HAS_RIGHT_EDGE": False}
         constants["BLOCKS_PER_SM"] = _COMBINE_BLOCKS_PER_SM
-        params = {"results": self.params()["results"], "blocks_per_worker": each}
+        params = {"results": self.params()["results"], "blocks_per_worker": divisor(each)}
         return _COMBINE.launch(
             constants,
             params,

@@ -10,13 +10,15 @@ import numpy as np
 
 from jaxattn._backends import xla
 from jaxattn._backends.cuda import handler, scoring
+from jaxattn._backends.cuda.decode.divisor import divisor
 from jaxattn._backends.target import Gpu
-from jaxattn._plan import Plan
+from jaxattn._plan import Plan, Pointer
 from jaxattn._problems import Arrays, Call, Mode, Shapes
 from jaxattn._problems.decode import Decode
 
-# common/scores.cuh indexes these by batch item. Items may share any other operand.
+# common/scores.cuh indexes these by batch item. Any items may share any other operand, but for the next three.
 _ONE_PER_ITEM = ("scale", "batch_index", "head_index")
+_ONE_OR_PER_ITEM = ("lengths", "q_offset", "first_key")
 _MAX_ROWS = 2**30
 
 
@@ -58,6 +60,11 @@ class Geometry:
         return self.q_len * self.heads_per_kv
 
     @property
+    def has_equal_lengths(self) -> bool:
+        """Whether all items see the same keys."""
+        return all(self.inputs[name].shape[0] == 1 for name in _ONE_OR_PER_ITEM if name in self.inputs)
+
+    @property
     def key_is_value(self) -> bool:
         return "value" not in self.inputs
 
@@ -82,11 +89,16 @@ class Geometry:
     def items(self, name: str) -> dict[str, Any]:
         return self.scoring.items(name)
 
+    def per_item(self, name: str) -> dict[str, Any]:
+        """`PerItem`."""
+        x = self.inputs.get(name)
+        return {"data": None, "stride": 0} if x is None else {"data": Pointer(name), "stride": x.shape[0] > 1}
+
     def caches(self) -> dict[str, Any]:
         """`Caches`."""
         pages, page_size = self.inputs["key"].shape[1:3] if self.problem.is_paged else (1, 1)
         arrays = {name: self.items(name) for name in ("key", "key_pe", "value", "page_table")}
-        return {**arrays, "kv_heads": self.kv_heads, "pages": min(pages, 2**31 - 1), "page_size": page_size}
+        return {**arrays, "kv_heads": self.kv_heads, "pages": min(pages, 2**31 - 1), "page_size": divisor(page_size)}
 
 
 def decline(call: Call, shapes: Shapes, dtypes: tuple[str, ...]) -> str | None:
@@ -112,7 +124,8 @@ def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[Geometry, Gpu],
     inputs: Arrays = {}
     for name in call.inputs:
         x = arrays[name]
-        whole = jnp.broadcast_to(x, batch + x.shape[len(batch) :]) if name in _ONE_PER_ITEM else x
+        is_expanded = name in _ONE_PER_ITEM or (name in _ONE_OR_PER_ITEM and x.size > 1)
+        whole = jnp.broadcast_to(x, batch + x.shape[len(batch) :]) if is_expanded else x
         inputs |= scoring.fold_shared(name, whole, batch)
     outputs = handler.run(planner(Geometry.of(problem, inputs, math.prod(batch)), gpu), inputs, gpu)
     return {name: outputs[name].reshape(batch + outputs[name].shape[1:]) for name in call.outputs}

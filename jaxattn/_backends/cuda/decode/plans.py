@@ -5,6 +5,7 @@ from jax import lax
 
 from jaxattn._backends.cuda.decode import tiles
 from jaxattn._backends.cuda.decode.division import Division
+from jaxattn._backends.cuda.decode.divisor import divisor
 from jaxattn._backends.cuda.decode.geometry import Geometry
 from jaxattn._backends.cuda.entry_point import EntryPoint
 from jaxattn._backends.target import Gpu
@@ -20,7 +21,8 @@ def plan(g: Geometry, gpu: Gpu) -> Plan:
         g,
         block_kv=t.block_kv,
         blocks_per_worker=g.kv_heads // t.head_warps * t.row_tiles(g),
-        resident_blocks=gpu.sm_count * t.blocks_per_sm,
+        sm_count=gpu.sm_count,
+        two_fit=t.two_fit(g, gpu),
     )
     constants = {
         "Element": g.dtype,
@@ -30,12 +32,12 @@ def plan(g: Geometry, gpu: Gpu) -> Plan:
         "ROTARY_DIM": g.rotary_dim,
         "KEY_IS_VALUE": g.key_is_value,
         "TRUE_FLOAT32": g.dtype == np.float32 and g.problem.precision == lax.Precision.HIGHEST,
+        "KEY_WARPS": t.key_warps,
         "HEAD_WARPS": t.head_warps,
         "ROW_WARPS": t.row_warps,
         "COLUMN_WARPS": t.column_warps,
         "LANE_ROWS": t.lane_rows,
         "STAGES": t.stages,
-        "BLOCKS_PER_SM": t.blocks_per_sm,
         **g.scoring.constants(),
         "HAS_SINKS": False,  # They join a row in results.cuh.
         **division.constants(),
@@ -47,8 +49,8 @@ def plan(g: Geometry, gpu: Gpu) -> Plan:
         "caches": g.caches(),
         **division.params(),
         "scores": g.scoring.params(),
-        "blocks_per_worker": division.blocks_per_worker,
-        "row_tiles": t.row_tiles(g),
+        "blocks_per_worker": divisor(division.blocks_per_worker),
+        "row_tiles": divisor(t.row_tiles(g)),
     }
     launch = _DECODE.launch(
         constants, params, blocks=division.blocks, threads=32 * t.warps, shared_bytes=t.shared_bytes(g)

@@ -38,7 +38,7 @@ def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
 
 def _plan(g: Geometry, gpu: Gpu) -> Plan:
     row_tiles, box_rows = math.ceil(g.rows / BLOCK), _box_rows(g)
-    division = Division.choose(g, block_kv=BLOCK, blocks_per_worker=row_tiles, resident_blocks=gpu.sm_count)
+    division = Division.choose(g, block_kv=BLOCK, blocks_per_worker=row_tiles, sm_count=gpu.sm_count, two_fit=False)
     out_dtype = g.problem.result_dtypes(g.inputs)["out"]
     division = dataclasses.replace(division, narrow_partials=out_dtype == jnp.bfloat16)
     constants = {
