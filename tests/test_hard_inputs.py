@@ -154,6 +154,7 @@ def test_zero_size_axes(either_op, axis):
 
 @pytest.mark.parametrize("axis", ["batch", "heads"])
 @pytest.mark.gpu
+@pytest.mark.xdist_group("large")  # Its scratch takes gigabytes, which the largest tests may have taken for good.
 def test_more_than_65535_batch_items_or_heads(implementation, axis):
     sizes = {"batch": (66000,), "heads": 1, "kv_heads": 1} if axis == "batch" else {"heads": 66000, "kv_heads": 66000}
     arrays = compare.inputs(**{"batch": (1,), "q_len": 2, "kv_len": 3, "head_dim": 8, "dtype": "bfloat16"} | sizes)
