@@ -39,6 +39,10 @@ Driver OpenDriver() {
   FIND(cuMemsetD8Async);
   FIND(cuLaunchKernel);
   FIND(cuTensorMapEncodeTiled);
+  FIND(cuThreadExchangeStreamCaptureMode);
+  FIND(cuMemAlloc_v2);
+  FIND(cuMemFree_v2);
+  FIND(cuMemcpyDtoDAsync_v2);
 #undef FIND
   return driver;
 }

@@ -12,6 +12,7 @@ using Handle = void*;  // CUcontext, CUstream, CUmodule or CUfunction
 constexpr Result kNoBinaryForGpu = 209;
 constexpr int kMultiprocessorCount = 16;   // CUdevice_attribute
 constexpr int kMaxDynamicSharedBytes = 8;  // CUfunction_attribute
+constexpr int kRelaxedCapture = 2;         // CUstreamCaptureMode
 
 struct Driver {
   Result (*cuGetErrorName)(Result, const char** name);
@@ -33,6 +34,10 @@ struct Driver {
   Result (*cuTensorMapEncodeTiled)(void* map, int dtype, uint32_t rank, void* address, const uint64_t* sizes,
                                    const uint64_t* strides_bytes, const uint32_t* box, const uint32_t* steps,
                                    int interleave, int swizzle, int l2_promotion, int fill);
+  Result (*cuThreadExchangeStreamCaptureMode)(int* mode);
+  Result (*cuMemAlloc_v2)(void** address, size_t bytes);
+  Result (*cuMemFree_v2)(void* address);
+  Result (*cuMemcpyDtoDAsync_v2)(void* to, const void* from, size_t bytes, Handle stream);
 };
 
 // Opens libcuda. Throws std::runtime_error if it is missing or too old.

@@ -38,7 +38,41 @@ int TensorMapSwizzle(uint64_t swizzle_bytes) {
   throw std::invalid_argument("malformed launch plan: a tensor map's swizzle is not 0, 32, 64 or 128 bytes");
 }
 
+constexpr uintptr_t kAlignment = 16;
+
+uintptr_t Begin(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.address); }
+bool IsAligned(const Buffer& buffer) { return buffer.bytes == 0 || Begin(buffer) % kAlignment == 0; }
+
+// A kernel would corrupt its own input, or end the process's work on the GPU.
+void CheckResults(const std::vector<Buffer>& buffers, size_t operands) {
+  const auto name = [&](size_t i) {
+    return i < operands ? "operand " + std::to_string(i) : "result " + std::to_string(i - operands);
+  };
+  const auto refuse = [](const std::string& cause) {
+    throw std::invalid_argument(cause + "; XLA has fused the call with a write into a larger array. Export the " +
+                                "program again, or pass the call's results through jax.lax.optimization_barrier");
+  };
+  for (size_t i = operands; i < buffers.size(); ++i) {
+    const Buffer& result = buffers[i];
+    if (!IsAligned(result)) refuse(name(i) + " is not aligned to " + std::to_string(kAlignment) + " bytes");
+    for (size_t j = 0; j < i; ++j) {
+      const uintptr_t end = std::min(Begin(result) + result.bytes, Begin(buffers[j]) + buffers[j].bytes);
+      if (std::max(Begin(result), Begin(buffers[j])) < end) refuse(name(i) + " overlaps " + name(j));
+    }
+  }
+}
+
 }  // namespace
+
+AlignedCopies::~AlignedCopies() {
+  // A failure here means that the context is gone, and its memory with it.
+  for (const auto& [place, address] : memory_) {
+    Handle context = place.first;
+    if (driver_->cuCtxPushCurrent_v2(context) != 0) continue;
+    driver_->cuMemFree_v2(address);
+    driver_->cuCtxPopCurrent_v2(&context);
+  }
+}
 
 void Launcher::Check(Result result, const char* call) const {
   if (result == 0) return;
@@ -111,6 +145,28 @@ void Launcher::EncodeTensorMap(const TensorMapSlot& slot, void* address, void* m
           kFillWithZeros);
 }
 
+void* Launcher::AlignedCopy(AlignedCopies& copies, size_t operand, Buffer buffer, Handle stream) {
+  std::pair<Handle, size_t> place = {nullptr, operand};
+  CHECKED(cuCtxGetCurrent, &place.first);
+  if (!copies.memory_.count(place)) {
+    int mode = kRelaxedCapture;  // In any other, a thread that is capturing a graph may not allocate.
+    void* address;
+    CHECKED(cuThreadExchangeStreamCaptureMode, &mode);
+    const Result allocated = driver_.cuMemAlloc_v2(&address, buffer.bytes);
+    copies.driver_ = &driver_;
+    if (allocated == 0) copies.memory_[place] = address;
+    CHECKED(cuThreadExchangeStreamCaptureMode, &mode);
+    if (allocated != 0) {
+      throw std::runtime_error("operand " + std::to_string(operand) + " is a slice that is not aligned to " +
+                               std::to_string(kAlignment) + " bytes, and there is no memory for a copy of its " +
+                               std::to_string(buffer.bytes) + " bytes; start the slice at a multiple of " +
+                               std::to_string(kAlignment) + " bytes, or pass it through jax.lax.optimization_barrier");
+    }
+  }
+  CHECKED(cuMemcpyDtoDAsync_v2, copies.memory_[place], buffer.address, buffer.bytes, stream);
+  return copies.memory_[place];
+}
+
 void Launcher::Enqueue(Context& context, const Launch& launch, const std::vector<Buffer>& buffers, Handle stream) {
   alignas(128) char params[kMaxParamBytes];
   std::memcpy(params, launch.params.data(), launch.params.size());
@@ -135,9 +191,17 @@ void Launcher::Load(const Plan& plan, Handle stream) {
   });
 }
 
-void Launcher::Run(const Plan& plan, const std::vector<Buffer>& buffers, Handle stream) {
+void Launcher::Run(const Plan& plan, std::vector<Buffer> buffers, size_t operands, AlignedCopies& copies,
+                   Handle stream) {
   CheckBuffers(plan, buffers);
+  CheckResults(buffers, operands);
   InContextOf(stream, [&](Context& context) {
+    std::unique_lock lock(copies.mutex_, std::defer_lock);
+    for (size_t i = 0; i < operands; ++i) {
+      if (IsAligned(buffers[i])) continue;
+      if (!lock) lock.lock();
+      buffers[i].address = AlignedCopy(copies, i, buffers[i], stream);
+    }
     for (const auto& step : plan.steps) {
       if (const Launch* launch = std::get_if<Launch>(&step)) {
         Enqueue(context, *launch, buffers, stream);

@@ -57,11 +57,21 @@ NB_MODULE(_ffi, module) {
       "cuda_handler",
       [] {
         nb::dict stages;
+        stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(JaxattnCudaInstantiate));
         stages["initialize"] = nb::capsule(reinterpret_cast<void*>(JaxattnCudaInitialize));
         stages["execute"] = nb::capsule(reinterpret_cast<void*>(JaxattnCudaExecute));
         return stages;
       },
       "The handler's stages, for jax.ffi.register_ffi_target.");
+  module.def(
+      "cuda_state_type",
+      [] {
+        nb::dict type;
+        type["type_id"] = nb::capsule(&jaxattn::cuda::state_type_id);
+        type["type_info"] = nb::capsule(&jaxattn::cuda::state_type_info);
+        return type;
+      },
+      "The type of the handler's state, for jax.ffi.register_ffi_type.");
   module.def(
       "cuda_totals",
       [] {

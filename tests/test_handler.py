@@ -136,12 +136,70 @@ def test_the_streams_context_is_made_current_and_then_put_back(current, pushes):
     assert outcome.context_restored
 
 
+# ---------------------------------------------------------------- buffers that are slices of one array
+
+
+def run_on_slices(operand_at, result_at, counter_at=4096, **options):
+    whole = np.zeros(8192, np.uint8)
+    operand, result, counter = (
+        whole[at : at + 4 * words].view(np.uint32)
+        for at, words in ((operand_at, probe.WORDS), (result_at, probe.WORDS), (counter_at, 1))
+    )
+    operand[:] = np.arange(probe.WORDS)
+    return run(buffers=([operand], [result, counter]), whole=whole, **options)
+
+
+@pytest.mark.parametrize(("operand_at", "result_at"), [(16, 1040), (1024, 0)])
+def test_aligned_slices_that_touch_are_used_in_place(operand_at, result_at):
+    outcome, written = run_on_slices(operand_at, result_at)
+    assert (outcome.error, written) == ("", [36, 255, 0, 1, 1])
+    assert count(outcome, "cuMemAlloc_v2") == count(outcome, "cuMemcpyDtoDAsync_v2") == 0
+
+
+@pytest.mark.parametrize("offset", [1, 2, 8])
+def test_an_operand_that_is_not_aligned_is_copied(offset):
+    outcome, written = run_on_slices(offset, 2048)
+    assert (outcome.error, written) == ("", [36, 255, 0, 1, 1])
+    assert [line for line in outcome.calls if line.startswith(("cuThread", "cuMemA", "cuMemc", "cuMemF"))] == [
+        "cuThreadExchangeStreamCaptureMode 2",
+        "cuMemAlloc_v2 1024",
+        "cuThreadExchangeStreamCaptureMode 0",
+        "cuMemcpyDtoDAsync_v2 1024",
+        "cuMemFree_v2",
+    ]
+    assert outcome.context_restored
+
+
+@pytest.mark.parametrize(
+    ("places", "cause"),
+    [
+        ((0, 0), "result 0 overlaps operand 0"),
+        ((0, 1008), "result 0 overlaps operand 0"),
+        ((1008, 0), "result 0 overlaps operand 0"),
+        ((0, 2048, 512), "result 1 overlaps operand 0"),
+        ((0, 2048, 2064), "result 1 overlaps result 0"),
+        ((0, 2050), "result 0 is not aligned to 16 bytes"),
+    ],
+)
+def test_a_result_in_a_bad_place_is_refused(places, cause):
+    outcome, _ = run_on_slices(*places)
+    assert outcome.error.startswith(cause)
+    assert outcome.calls == []
+
+
+def test_an_operand_that_is_not_aligned_is_refused_if_no_copy_fits():
+    outcome, _ = run_on_slices(2, 2048, failing_call="cuMemAlloc_v2")
+    assert outcome.error.startswith("operand 0 is a slice that is not aligned to 16 bytes, and there is no memory")
+    assert count(outcome, "cuLaunchKernel") == count(outcome, "cuMemFree_v2") == 0
+    assert count(outcome, "cuThreadExchangeStreamCaptureMode") == 2
+
+
 # ---------------------------------------------------------------- the driver fails
 
 
 def test_each_failure_of_the_driver_is_named_and_leaves_the_launcher_usable():
     calls = {line.split()[0] for line in run()[0].calls}
-    assert len(calls) == 13  # All of cuda_driver.h but cuGetErrorName and cuModuleUnload.
+    assert len(calls) == 13  # All of cuda_driver.h but cuGetErrorName, cuModuleUnload and those for aligned copies.
     for call in calls:
         launcher, context = runtime.Launcher(), runtime.Context(probe.GPU)
         outcome, _ = run(launcher=launcher, context=context, failing_call=call)

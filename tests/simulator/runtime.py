@@ -47,6 +47,7 @@ class _Request(ctypes.Structure):
         ("plan", ctypes.c_char_p),
         ("plan_bytes", ctypes.c_size_t),
         ("buffers", ctypes.POINTER(_Buffer)),
+        ("whole", ctypes.POINTER(_Buffer)),
         ("buffer_count", ctypes.c_size_t),
         ("inputs", ctypes.c_size_t),
         ("seed", ctypes.c_uint32),
@@ -81,12 +82,16 @@ class Launcher:
         inputs: Sequence[np.ndarray] = (),
         outputs: Sequence[np.ndarray] = (),
         *,
+        whole: np.ndarray | None = None,
         current: Context | None = None,
         seed: int = 0,
         load_only: bool = False,
         failing_call: str = "",
     ) -> Outcome:
-        """Runs `plan` on a stream of `context`, from a thread whose context is `current`, and fills in `outputs`."""
+        """Runs `plan` on a stream of `context`, from a thread whose context is `current`, and fills in `outputs`.
+
+        If the buffers are views of one `whole`, they keep their offsets on the device.
+        """
         buffers = [_Buffer(x.ctypes.data, x.nbytes) for x in (*inputs, *outputs)]
         request = _Request(
             launcher=self._handle,
@@ -95,6 +100,7 @@ class Launcher:
             plan=plan,
             plan_bytes=len(plan),
             buffers=(_Buffer * len(buffers))(*buffers),
+            whole=None if whole is None else ctypes.pointer(_Buffer(whole.ctypes.data, whole.nbytes)),
             buffer_count=len(buffers),
             inputs=len(inputs),
             seed=seed,

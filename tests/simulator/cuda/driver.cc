@@ -207,6 +207,30 @@ Result cuTensorMapEncodeTiled(void* to, int dtype, uint32_t rank, void* address,
   return kSuccess;
 }
 
+Result cuThreadExchangeStreamCaptureMode(int* mode) {
+  if (!Enter(__func__, *mode)) return kUnknown;
+  std::swap(*mode, ThisDriverThread().capture_mode);
+  return kSuccess;
+}
+
+// The memory lasts as long as the thread's stream does.
+Result cuMemAlloc_v2(void** address, size_t bytes) {
+  if (!Enter(__func__, bytes)) return kUnknown;
+  if (!CurrentContext()) return kInvalidContext;
+  *address = ThisDriverThread().stream->memory.Add("an allocation", bytes, nullptr);
+  return kSuccess;
+}
+
+Result cuMemFree_v2(void*) { return !Enter(__func__) ? kUnknown : CurrentContext() ? kSuccess : kInvalidContext; }
+
+Result cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Handle handle) {
+  if (!Enter(__func__, bytes)) return kUnknown;
+  const Memory& memory = static_cast<Stream*>(handle)->memory;
+  if (!memory.Holds(to, bytes, true) || !memory.Holds(from, bytes, false)) return kInvalidValue;
+  std::memcpy(to, from, bytes);
+  return kSuccess;
+}
+
 }  // namespace
 
 Image Image::Parse(std::string_view text) {
@@ -223,9 +247,11 @@ DriverThread& ThisDriverThread() {
 }
 
 jaxattn::cuda::Driver FakeDriver() {
-  return {cuGetErrorName,      cuStreamGetCtx,     cuCtxGetCurrent,      cuCtxPushCurrent_v2, cuCtxPopCurrent_v2,
-          cuCtxGetId,          cuCtxGetDevice,     cuDeviceGetAttribute, cuModuleLoadData,    cuModuleUnload,
-          cuModuleGetFunction, cuFuncSetAttribute, cuMemsetD8Async,      cuLaunchKernel,      cuTensorMapEncodeTiled};
+  return {cuGetErrorName,     cuStreamGetCtx, cuCtxGetCurrent,        cuCtxPushCurrent_v2,
+          cuCtxPopCurrent_v2, cuCtxGetId,     cuCtxGetDevice,         cuDeviceGetAttribute,
+          cuModuleLoadData,   cuModuleUnload, cuModuleGetFunction,    cuFuncSetAttribute,
+          cuMemsetD8Async,    cuLaunchKernel, cuTensorMapEncodeTiled, cuThreadExchangeStreamCaptureMode,
+          cuMemAlloc_v2,      cuMemFree_v2,   cuMemcpyDtoDAsync_v2};
 }
 
 }  // namespace simulator::cuda

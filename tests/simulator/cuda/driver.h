@@ -39,6 +39,8 @@ struct DriverThread {
   std::vector<Context*> contexts;  // The last is current.
   std::string calls;               // A line for each, with its most telling arguments.
   std::string failing_call;        // Is refused.
+  Stream* stream = nullptr;        // Holds what the thread allocates.
+  int capture_mode = 0;
 };
 DriverThread& ThisDriverThread();
 

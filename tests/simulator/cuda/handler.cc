@@ -18,16 +18,23 @@ using jaxattn::Buffer;
 using jaxattn::cuda::Launcher;
 
 // Runs a plan on guarded copies of the buffers, of which the first `inputs` are read-only. Returns the error, if any.
+// If there is a `whole`, they are slices of it, and keep their places in one copy of it.
 std::string RunOnCopies(Launcher& launcher, Context& context, uint32_t seed, const jaxattn::Plan& plan,
-                        const std::vector<Buffer>& host, size_t inputs) {
+                        const std::vector<Buffer>& host, size_t inputs, const Buffer* whole = nullptr) {
   Stream stream{&context, seed};
   try {
+    char* const copy = whole ? stream.memory.Add("the whole", whole->bytes, nullptr) : nullptr;
+    if (whole) std::memcpy(copy, whole->address, whole->bytes);
     std::vector<Buffer> device;
     for (size_t i = 0; i < host.size(); ++i) {
       const std::string name = i < inputs ? Text("input ", i) : Text("output ", i - inputs);
-      device.push_back({stream.memory.Add(name, host[i].bytes, i < inputs ? host[i].address : nullptr), host[i].bytes});
+      char* const address = whole ? copy + (static_cast<char*>(host[i].address) - static_cast<char*>(whole->address))
+                                  : stream.memory.Add(name, host[i].bytes, i < inputs ? host[i].address : nullptr);
+      device.push_back({address, host[i].bytes});
     }
-    launcher.Run(plan, device, &stream);
+    ThisDriverThread().stream = &stream;
+    jaxattn::cuda::AlignedCopies copies;
+    launcher.Run(plan, device, inputs, copies, &stream);
     for (size_t i = inputs; i < host.size(); ++i) {
       if (host[i].bytes) std::memcpy(host[i].address, device[i].address, host[i].bytes);
     }
@@ -91,7 +98,7 @@ struct Request {
   Context *context, *current;
   const char* plan;
   size_t plan_bytes;
-  const Buffer* buffers;
+  const Buffer *buffers, *whole;
   size_t buffer_count, inputs;
   uint32_t seed;
   bool load_only;
@@ -115,7 +122,8 @@ extern "C" void SimulatorRun(Request& request) {
       request.launcher->Load(plan, &stream);
     } else {
       const std::vector<Buffer> buffers(request.buffers, request.buffers + request.buffer_count);
-      error = RunOnCopies(*request.launcher, *request.context, request.seed, plan, buffers, request.inputs);
+      error =
+          RunOnCopies(*request.launcher, *request.context, request.seed, plan, buffers, request.inputs, request.whole);
     }
   } catch (const std::exception& thrown) {
     error = thrown.what();
