@@ -34,7 +34,9 @@ DEVICE Terms terms_of(const thread FlashParams& p, SavedParams saved, const thre
   const Sloped x = scores.evaluate(product, query, key);
   if (x.score == minus_infinity()) return none;
   const float rest = saved.lse_rest != nullptr ? saved.lse_rest[row] : 0.0f;
-  const float weight = metal::exp2(((x.score - saved.lse[row]) - rest) * LOG2_E);
+  // A huge score may come out an ulp higher than it did in the forward pass.
+  const float exponent = (x.score - saved.lse[row]) - rest;
+  const float weight = exponent > 0.0f ? 1.0f : metal::exp2(exponent * LOG2_E);
   if (weight == 0.0f) return none;  // Its slope may be infinite.
   const float d_score = weight * (scores.dropped(d_weight, query, key) - saved.deltas[row]);
   return Terms{scores.dropped(weight, query, key), d_score, d_score * x.slope};

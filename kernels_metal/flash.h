@@ -63,7 +63,29 @@ DEVICE Strip dots(const thread Held<WIDTH>& held, Rows<WIDTH> streamed, int firs
 }
 
 DEVICE bool is_visible(const thread Scores& scores, bool in_range, u8 cell, int query, int key) {
-  return in_range && (!TESTS_ELEMENTS || cell != PARTIAL || scores.pattern_keeps(query, key));
+  return in_range && (!TESTS_ELEMENTS || cell != PARTIAL || scores.pattern_keeps(query, key)) &&
+         scores.bias_keeps(query, key);
+}
+
+// Adds the step's rows, each times its weight. Bit i of `hidden` is set if the lane's i-th pair is hidden. They are
+// summed apart first, so a long sum is rounded once for each step.
+template <int WIDTH>
+DEVICE void mix(thread Sums<WIDTH>& sums, Strip weights, u32 hidden, Rows<WIDTH> streamed, int first, Seat seat) {
+#if USES_MATRICES
+  const bool any_hidden = (TESTS_ELEMENTS || HAS_BIAS) && metal::simd_max(float(hidden)) > 0.0f;
+#endif
+  UNROLL for (int piece = 0; piece < Sums<WIDTH>::PIECES; ++piece) {
+#if USES_MATRICES
+    // A hidden pair's weight is zero, which lets NaN and infinity through a matrix product.
+    float4 sum = mix_all(weights, streamed, first, seat, piece);
+    if (any_hidden && metal::isnan(metal::simd_sum(metal::dot(sum, float4(0.0f))))) {
+      sum = mix_visible(weights, hidden, streamed, first, seat, piece);
+    }
+    sums.at[piece] += sum;
+#else
+    sums.at[piece] += mix_visible(weights, hidden, streamed, first, seat, piece);
+#endif
+  }
 }
 
 // One lane for each held row.

@@ -34,15 +34,17 @@ DEVICE void run(const thread Params& p, Place place) {
       if (cell == EMPTY) continue;
       Strip s = dots(held_key, operands.queries, first, place);
       Strip d = dots(held_value, cotangents, first, place);
+      u32 hidden = 0;
       UNROLL for (int i = 0; i < PER_LANE; ++i) {
         const int query = first + strip_column(seat, i);
         const bool visible = is_visible(scores, holds(own_queries, query), cell, query, key);
+        hidden |= u32(!visible) << i;
         const Terms terms = terms_of(p.flash, p.saved, scores, visible, s.at[i], d.at[i], query, key);
         s.at[i] = terms.weight;
         d.at[i] = terms.d_scaled;
       }
-      mix(d_value, s, cotangents, first, seat);
-      mix(d_key, d, operands.queries, first, seat);
+      mix(d_value, s, hidden, cotangents, first, seat);
+      mix(d_key, d, hidden, operands.queries, first, seat);
     }
   }
 

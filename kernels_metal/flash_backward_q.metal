@@ -29,13 +29,15 @@ DEVICE void run(const thread Params& p, Place place) {
     if (cell == EMPTY) continue;
     const Strip products = dots(held_query, operands.keys, first, place);
     Strip d = dots(held_d_out, operands.values, first, place);
+    u32 hidden = 0;
     UNROLL for (int i = 0; i < PER_LANE; ++i) {
       const int key = first + strip_column(seat, i);
       const bool visible = is_visible(scores, holds(own_keys, key), cell, query, key);
+      hidden |= u32(!visible) << i;
       d.at[i] = terms_of(p.flash, p.saved, scores, visible, products.at[i], d.at[i], query, key).d_scaled;
       if (d.at[i] != 0.0f) d_scale += d.at[i] * products.at[i];
     }
-    mix(d_query, d, operands.keys, first, seat);
+    mix(d_query, d, hidden, operands.keys, first, seat);
   }
 
   d_scale = row_sum(d_scale);

@@ -27,9 +27,11 @@ DEVICE void run(const thread Params& p, Place place) {
     if (cell == EMPTY) continue;
     Strip s = dots(held, operands.keys, first, place);
     float peak = row.peak;
+    u32 hidden = 0;
     UNROLL for (int i = 0; i < PER_LANE; ++i) {
       const int key = first + strip_column(seat, i);
       const bool visible = is_visible(scores, holds(own_keys, key), cell, query, key);
+      hidden |= u32(!visible) << i;
       s.at[i] = visible ? scores.evaluate(s.at[i], query, key).score : minus_infinity();
       peak = metal::fmax(peak, s.at[i]);
     }
@@ -42,7 +44,7 @@ DEVICE void run(const thread Params& p, Place place) {
       s.at[i] = scores.dropped(weight, query, first + strip_column(seat, i));
     }
     multiply(out, decay);
-    mix(out, s, operands.values, first, seat);
+    mix(out, s, hidden, operands.values, first, seat);
   }
 
   row.total = row_sum(row.total);

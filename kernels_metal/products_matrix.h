@@ -1,4 +1,5 @@
-// The two products of a step, on 8x8 simdgroup_matrix: `dots` of held and streamed rows, and their `mix`.
+// The two products of a step, on 8x8 simdgroup_matrix: `dots` of held and streamed rows, and the weighted sum of
+// streamed rows.
 //
 // The order of a sum's terms is free, and so is the order of a result's columns. Both are chosen so that a lane loads
 // four neighbouring elements at once.
@@ -58,19 +59,16 @@ DEVICE Strip partial_dots(const thread Held<WIDTH>& held, Rows<WIDTH> streamed, 
   return strip;
 }
 
-// Adds the step's rows, each times its weight. They are summed apart first, so a long sum is rounded once for each
-// step.
+// One piece of the sum of the step's rows, each times its weight.
 template <int WIDTH>
-DEVICE void mix(thread Sums<WIDTH>& sums, Strip weights, Rows<WIDTH> streamed, int first, Seat seat) {
-  UNROLL for (int piece = 0; piece < Sums<WIDTH>::PIECES; ++piece) {
-    float2 low = float2{0.0f, 0.0f}, high = low;
-    UNROLL for (int i = 0; i < PER_LANE; i += 2) {
-      const float2 pair = float2{weights.at[i], weights.at[i + 1]};
-      const Row<WIDTH> row = row_of(streamed, first + i / 2 * 8 + seat.row);
-      const float4 x = columns_of(row, piece_column(seat, piece));
-      low = multiply_add(pair, float2{x[0], x[1]}, low);
-      high = multiply_add(pair, float2{x[2], x[3]}, high);
-    }
-    sums.at[piece] += float4{low[0], low[1], high[0], high[1]};
+DEVICE float4 mix_all(Strip weights, Rows<WIDTH> streamed, int first, Seat seat, int piece) {
+  float2 low = float2{0.0f, 0.0f}, high = low;
+  UNROLL for (int i = 0; i < PER_LANE; i += 2) {
+    const float2 pair = float2{weights.at[i], weights.at[i + 1]};
+    const Row<WIDTH> row = row_of(streamed, first + i / 2 * 8 + seat.row);
+    const float4 x = columns_of(row, piece_column(seat, piece));
+    low = multiply_add(pair, float2{x[0], x[1]}, low);
+    high = multiply_add(pair, float2{x[2], x[3]}, high);
   }
+  return float4{low[0], low[1], high[0], high[1]};
 }

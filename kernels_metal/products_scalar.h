@@ -1,4 +1,4 @@
-// The products of products_matrix.h as plain loops. Lanes keep the same scores and sums, but nothing here depends on
+// The dot products of products_matrix.h as plain loops. Lanes keep the same scores, but nothing here depends on
 // simdgroup_matrix or on its layout.
 #pragma once
 
@@ -25,18 +25,4 @@ DEVICE Strip partial_dots(const thread Held<WIDTH>& held, Rows<WIDTH> streamed, 
     }
   }
   return strip;
-}
-
-template <int WIDTH>
-DEVICE void mix(thread Sums<WIDTH>& sums, Strip weights, Rows<WIDTH> streamed, int first, Seat seat) {
-  for (int other = 0; other < 4; ++other) {  // Each of the lanes that share the row.
-    const int lane_mask = (other & 1) + (other & 2) * 4;
-    UNROLL for (int i = 0; i < PER_LANE; ++i) {
-      const float weight = shuffle_xor(weights.at[i], lane_mask);
-      const Row<WIDTH> row = row_of(streamed, first + (strip_column(seat, i) ^ 2 * other));
-      UNROLL for (int piece = 0; piece < Sums<WIDTH>::PIECES; ++piece) {
-        sums.at[piece] += weight * columns_of(row, piece_column(seat, piece));
-      }
-    }
-  }
 }

@@ -43,6 +43,7 @@ struct ScoreParams {
   float dropout_gain;  // 1 / (1 - rate)
 };
 
+constant constexpr float LARGEST_FLOAT = 3.4028234663852886e38f;
 constant constexpr bool TESTS_ELEMENTS = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 
 // Rows from `begin` up to, but without, `end`. An empty one is {0, 0}.
@@ -117,7 +118,7 @@ class Scores {
 
   // ---------------------------------------------------------------- one score
 
-  // Whether the mask, the segments and the mask_mod keep it.
+  // Whether the mask, the segments and the mask_mod keep it. The bias has its own say.
   DEVICE bool pattern_keeps(int query, int key) const {
     if (HAS_MASK && element<u8>(p_->keep, query, key) == 0) return false;
     if (HAS_SEGMENTS &&
@@ -134,6 +135,8 @@ class Scores {
   DEVICE float bias(int query, int key) const {
     return HAS_BIAS ? to_float(element<Bias>(p_->bias, query, key)) : 0.0f;
   }
+
+  DEVICE bool bias_keeps(int query, int key) const { return !HAS_BIAS || bias(query, key) != minus_infinity(); }
 
   DEVICE Sloped evaluate(float product, int query, int key) const {
     Sloped x = {product * scale, 1.0f};
@@ -159,12 +162,13 @@ class Scores {
   // ---------------------------------------------------------------- one row
 
   DEVICE RowResult finish(Running row) const {
-    const float sink = HAS_SINKS ? p_->sinks[flat_head()] : minus_infinity();
-    if (row.total == 0.0f) return RowResult{0.0f, sink, 0.0f};
+    const float logit = HAS_SINKS ? p_->sinks[flat_head()] : minus_infinity();
+    if (row.total == 0.0f) return RowResult{0.0f, logit, 0.0f};
+    const float sink = logit > LARGEST_FLOAT ? LARGEST_FLOAT : logit;
     const float peak = metal::fmax(row.peak, sink), decay = relative_weight(row.peak, peak);
     const float total = row.total * decay + relative_weight(sink, peak);
     const float log_total = metal::log(total), lse = peak + log_total;
-    return RowResult{decay / total, lse, (peak - lse) + log_total};
+    return RowResult{decay / total, logit > lse ? logit : lse, (peak - lse) + log_total};
   }
 
   // The head's number among those of all batch items.

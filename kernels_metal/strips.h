@@ -98,6 +98,23 @@ struct Sums {
 
 DEVICE int piece_column(Seat seat, int piece) { return (piece * SLICES + seat.slice) * 16 + 2 * seat.column; }
 
+// One piece of the sum of the step's rows from `first` on, each times its weight, without those that `hidden` has a bit
+// for. The whole SIMD group must call it together.
+template <int WIDTH>
+DEVICE float4 mix_visible(Strip weights, u32 hidden, Rows<WIDTH> streamed, int first, Seat seat, int piece) {
+  float4 sum = float4(0.0f);
+  for (int other = 0; other < 4; ++other) {  // Each of the lanes that share the row.
+    const int lane_mask = (other & 1) + (other & 2) * 4;
+    const u32 theirs = u32(shuffle_xor(float(hidden), lane_mask));
+    UNROLL for (int i = 0; i < PER_LANE; ++i) {
+      const float weight = shuffle_xor(weights.at[i], lane_mask);
+      const Row<WIDTH> row = row_of(streamed, first + (strip_column(seat, i) ^ 2 * other));
+      if ((theirs >> i & 1) == 0) sum += weight * columns_of(row, piece_column(seat, piece));
+    }
+  }
+  return sum;
+}
+
 template <int WIDTH>
 DEVICE void clear(thread Sums<WIDTH>& sums) {
   UNROLL for (int i = 0; i < Sums<WIDTH>::PIECES; ++i) sums.at[i] = float4(0.0f);

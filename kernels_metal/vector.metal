@@ -39,8 +39,8 @@ struct Params {
 struct Shared {
   threadgroup float4* queries;  // [ROWS, QUERY_QUADS]
   threadgroup float4* sums;     // [THREADS]
-  threadgroup float* weights;   // [ROWS, STEP]; products at first.
-  threadgroup int* slots;       // [STEP]: where in the cache the step's keys are.
+  threadgroup float* weights;   // [ROWS, STEP]; products at first. A hidden key's is negative.
+  threadgroup int* slots;       // [STEP]: where in the cache the step's keys are, or -1.
   threadgroup float* decays;    // [ROWS]
 };
 
@@ -88,10 +88,11 @@ DEVICE Span keys_of(const thread Params& p, Work work) {
   return span_of(all.begin + work.split * each, metal::min(all.begin + (work.split + 1) * each, all.end));
 }
 
+// The keys of a page that is not in the pool get -1, and are hidden.
 DEVICE int slot_of(const thread Params& p, int batch, int key) {
   if (p.page_table == nullptr) return key;
   const int page = p.page_table[i64(batch) * p.table_size + key / p.page_size];
-  return metal::clamp(page, 0, p.pages - 1) * p.page_size + key % p.page_size;
+  return page >= 0 && page < p.pages ? page * p.page_size + key % p.page_size : -1;
 }
 
 template <typename T, int WIDTH>
@@ -134,8 +135,9 @@ DEVICE void multiply_keys(const thread Params& p, Work work, Span keys, Shared s
     const int slot = slot_of(p, work.batch, metal::min(keys.begin + column, keys.end - 1));
     PerRow products;
     UNROLL for (int row = 0; row < ROWS; ++row) products.at[row] = 0.0f;
-    add_products<HEAD_DIM>(products, cached_row<Key, HEAD_DIM>(p, p.key, work, slot), shared.queries, part);
-    if (ROTARY_DIM > 0) {
+    if (slot >= 0)
+      add_products<HEAD_DIM>(products, cached_row<Key, HEAD_DIM>(p, p.key, work, slot), shared.queries, part);
+    if (ROTARY_DIM > 0 && slot >= 0) {
       const device Key* rotary = cached_row<Key, ROTARY_DIM>(p, p.key_pe, work, slot);
       add_products<ROTARY_DIM>(products, rotary, shared.queries + HEAD_QUADS, part);
     }
@@ -153,11 +155,13 @@ DEVICE Running weigh(const thread Params& p, Work work, Span keys, int row, Runn
   const Span own_keys = scores.keys_seen_by(pair.query, 1);
   threadgroup float* weights = shared.weights + row * STEP + lane;
   float s[STEP / LANES];
+  bool visible[STEP / LANES];
   float peak = before.peak;
   UNROLL for (int i = 0; i < STEP / LANES; ++i) {
     const int key = keys.begin + i * LANES + lane;
-    const bool visible = key < keys.end && holds(own_keys, key) && scores.pattern_keeps(pair.query, key);
-    s[i] = visible ? scores.evaluate(weights[i * LANES], pair.query, key).score : minus_infinity();
+    visible[i] = key < keys.end && holds(own_keys, key) && shared.slots[i * LANES + lane] >= 0 &&
+                 scores.pattern_keeps(pair.query, key) && scores.bias_keeps(pair.query, key);
+    s[i] = visible[i] ? scores.evaluate(weights[i * LANES], pair.query, key).score : minus_infinity();
     peak = metal::fmax(peak, s[i]);
   }
   peak = metal::simd_max(peak);
@@ -165,7 +169,7 @@ DEVICE Running weigh(const thread Params& p, Work work, Span keys, int row, Runn
   UNROLL for (int i = 0; i < STEP / LANES; ++i) {
     const float weight = relative_weight(s[i], peak);
     total += weight;
-    weights[i * LANES] = scores.dropped(weight, pair.query, keys.begin + i * LANES + lane);
+    weights[i * LANES] = visible[i] ? scores.dropped(weight, pair.query, keys.begin + i * LANES + lane) : -1.0f;
   }
   const float decay = relative_weight(before.peak, peak);
   if (lane == 0) shared.decays[row] = decay;
@@ -180,9 +184,13 @@ DEVICE void mix_values(thread Sums& sums, const thread Params& p, Work work, Spa
   if (own >= TEAMS * VALUE_QUADS) return;
   UNROLL for (int row = 0; row < ROWS; ++row) sums.at[row] *= shared.decays[row];
   for (int column = own / VALUE_QUADS; column < keys.end - keys.begin; column += TEAMS) {
+    if (shared.slots[column] < 0) continue;
     const device Value* value = cached_row<Value, VALUE_DIM>(p, p.value, work, shared.slots[column]);
     const float4 x = load_columns<VALUE_DIM>(value, own % VALUE_QUADS * 4);
-    UNROLL for (int row = 0; row < ROWS; ++row) sums.at[row] += shared.weights[row * STEP + column] * x;
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      const float weight = shared.weights[row * STEP + column];
+      if (!(weight < 0.0f)) sums.at[row] += weight * x;
+    }
   }
 }
 

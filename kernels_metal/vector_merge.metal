@@ -35,7 +35,6 @@ DEVICE void run(const thread Params& p, Place place) {
   for (int column = 4 * place.lane; column < VALUE_DIM; column += 4 * LANES) {
     float4 sum = float4(0.0f);
     for (int split = 0; split < p.splits; ++split) {
-      if (statistics[2 * split + 1] == 0.0f) continue;  // Its sums may hold NaN from values that only other rows see.
       const float4 part = load_columns<VALUE_DIM>(parts + i64(split) * VALUE_DIM, column);
       sum += relative_weight(statistics[2 * split], row.peak) * part;
     }

@@ -9,6 +9,7 @@ import pytest
 
 import jaxattn
 from jaxattn._backends.metal import handler
+from tests import simulator
 from tests.simulator import metal
 
 _HAS_MAC = handler.is_apple_silicon()  # Before any simulator is installed.
@@ -31,6 +32,15 @@ def large(test):
 
 def is_simulated(implementation):
     return not has_mac() if implementation.startswith("metal") else implementation != "xla" and not has_gpu()
+
+
+def running(implementation):
+    """A context in which calls can name the implementation: on its hardware, or else simulated."""
+    if implementation.startswith("metal"):
+        return on_metal()
+    if is_simulated(implementation) and not simulator.available():
+        pytest.skip("needs a CUDA device or the simulator")
+    return simulator.installed() if is_simulated(implementation) else contextlib.nullcontext()
 
 
 def on_metal():

@@ -68,8 +68,9 @@ class Scores(Problem):
 class Attention(Scores):
     """`dot_product_attention`.
 
-    Beside a huge bias, `lse` loses the logarithm of the row's sum to rounding. So with a bias or a `score_mod` there is
-    a third result, `lse_rest`, that holds what was lost: a weight is `exp((score - lse) - lse_rest)`.
+    Beside huge scores, `lse` loses the logarithm of the row's sum to rounding. So there is a third result, `lse_rest`,
+    that holds what was lost: a weight is `exp((score - lse) - lse_rest)`. A back end may give zeros for it unless the
+    call has a bias or a `score_mod`, or `is_merged`.
     """
 
     op = "dot_product_attention"
@@ -81,6 +82,8 @@ class Attention(Scores):
     dropout_rate: float = 0.0
     dropout_broadcast: bool = False
     deterministic_grad: bool = True
+    is_merged: bool = False
+    """Whether the results will be merged with those over other keys."""
 
     @property
     def captured(self) -> tuple[str, ...]:
@@ -96,10 +99,7 @@ class Attention(Scores):
 
     def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
         dtype = np.dtype(operands["query"].dtype)
-        results = {"out": dtype, "lse": accumulator_dtype(dtype)}
-        if "bias" in operands or self.score_mod is not None:
-            results["lse_rest"] = results["lse"]
-        return results
+        return {"out": dtype, **dict.fromkeys(("lse", "lse_rest"), accumulator_dtype(dtype))}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,9 @@ from jaxattn._problems.base import Axes, Shapes, accumulator_dtype
 CACHES = ("key", "key_pe", "value")
 """Without a `value`, the key is the value too. A pool of pages has batch axes like any operand, mostly of size 1."""
 
+MAX_LENGTH = 2**30
+"""Lengths are clamped to this, so that sums of positions and window sides fit in int32."""
+
 _AXES: dict[str, Axes] = {
     "query_pe": ("q_len", "heads", "rotary_dim"),
     "key_pe": ("kv_len", "kv_heads", "rotary_dim"),
@@ -25,7 +28,7 @@ _AXES: dict[str, Axes] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode(Attention):
-    """`decode_attention`. Query `i` has position `lengths - q_len + i`, where `lengths` is clamped to the capacity."""
+    """`decode_attention`. Query `i` has position `lengths - q_len + i`, even if that lies past the cache's capacity."""
 
     op = "decode_attention"
 

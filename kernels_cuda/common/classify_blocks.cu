@@ -119,6 +119,7 @@ DEVICE void examine(const Params& p, const Scores& scores, int batch, int head, 
 KERNEL(THREADS, 4) jaxattn_classify_blocks(PARAMS(Params) p) {
   const u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
   if (index >= p.cell_count) return;
+  if (index == 0 && lane_index() == 0) *p.scores.repair_flag = 0;
   const int first_key = index % p.kv_blocks * BLOCK_KV, first_query = index / p.kv_blocks % p.q_blocks * BLOCK_Q;
   const u32 list = index / p.kv_blocks / p.q_blocks;
   const int batch = list / p.lists, first_head = list % p.lists * p.heads_per_list;

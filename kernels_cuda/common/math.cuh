@@ -5,6 +5,7 @@
 
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
+constexpr float LARGEST_FLOAT = 3.4028234663852886e38f;
 
 // For values that are not negative. Unsigned division by a power of two is a single shift.
 constexpr int floor_div(int a, int b) { return u32(a) / u32(b); }

@@ -2,9 +2,15 @@
 #pragma once
 
 #include "common/math.cuh"
+#include "ptx/math.cuh"
 
 // The reference of a row that has seen no key. It is finite, so that a hidden score's weight is 0 and not NaN.
-constexpr float NO_REFERENCE = -3.4028234663852886e38f;
+constexpr float NO_REFERENCE = -LARGEST_FLOAT;
+
+// The lse to subtract from scores that are made again, where no low part was saved with it. Its own rounding and the
+// scores' stay within 2^-17 of its size. Past 2^19 that could overflow a weight, so the lse is raised by the excess,
+// and the row's weights fade to zero.
+DEVICE float without_overflow(float lse) { return lse + fmaxf(fmaf(magnitude(lse), 0x1p-17f, -4.f), 0.f); }
 
 struct alignas(16) RowTerms {
   float reference, rest;  // Together the lse, in the form that Scores::weigh wants.
@@ -13,6 +19,6 @@ struct alignas(16) RowTerms {
   // A row that is padding or saw no key must come with an lse of minus infinity, and gets weights and gradients of 0.
   static DEVICE RowTerms of(float lse, float lse_rest, float delta, bool may_be_huge) {
     if (lse == minus_infinity()) return {-minus_infinity(), 0.f, 0.f};
-    return {may_be_huge ? lse : fmaxf(lse * LOG2_E, NO_REFERENCE), lse_rest, delta};
+    return {may_be_huge ? lse : max_or_nan(without_overflow(lse) * LOG2_E, NO_REFERENCE), lse_rest * LOG2_E, delta};
   }
 };

@@ -4,13 +4,15 @@
 //
 // A score is its value times a positive unit, which the exponent's multiply-add applies for free: with no options the
 // value is the product itself and the unit is the scale. A bias or a score_mod may be so large that this would round
-// the differences between scores away, so with MAY_BE_HUGE the unit is 1 and the subtraction comes first.
+// the differences between scores away, so with MAY_BE_HUGE the unit is 1 and the subtraction comes first. Products can
+// be that large too, but seldom are, so the forward pass tests for it: see `is_huge`.
 //
 // Constants: those of mask.cuh and route.cuh, and all that jaxattn/_backends/cuda/scoring.py defines.
 #pragma once
 
 #include "common/dropout.cuh"
 #include "common/fragment.cuh"
+#include "common/repair_flag.cuh"
 #include "common/route.cuh"
 #include "common/row_terms.cuh"
 #include "common/scalar.cuh"
@@ -34,6 +36,7 @@ struct ScoreParams {
   const u32* dropout_seeds;                 // [batch, 2]
   const int *batch_index, *head_index;      // [batch] and [batch, heads]: what modifiers and dropout call them.
   Items captured[16];                       // The modifiers' arrays.
+  u32* repair_flag;                         // With a pattern; see repair_flag.cuh.
   int heads;
   float scale, soft_cap, inverse_soft_cap;
   float unit_log2;  // The unit times log2(e).
@@ -51,7 +54,7 @@ constexpr bool TESTS_ELEMENTS = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 struct RowResult {
   float factor;  // For what has been accumulated; 0 if the row saw no key.
   float lse;
-  float lse_rest;  // With MAY_BE_HUGE, what rounding took from lse.
+  float lse_rest;  // What rounding took from lse.
 };
 
 template <int N, bool TRANSPOSED>
@@ -133,7 +136,8 @@ class Scores {
                       : score_mod(*this, x, batch_index_, head_index_, mask.position(query), key);
       slope *= outer;
     }
-    return HAS_BIAS ? x + bias : x;
+    // A bias of minus infinity hides a score even where the modifier is undefined.
+    return !HAS_BIAS ? x : HAS_SCORE_MOD && bias == minus_infinity() ? bias : x + bias;
   }
   DEVICE float value(float product, float bias, int query, int key) const {
     float unused;
@@ -142,27 +146,74 @@ class Scores {
 
   // A row's reference is one of its values, in the form that `exponent` wants. The form keeps their order.
   DEVICE float as_reference(float value) const { return MAY_BE_HUGE ? value : value * p.unit_log2; }
-  DEVICE float exponent(float value, float reference) const {
-    return MAY_BE_HUGE ? (value - reference) * LOG2_E : fmaf(value, p.unit_log2, -reference);
+  // `unit_log2` is the parameter of that name, or 1 for a prescaled value.
+  static DEVICE float exponent(float value, float reference, float unit_log2) {
+    return MAY_BE_HUGE ? (value - reference) * LOG2_E : fmaf(value, unit_log2, -reference);
   }
   // The factor that moves weights from one reference to a higher one.
   static DEVICE float rebase(float from, float to) { return fast_exp2(MAY_BE_HUGE ? (from - to) * LOG2_E : from - to); }
+
+  // A reference is rounded, while the multiply-add's product is not. So the largest value's exponent is that rounding
+  // error in place of 0, and beside a huge reference its weight would overflow or vanish. Such a row's values are
+  // prescaled: multiplied by `prescale(largest)` first, and so rounded as the reference is.
+  static DEVICE bool is_huge(float reference) { return magnitude(reference) > 0x1p16f; }
+  // Whether a row that has this largest value must go through `to_references`, even if its reference need not rise.
+  static DEVICE bool stays_huge(float largest, float reference) {
+    return !MAY_BE_HUGE && largest > minus_infinity() && is_huge(reference);
+  }
+  // This is `unit_log2`, but it adds at most MOST_GROWTH to a score, so that the largest floats stay finite. Unequal
+  // scores of that size are so far apart that the lower one has no weight in any unit.
+  DEVICE float prescale(float largest) const {
+    return min(p.unit_log2, fmaf(MOST_GROWTH, fast_reciprocal(magnitude(largest)), p.unit_log2 * LN_2));
+  }
+  // Turns a lane's largest value of each row into the whole row's, as a reference. If any row of the warp needs it, all
+  // are prescaled, by `multiply(factors)`. Returns the unit to give `exponent`.
+  template <int ROWS, typename Multiply>
+  DEVICE float to_references(float (&largest)[ROWS], const float (&references)[ROWS], Multiply multiply) const {
+    float factors[ROWS], unit_log2 = p.unit_log2;
+    bool is_needed = false;
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      largest[r] = quad_max(largest[r]);
+      factors[r] = MAY_BE_HUGE ? 1.f : p.unit_log2;
+      is_needed |= largest[r] > minus_infinity() && is_huge(fmaxf(references[r], as_reference(largest[r])));
+    }
+    if (!MAY_BE_HUGE && any_in_warp(is_needed)) {
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) factors[r] = prescale(largest[r]);
+      multiply(factors);
+      unit_log2 = 1.f;
+    }
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) largest[r] *= factors[r];
+    return unit_log2;
+  }
+  // The score that a reference stands for.
+  static DEVICE float score_of(float reference) {
+    return MAY_BE_HUGE ? reference : min(fmaxf(reference * LN_2, reference - MOST_GROWTH), reference + MOST_GROWTH);
+  }
 
   // `total` is the row's sum of weights before dropout.
   DEVICE RowResult finish(float reference, float total) const {
     const float logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
     if (total == 0.f) return {0.f, logit, 0.f};
-    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f;
+    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = score_of(reference);
     if constexpr (HAS_SINKS) {
-      const float sink = MAY_BE_HUGE ? logit : logit * LOG2_E;
-      const float raised = fmaxf(reference, sink), decay = rebase(reference, raised);
-      total = fmaf(total, decay, rebase(sink, raised));
+      const float sink = min_or_nan(logit, LARGEST_FLOAT);
+      const float raised = fmaxf(peak, sink), decay = fast_exp2((peak - raised) * LOG2_E);
+      total = fmaf(total, decay, fast_exp2((sink - raised) * LOG2_E));
       factor *= decay;
-      reference = raised;
+      peak = raised;
     }
-    const float log_total = fast_log2(total);
-    const float lse = MAY_BE_HUGE ? fmaf(log_total, LN_2, reference) : (reference + log_total) * LN_2;
-    return {factor * fast_reciprocal(total), lse, fmaf(log_total, LN_2, reference - lse)};
+    const float log_total = fast_log2(total), lse = fmaf(log_total, LN_2, peak);
+    return {factor * fast_reciprocal(total), HAS_SINKS ? max_or_nan(lse, logit) : lse,
+            fmaf(log_total, LN_2, peak - lse)};
+  }
+
+  // The backward pass's weight of a value. A huge one may come out an ulp higher than it did in the forward pass.
+  DEVICE float weight(float value, const RowTerms& row) const {
+    return fast_exp2(MAY_BE_HUGE ? min_or_nan(fmaf(value - row.reference, LOG2_E, -row.rest), 0.f)
+                                 : exponent(value, row.reference, p.unit_log2));
   }
 
   // ---------------------------------------------------------------- a fragment of N scores
@@ -196,9 +247,9 @@ class Scores {
       const int query = corner.query(i), key = corner.key(i);
       const RowTerms row = terms(i);
       float slope;
-      float x = value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope);
-      x = MAY_BE_HUGE ? ((x - row.reference) - row.rest) * LOG2_E : exponent(x, row.reference);
-      const float weight = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : fast_exp2(x);
+      const float x = value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope);
+      const float unless_hidden = this->weight(x, row);
+      const float weight = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : unless_hidden;
       weights[i] = dropped(weight, query, key);
       s[i] = !WITH_SLOPE || ((HAS_SCORE_MOD || HAS_SOFT_CAP) && weight == 0.f) ? weight : weight * slope;
     }
@@ -246,6 +297,8 @@ class Scores {
   }
 
  private:
+  static constexpr float MOST_GROWTH = 0x1p100f;
+
   DEVICE i64 flat_head() const { return i64(batch_) * p.heads + head_; }
 
   int batch_, head_;

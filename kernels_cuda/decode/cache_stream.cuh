@@ -81,7 +81,7 @@ struct Stage {
 // All threads of the block take part in everything.
 class CacheStream {
   static constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;
-  static constexpr int TABLE_STAGES = 2 * AHEAD, TABLE_STAGE_BYTES = BLOCK_KV * sizeof(int);
+  static constexpr int TABLE_STAGES = 2 * AHEAD + 1, TABLE_STAGE_BYTES = BLOCK_KV * sizeof(int);
 
  public:
   static constexpr int BYTES = STAGES * Stage::BYTES + TABLE_STAGES * TABLE_STAGE_BYTES;
@@ -118,8 +118,11 @@ class CacheStream {
     return stage(step);
   }
 
- private:
   DEVICE bool is_paged() const { return c_.page_table.data; }
+  // Whether a token of the step that was awaited last lies in the pool.
+  DEVICE bool is_present(int step, int token) const { return is_in_pool(c_, load_shared<int>(entry_at(step, token))); }
+
+ private:
   DEVICE int key_at(int step, int token) const { return keys_.begin + step * BLOCK_KV + token; }
   DEVICE Stage stage(u32 step) const { return {address_ + step % STAGES * Stage::BYTES}; }
   DEVICE u32 entry_at(u32 step, int token) const {
@@ -137,14 +140,19 @@ class CacheStream {
       constexpr int TOKENS_A_PASS = THREADS / LANES_PER_TOKEN, PASSES = BLOCK_KV / TOKENS_A_PASS;
       const int first = floor_div(thread_index(), LANES_PER_TOKEN);
       i64 rows[PASSES];
+      bool is_valid[PASSES];
 #pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass)
-        rows[pass] = i64(key_at(step, first + pass * TOKENS_A_PASS)) * c_.kv_heads;
+      for (int pass = 0; pass < PASSES; ++pass) {
+        const int key = key_at(step, first + pass * TOKENS_A_PASS);
+        rows[pass] = i64(key) * c_.kv_heads;
+        is_valid[pass] = key < keys_.end;
+      }
       if (is_paged()) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-          const int token = first + pass * TOKENS_A_PASS;
-          rows[pass] = paged_token(c_, key_at(step, token), load_shared<int>(entry_at(step, token))) * c_.kv_heads;
+          const int token = first + pass * TOKENS_A_PASS, entry = load_shared<int>(entry_at(step, token));
+          rows[pass] = paged_token(c_, key_at(step, token), entry) * c_.kv_heads;
+          is_valid[pass] &= is_in_pool(c_, entry);
         }
         load_table(step + AHEAD);
       }
@@ -152,7 +160,7 @@ class CacheStream {
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         const int token = first + pass * TOKENS_A_PASS;
-        const bool valid = key_at(step, token) < keys_.end;
+        const bool valid = is_valid[pass];
         to.key().load(token, key_ + rows[pass] * HEAD_DIM, valid);
         to.key_pe().load(token, key_pe_ + rows[pass] * ROTARY_DIM, valid);
         if constexpr (!KEY_IS_VALUE) to.value().load(token, value_ + rows[pass] * VALUE_DIM, valid);

@@ -14,7 +14,10 @@ struct Caches {
 // Where a key's entry lies in its item's row of the page table.
 DEVICE int table_index(const Caches& c, int key) { return floor_div(key, c.page_size); }
 
-// A key's token in a pool. `entry` is what the table holds for it, which may be anything.
+// An entry of the page table may be anything. The keys of a page that is not in the pool are hidden, and never read.
+DEVICE bool is_in_pool(const Caches& c, int entry) { return u32(entry) < u32(c.pages); }
+
+// A key's token in a pool, given its entry. It is in bounds even if the page is not.
 DEVICE i64 paged_token(const Caches& c, int key, int entry) {
-  return i64(min(max(entry, 0), c.pages - 1)) * c.page_size.value + remainder_of(key, c.page_size);
+  return i64(is_in_pool(c, entry) ? entry : 0) * c.page_size.value + remainder_of(key, c.page_size);
 }

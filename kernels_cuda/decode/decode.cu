@@ -59,6 +59,20 @@ DEVICE void sum_slices(Products& s, int warp) {
   }
 }
 
+// A bit for each of the lane's keys of a step whose page is not in the pool.
+DEVICE u32 absent_keys(const CacheStream& stream, int step, int first) {
+  if (!stream.is_paged()) return 0;
+  bool any_absent = false;
+#pragma unroll
+  for (int key = 0; key < WARP_KV; key += 32)
+    any_absent |= !stream.is_present(step, first + key + lane_index() % WARP_KV);
+  if (!any_in_warp(any_absent)) return 0;
+  u32 absent = 0;
+#pragma unroll 1
+  for (int c = 0; c < WARP_KV / 4; ++c) absent |= u32(!stream.is_present(step, first + key_of(c))) << c;
+  return absent;
+}
+
 // One of a lane's rows, and its running softmax over a piece.
 class Row {
   static constexpr int KEYS = WARP_KV / 4;
@@ -88,20 +102,34 @@ class Row {
     }
   }
 
+  // Whether the mask or the bias hides the lane's c-th key of the step.
+  DEVICE bool is_masked(int c) const {
+    return (HAS_MASK && !keep_[c]) || (HAS_BIAS && to_float(bias_[c]) == minus_infinity());
+  }
+
   // Turns the products of the lane's row r into weights, and keeps its sums of values relative to the same reference.
-  DEVICE void weigh(Products& s, int r, int first_key, float key_scale, OutSlice& out) {
-    float largest = minus_infinity();
+  DEVICE void weigh(Products& s, int r, int first_key, u32 absent, float key_scale, OutSlice& out) {
 #pragma unroll
     for (int c = 0; c < KEYS; ++c) {
       const int key = first_key + key_of(c);
-      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) && key < seen_.end && (!HAS_MASK || keep_[c]);
+      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) && key < seen_.end && !is_masked(c);
       float& x = s[index_of(r, c)];
       const float value = scores_.value(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
       x = is_seen ? value : minus_infinity();
-      largest = fmaxf(largest, x);
     }
-    if (any_in_warp(scores_.as_reference(largest) > reference_)) {
-      const float raised = fmaxf(reference_, scores_.as_reference(quad_max(largest)));
+    if (absent) {
+#pragma unroll
+      for (int c = 0; c < KEYS; ++c) s[index_of(r, c)] = absent >> c & 1 ? minus_infinity() : s[index_of(r, c)];
+    }
+    float largest[1] = {minus_infinity()}, unit_log2 = scores_.p.unit_log2;
+#pragma unroll
+    for (int c = 0; c < KEYS; ++c) largest[0] = fmaxf(largest[0], s[index_of(r, c)]);
+    if (any_in_warp(scores_.as_reference(largest[0]) > reference_ || Scores::stays_huge(largest[0], reference_))) {
+      unit_log2 = scores_.to_references(largest, {reference_}, [&](auto& factors) {
+#pragma unroll
+        for (int c = 0; c < KEYS; ++c) s[index_of(r, c)] *= factors[0];
+      });
+      const float raised = fmaxf(reference_, largest[0]);
       const float decay = Scores::rebase(reference_, raised);
       reference_ = raised;
       sum_ *= decay;
@@ -110,7 +138,7 @@ class Row {
 #pragma unroll
     for (int c = 0; c < KEYS; ++c) {
       float& x = s[index_of(r, c)];
-      x = fast_exp2(scores_.exponent(x, reference_));
+      x = fast_exp2(Scores::exponent(x, reference_, unit_log2));
       sum_ += x;
     }
   }
@@ -139,7 +167,7 @@ class Row {
 
   DEVICE Totals totals() const {
     const float sum = quad_sum(sum_);
-    return {sum == 0 ? minus_infinity() : MAY_BE_HUGE ? reference_ : reference_ * LN_2, sum};
+    return {sum == 0 ? minus_infinity() : Scores::score_of(reference_), sum};
   }
 
  private:
@@ -159,6 +187,22 @@ class Row {
   Bias bias_[KEYS];
   u8 keep_[KEYS];
 };
+
+// The tensor cores would multiply a masked key's value by zero, which lets NaN and infinity through.
+DEVICE void add_values(OutSlice& out, Products& weights, const Row (&rows)[2], ValueTile tile, u32 first_byte) {
+  if constexpr (HAS_MASK || HAS_BIAS) {
+    const auto is_masked = [&](int i) { return i / 2 % 2 < LANE_ROWS && rows[i / 2 % 2].is_masked(i / 4 * 2 + i % 2); };
+    bool any_masked = false;
+#pragma unroll
+    for (int i = 0; i < WARP_KV / 2; ++i) any_masked |= is_masked(i);
+    if (any_in_warp(any_masked) && !OutSlice::is_finite(tile, first_byte)) {
+#pragma unroll
+      for (int i = 0; i < WARP_KV / 2; ++i) weights[i] = is_masked(i) ? -1.f : weights[i];
+      return out.add_unless_negative(weights, tile, first_byte);
+    }
+  }
+  out.add(weights, tile, first_byte);
+}
 
 // Gives the first team the sums over all keys, by way of the memory that the stream is done with.
 DEVICE void join_teams(Row (&rows)[2], OutSlice& out, int team) {
@@ -224,14 +268,15 @@ KERNEL(THREADS, 1) decode(PARAMS(Params) p) {
       query.multiply(s, stage.key().starting_at(own_keys), slot * KeyTile::SLICE_BYTES);
       query_pe.multiply(s, stage.key_pe().starting_at(own_keys), slot * RotaryTile::SLICE_BYTES);
       sum_slices(s, warp);
+      const u32 absent = absent_keys(stream, step, own_keys);
       Products weights = {};
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        rows[r].weigh(s, r, key + own_keys, key_scale, out);
+        rows[r].weigh(s, r, key + own_keys, absent, key_scale, out);
 #pragma unroll
         for (int c = 0; c < WARP_KV / 4; ++c) weights[index_of(r, c)] = s[index_of(r, c)];
       }
-      out.add(weights, stage.value().starting_at(own_keys), slot * ValueTile::SLICE_BYTES);
+      add_values(out, weights, rows, stage.value().starting_at(own_keys), slot * ValueTile::SLICE_BYTES);
     }
     join_teams(rows, out, team);
 

@@ -41,9 +41,11 @@ struct Sequence {
   Span keys;     // Those that any query sees, by position. No others may be read.
 
   static DEVICE Sequence of(const Division& d, int item) {
-    const int length = min(max(value_or(d.lengths, item, d.capacity), 0), d.capacity);
+    // A length past the capacity still places the queries. Its bound keeps sums of positions within an int.
+    const int length = min(max(value_or(d.lengths, item, d.capacity), 0), 1 << 30);
     const int q_offset = HAS_RIGHT_EDGE ? value_or(d.q_offsets, item, length - d.q_len) : length - d.q_len;
-    Span keys = {HAS_LEFT_EDGE ? max(q_offset - d.left, 0) : 0, min(max(q_offset + d.q_len, 0), length)};
+    Span keys = {HAS_LEFT_EDGE ? max(q_offset - d.left, 0) : 0,
+                 min(max(q_offset + d.q_len, 0), min(length, d.capacity))};
     const int first = value_or(d.first_keys, item, 0);
     keys = {max(keys.begin, first), min(keys.end, first + d.split_length)};
     return {q_offset, {min(keys.begin, keys.end), keys.end}};

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "decode/division.cuh"
+#include "ptx/math.cuh"
 
 constexpr int PARTIAL_COLUMNS = VALUE_DIM ? round_up(VALUE_DIM, 4) : 4;
 
@@ -56,12 +57,13 @@ struct Ending {
 // `totals` are over all of the row's keys.
 DEVICE Ending ending_of(const Results& r, int item, int row, Totals totals) {
   const int head = remainder_of(row, r.heads);
-  const float sink = r.sinks.data ? item_of<float>(r.sinks, item)[head] : minus_infinity();
+  const float logit = r.sinks.data ? item_of<float>(r.sinks, item)[head] : minus_infinity();
+  const float sink = min_or_nan(logit, LARGEST_FLOAT);
   const float scale = r.value_scales.data ? item_of<float>(r.value_scales, item)[floor_div(head, r.heads_per_kv)] : 1;
   const float reference = fmaxf(totals.reference, sink), share = relative_weight(totals.reference, reference);
   const float sum = totals.sum * share + relative_weight(sink, reference);
   if (sum == 0) return {0, minus_infinity()};
-  return {share * fast_reciprocal(sum) * scale, fmaf(fast_log2(sum), LN_2, reference)};
+  return {share * fast_reciprocal(sum) * scale, max_or_nan(fmaf(fast_log2(sum), LN_2, reference), logit)};
 }
 
 // Writes N neighbouring columns of a row of WIDTH, from `column` on, which is a multiple of N.

@@ -110,7 +110,7 @@ class OutSlice {
 
   DEVICE void get(int r, int run, float (&x)[RUN]) const {
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) x[i] = sums_[2 * RUN * run + 2 * r + (IS_NARROW ? i % 2 * 4 + i / 2 : i)];
+    for (int i = 0; i < RUN; ++i) x[i] = sums_[place_of(r, run, i)];
   }
 
   static constexpr int ROW_SUMS = COLUMNS / 4;  // Of a lane.
@@ -157,7 +157,61 @@ class OutSlice {
     }
   }
 
+  // Whether all values of that slice are finite. Those that are not have every one of some bits set.
+  static DEVICE bool is_finite(ValueTile tile, u32 first_byte) {
+    constexpr u32 BITS = is_same<Value, float>  ? 0x7f800000
+                         : is_same<Value, bf16> ? 0x7f807f80
+                         : is_same<Value, f16>  ? 0x7c007c00
+                         : is_same<Value, e4m3> ? 0x7f7f7f7f
+                                                : 0;
+    constexpr u32 LOWEST = BITS & ~(BITS << 1), CARRIES = BITS << 1 & ~BITS;
+    u32 sums = 0;
+#pragma unroll 8
+    for (int i = lane_index(); i < WARP_KV * ValueTile::SLICE_BYTES / 16; i += 32) {
+      const auto chunk = load_shared<Vector<u32, 4>>(tile.at(u32(i) % WARP_KV, first_byte + u32(i) / WARP_KV * 16));
+#pragma unroll
+      for (const u32 word : chunk.at) sums |= (word & BITS) + LOWEST;
+    }
+    return !any_in_warp(sums & CARRIES);
+  }
+
+  // As `add`, but slowly, one key at a time. A key whose weight is negative is left out.
+  DEVICE void add_unless_negative(const Products& weights, ValueTile tile, u32 first_byte) {
+    const int in_quad = lane_index() % 4;
+#pragma unroll 1
+    for (int key = 0; key < WARP_KV; ++key) {
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        float weight = 0;
+#pragma unroll
+        for (int c = 0; c < WARP_KV / 4; ++c)
+          weight = c == key / 8 * 2 + key % 2 ? weights[c / 2 * 4 + 2 * r + c % 2] : weight;
+        weight = shuffle_xor(weight, in_quad ^ key / 2 % 4);
+        if (weight < 0) continue;
+#pragma unroll
+        for (int i = 0; i < RUNS * RUN; ++i) {
+          const int column = (i / RUN * 4 + in_quad) * RUN + i % RUN;
+          sums_[place_of(r, i / RUN, i % RUN)] +=
+              weight * load_value<Value>(tile.at(key, first_byte + column * sizeof(Value)));
+        }
+      }
+    }
+  }
+
  private:
+  static constexpr int place_of(int r, int run, int i) {
+    return 2 * RUN * run + 2 * r + (IS_NARROW ? i % 2 * 4 + i / 2 : i);
+  }
+
+  template <typename T>
+  static DEVICE float load_value(u32 address) {
+    if constexpr (sizeof(T) == 1) {
+      return unpack<f16>(widen_pair<T, 0, 1>(load_shared<u8>(address)), 0);
+    } else {
+      return to_float(load_shared<T>(address));
+    }
+  }
+
   // Those of 16 keys, as left factors. Floats stay in their lanes, and the values' rows are taken in the same order.
   // Narrow values widen fastest to f16, which suits weights too, since none is above 1.
   struct Weights {

@@ -156,7 +156,8 @@ DEVICE void add_term(float (&sums)[SCORES], const Scores& scores, const RowTerms
 #pragma unroll
   for (int i = 0; i < SCORES; ++i) {
     const float ds = factors[i] * (scores.dropped(dp[i], corner.query(i), corner.key(i)) - rows[i / 2 % 2].delta);
-    sums[i] += OF_SCALE ? ds * products[i] : ds;
+    const bool has_weight = factors[i] != 0.f && !(HAS_BIAS && bias.at(i) == minus_infinity());
+    if (has_weight) sums[i] += OF_SCALE ? ds * products[i] : ds;  // Otherwise the term may be NaN.
   }
 }
 

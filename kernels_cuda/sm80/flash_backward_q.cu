@@ -60,5 +60,6 @@ KERNEL(THREADS, BLOCKS_PER_SM) flash_backward_q(PARAMS(Params) p) {
   const QueryBlock done = QueryBlock::own(p.work);
   const float scale = Scores::scale_of(p.work.scores, done.batch);
   d_query.for_each([&](float& x, int, int) { x *= scale; });
+  check_each_for_repair(p.work.scores.repair_flag, d_query);
   d_query.store(done.rows<HEAD_DIM>(p.d_query).from(first_warp_row()));
 }

@@ -42,5 +42,6 @@ KERNEL(THREADS, BLOCKS_PER_SM) flash_forward(PARAMS(Params) p) {
 
   const QueryBlock done = QueryBlock::own(p.work);
   softmax.finish(out, p.lse, done, first_warp_row());
+  check_each_for_repair(p.work.scores.repair_flag, out);
   out.store(done.rows<VALUE_DIM>(p.out).from(first_warp_row()));
 }

@@ -6,7 +6,7 @@
 
 #include "sm80/score_patch.cuh"
 
-// Both are [batch, heads, q_len]. `lse_rest` is null unless scores MAY_BE_HUGE.
+// Both are [batch, heads, q_len]. `lse_rest` may be null.
 struct LseParams {
   float *lse, *lse_rest;
 };
@@ -34,13 +34,19 @@ class Softmax {
     pool_(largest, [](float a, float b) { return fmaxf(a, b); });
     bool outgrown = false;
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= scores.as_reference(largest[r]) > reference_[r] + HEADROOM;
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      outgrown |= scores.as_reference(largest[r]) > reference_[r] + HEADROOM;
+      outgrown |= Scores::stays_huge(largest[r], reference_[r]);
+    }
 
+    float unit_log2 = scores.p.unit_log2;
     if (any_in_warp(outgrown)) {
       float factor[LANE_ROWS];
+      unit_log2 = scores.to_references(largest, reference_,
+                                       [&](auto& unit) { s.for_each([&](float& x, int r, int) { x *= unit[r]; }); });
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        const float reference = fmaxf(reference_[r], scores.as_reference(quad_max(largest[r])));
+        const float reference = fmaxf(reference_[r], largest[r]);
         factor[r] = Scores::rebase(reference_[r], reference);
         reference_[r] = reference;
         sum_[r] *= factor[r];
@@ -49,7 +55,7 @@ class Softmax {
     }
 
     s.for_each([&](float& x, int r, int c) {
-      x = fast_exp2(scores.exponent(x, reference_[r]));
+      x = fast_exp2(Scores::exponent(x, reference_[r], unit_log2));
       sum_[r] += x;
       if (!patch.dropout_keeps(r, c)) x = 0;
     });
@@ -68,7 +74,7 @@ class Softmax {
       factor[r] = result.factor;
       if (!writes || lane_column() != 0 || 8 * r >= lse.count) continue;
       *lse.row(8 * r) = result.lse;
-      if (MAY_BE_HUGE) p.lse_rest[lse.row(8 * r) - p.lse] = result.lse_rest;
+      if (p.lse_rest) p.lse_rest[lse.row(8 * r) - p.lse] = result.lse_rest;
     }
     out.for_each([&](float& x, int r, int) { x *= factor[r]; });
   }

@@ -130,7 +130,8 @@ struct KeyBlock : Block {
 
   // Stores a gradient, from `row` of the block on. If there are several parts it goes to `parts`, to be added up later.
   template <int WIDTH, typename Gradient>
-  DEVICE void store(const Gradient& gradient, int row, Element* whole, float* parts) const {
+  DEVICE void store(Gradient& gradient, int row, Element* whole, float* parts) const {
+    check_each_for_repair(p.scores.repair_flag, gradient);
     if (p.parts == 1) {
       gradient.store(key_rows<WIDTH>(whole).from(first_row + row));
     } else {

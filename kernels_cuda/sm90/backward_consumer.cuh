@@ -91,6 +91,7 @@ struct Consumer {
   template <int WIDTH, typename Map, typename StagingType>
   DEVICE void write_gradient(const Map& map, float* parts, StagingType staging, const float (&x)[accumulators(WIDTH)],
                              float scale) const {
+    check_for_repair(p.scores.repair_flag, x);
     if (p.parts == 1) return staging.store(map, first_row(), work.head, work.batch, x, {scale, scale});
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

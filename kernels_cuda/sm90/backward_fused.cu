@@ -118,7 +118,9 @@ struct FusedConsumer : Consumer {
   DEVICE void start_dq(Share& dq, DsTile ds) const {
     start_product(dq, rings.held_score_tile().over_rows(share_panel(group)), ds.over_columns(share_row(group)));
   }
-  DEVICE void hand_over(Share& dq, Visit visit) { share_buffer.hand_over(dq, Turn::of(p, work, visit), scale()); }
+  DEVICE void hand_over(Share& dq, Visit visit) {
+    share_buffer.hand_over(dq, Turn::of(p, work, visit), scale(), p.scores.repair_flag);
+  }
 
   DEVICE void run_step(const Cursor& cursor) {
     Step step = step_at(cursor);

@@ -56,6 +56,7 @@ struct QueryConsumer : Consumer {
       do run_step(step_at(cursor));
       while (cursor.advance(p));
       rings.held_score.release();
+      check_for_repair(p.scores.repair_flag, dq);
       write_through<HeldValueTile>(rings.held_value, 1 + warp / 4, [&](auto staging) {
         staging.store(d_query_map(p), first_row(), work.head, work.batch, dq, {scale(), scale()});
       });

@@ -50,7 +50,7 @@ struct ShareBuffer {
   DEVICE Barrier filled() const { return at.full(); }
 
   // For a consumer warp. Leaves the share as it is or, in the last turn, as a finished tile of dQ.
-  DEVICE void hand_over(float (&share)[SHARE_QUERIES / 2], Turn turn, float scale) {
+  DEVICE void hand_over(float (&share)[SHARE_QUERIES / 2], Turn turn, float scale, u32* repair_flag) {
     using Four = Vector<float, 4>;
     constexpr int STRIDE_BYTES = WARPGROUP_THREADS * sizeof(Four);
     pin(share);
@@ -59,13 +59,16 @@ struct ShareBuffer {
     const u32 mine = at.data() + u32(thread_index()) % WARPGROUP_THREADS * sizeof(Four);
     if (turn.is_last) {
       u32 rounded[SHARE_QUERIES / 4];
+      float probe = 0.f;  // As in check_for_repair.
 #pragma unroll
       for (int i = 0; i < SHARE_QUERIES / 8; ++i) {
         const Four sum = turn.before > 0 ? load_shared<Four>(mine + i * STRIDE_BYTES) : Four{};
         auto total = [&](int j) { return (share[4 * i + j] + sum.at[j]) * scale; };
         rounded[2 * i] = pack<Element>(total(0), total(1));
         rounded[2 * i + 1] = pack<Element>(total(2), total(3));
+        probe = fmaf(total(0), 0.f, fmaf(total(1), 0.f, i == 0 ? total(2) * 0.f : probe));
       }
+      if (HAS_PATTERN) request_repair_unless_zero(repair_flag, probe);
       pin(rounded);
       sync_named(1 + at.stage, WARPGROUP_THREADS);  // The buffer changes its layout.
       store_transposed(at.data(), rounded);

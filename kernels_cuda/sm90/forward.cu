@@ -267,7 +267,9 @@ struct Consumer {
     const Scores scores = scores_of(tile);
     const RowResult rows[2] = {sums.finish(0, scores), sums.finish(1, scores)};
     const Staging<OUT_PANELS> staging{OutRegion::address() + warp * OUT_PANELS * WARP_ROWS * ROW_BYTES};
-    staging.store(p.out, row, tile.head, tile.batch, out, {rows[0].factor, rows[1].factor});
+    const float factors[2] = {rows[0].factor, rows[1].factor};
+    staging.store(p.out, row, tile.head, tile.batch, out, factors);
+    check_for_repair(p.scores.repair_flag, out, factors);
     write_lse(p.lse, p.lse_rest, u64(tile.batch * p.schedule.heads + tile.head) * q_len, row, q_len, rows);
   }
 

@@ -13,13 +13,15 @@ struct Softmax {
   static constexpr float SUM_LIMIT = 0x1p14f;  // Of a thread's weights in one block. It keeps each within float16.
 
   float reference[2] = {NO_REFERENCE, NO_REFERENCE};
-  float sum[2] = {};      // Over this thread's columns only.
-  bool sharp = false;     // A block had to be redone.
-  bool searching = true;  // Sharp, or some row has seen no key yet.
+  float sum[2] = {};          // Over this thread's columns only.
+  bool sharp = false;         // A block had to be redone.
+  bool searching = true;      // Sharp, or some row has a huge reference or has seen no key yet.
+  bool is_prescaled = false;  // Whether `search` has prescaled this block's values.
 
   // Raises the references to cover `s`. Gives the factors for what has been accumulated so far.
   template <int N>
-  DEVICE void search(const float (&s)[N], const Scores& scores, float (&factor)[2]) {
+  DEVICE void search(float (&s)[N], const Scores& scores, float (&factor)[2]) {
+    float largest[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float even = s[2 * r], odd = s[2 * r + 1];
@@ -28,17 +30,28 @@ struct Softmax {
         even = fmaxf(even, s[i]);
         odd = fmaxf(odd, s[i + 1]);
       }
-      const float raised = fmaxf(reference[r], scores.as_reference(quad_max(fmaxf(even, odd))));
+      largest[r] = fmaxf(even, odd);
+    }
+    is_prescaled = false;
+    scores.to_references(largest, reference, [&](auto& factors) {
+      is_prescaled = true;
+#pragma unroll
+      for (int i = 0; i < N; ++i) s[i] *= factors[i / 2 % 2];
+    });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float raised = fmaxf(reference[r], largest[r]);
       factor[r] = Scores::rebase(reference[r], raised);
       reference[r] = raised;
       sum[r] *= factor[r];
     }
-    searching = any_in_warp(sharp || reference[0] == NO_REFERENCE || reference[1] == NO_REFERENCE);
+    const auto is_unsettled = [](float x) { return MAY_BE_HUGE ? x == NO_REFERENCE : Scores::is_huge(x); };
+    searching = any_in_warp(sharp || is_prescaled || is_unsettled(reference[0]) || is_unsettled(reference[1]));
   }
 
   template <int N>
   DEVICE float weight(const float (&s)[N], int i, const Scores& scores) const {
-    return fast_exp2(scores.exponent(s[i], reference[i / 2 % 2]));
+    return fast_exp2(Scores::exponent(s[i], reference[i / 2 % 2], is_prescaled ? 1.f : scores.p.unit_log2));
   }
 
   DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
@@ -74,7 +87,7 @@ DEVICE void write_lse(float* lse, float* lse_rest, u64 head_start, int first_row
   const int lane = lane_index(), query = first_row + lane / 4 + lane % 2 * 8;
   if (lane % 4 < 2 && query < q_len) {
     lse[head_start + query] = lane % 2 ? rows[1].lse : rows[0].lse;
-    if (MAY_BE_HUGE) lse_rest[head_start + query] = lane % 2 ? rows[1].lse_rest : rows[0].lse_rest;
+    if (lse_rest) lse_rest[head_start + query] = lane % 2 ? rows[1].lse_rest : rows[0].lse_rest;
   }
   sync_warp();
 }

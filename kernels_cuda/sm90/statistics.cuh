@@ -26,7 +26,8 @@ struct alignas(16) Statistics {
   static DEVICE Statistics of(float lse, float delta, float scale) {
     constexpr float LIMIT = 1e30f;
     if (lse == minus_infinity()) return {Pieces::of(-LIMIT), Pieces::of(0.f)};
-    return {Pieces::of(-fmaxf(lse / scale, -LIMIT)), Pieces::of(-delta)};  // A sink's logit can be that low.
+    // A sink's logit can be of any size.
+    return {Pieces::of(-min(fmaxf(without_overflow(lse) / scale, -LIMIT), LARGEST_FLOAT)), Pieces::of(-delta)};
   }
   DEVICE RowTerms row_terms(float scale_log2) const {
     return {-score_term.joined() * scale_log2, 0.f, -value_term.joined()};

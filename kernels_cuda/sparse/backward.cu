@@ -60,8 +60,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_sparse_backward(PARAMS(Params) p) {
 #pragma unroll 1
   for (int key = 0; key < tile.count; key += BLOCK_KV) {
     Products products = multiply(stream, SCORE_SLICES);
-    to_exponents(products, scale(), tile.count - key);
-    products.for_each([&](float& x, int, int c) { x = fast_exp2(x - terms_of(c).reference); });
+    to_scores(products, scale(), tile.count - key);
+    products.for_each([&](float& x, int, int c) { x = fast_exp2(fmaf(x, LOG2_E, -terms_of(c).reference)); });
     const Weights weights = Weights::of(products);
 
     products = multiply(stream, VALUE_SLICES);

@@ -24,13 +24,13 @@ class Softmax {
   static constexpr int REFERENCES = WARPS, FACTORS = WARPS + 1;
 
  public:
-  // Turns exponents into weights, and keeps `out` relative to the same references.
+  // Turns scores into weights, and keeps `out` relative to the same references.
   DEVICE void step(Products& products, Patch (&out)[VALUE_SLICES]) {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     const float peak = over_keys([&](int c) { return fmaxf(products(0, c), products(1, c)); }, larger);
     if (thread_index() < BLOCK_HEADS) {
       const float raised = fmaxf(reference_, peak);
-      store_shared(note(FACTORS, thread_index()), fast_exp2(reference_ - raised));
+      store_shared(note(FACTORS, thread_index()), fast_exp2((reference_ - raised) * LOG2_E));
       store_shared(note(REFERENCES, thread_index()), reference_ = raised);
     }
     sync_block();
@@ -38,7 +38,7 @@ class Softmax {
     for (int c = 0; c < COLUMNS; ++c) {
       const float reference = load_shared<float>(note(REFERENCES, head_of(c)));
 #pragma unroll
-      for (int r = 0; r < 2; ++r) products(r, c) = fast_exp2(products(r, c) - reference);
+      for (int r = 0; r < 2; ++r) products(r, c) = fast_exp2((products(r, c) - reference) * LOG2_E);
       sums_[c] = fmaf(sums_[c], load_shared<float>(note(FACTORS, head_of(c))), products(0, c) + products(1, c));
     }
     rescale(out);
@@ -48,7 +48,7 @@ class Softmax {
   DEVICE void finish(Patch (&out)[VALUE_SLICES], float* lse, int heads) const {
     const float sum = over_keys([&](int c) { return sums_[c]; }, [](float a, float b) { return a + b; });
     if (thread_index() < BLOCK_HEADS) store_shared(note(FACTORS, thread_index()), sum == 0 ? 0 : fast_reciprocal(sum));
-    if (thread_index() < heads) lse[thread_index()] = (reference_ + fast_log2(sum)) * LN_2;
+    if (thread_index() < heads) lse[thread_index()] = fmaf(fast_log2(sum), LN_2, reference_);
     sync_block();
     rescale(out);
   }
@@ -94,7 +94,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_sparse_forward(PARAMS(Params) p) {
 #pragma unroll 1
   for (int key = 0; key < tile.count; key += BLOCK_KV) {
     Products products = multiply(stream, SCORE_SLICES);
-    to_exponents(products, scale, tile.count - key);
+    to_scores(products, scale, tile.count - key);
     softmax.step(products, out);
     publish(Weights::of(products));
     mix(stream, out);

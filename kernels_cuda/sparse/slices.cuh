@@ -140,10 +140,10 @@ DEVICE Products multiply(Stream& stream, int slices) {
   return products;
 }
 
-// Makes exponents to base 2, which are minus infinity past the end of the list.
-DEVICE void to_exponents(Products& products, float scale, int keys_left) {
+// Makes scores, which are minus infinity past the end of the list.
+DEVICE void to_scores(Products& products, float scale, int keys_left) {
   const int own_left = keys_left - 16 * warp_index() - lane_row();
-  products.for_each([&](float& x, int r, int) { x = 8 * r < own_left ? x * scale * LOG2_E : minus_infinity(); });
+  products.for_each([&](float& x, int r, int) { x = 8 * r < own_left ? x * scale : minus_infinity(); });
 }
 
 DEVICE WeightTile weight_tile() { return {shared_base() + STAGES * STAGE_BYTES}; }

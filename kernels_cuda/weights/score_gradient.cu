@@ -70,11 +70,14 @@ KERNEL(THREADS, 2) weights_score_gradient(PARAMS(Params) p) {
   Real share[2] = {};
   for (int block = band.blocks.begin; block < band.blocks.end; ++block) {
     Patch patch = pulls.with(block);
-    patch.for_each([&](Real& x, int i) { x = Patch::staged(stage, i) * (x - mean[Patch::lane_row_of(i)]); });
+    patch.for_each([&](Real& x, int i) {
+      const Real weight = Patch::staged(stage, i);
+      x = weight == 0 ? 0 : weight * (x - mean[Patch::lane_row_of(i)]);
+    });
     patch.store(stage, band.patch_in(d_scores, block));
     if constexpr (WANTS_SCALE) {
       DotProducts(band, p.query, p.key).with(block).for_each([&](Real x, int i) {
-        share[Patch::lane_row_of(i)] += patch.at[i] * x;
+        if (patch.at[i] != 0) share[Patch::lane_row_of(i)] += patch.at[i] * x;
       });
     }
   }

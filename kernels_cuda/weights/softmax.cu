@@ -37,7 +37,8 @@ class Scores {
     if constexpr (HAS_BIAS) {
       const auto bias = Matrix<Bias>::of(p_.bias, band_.pair);
       scores.for_each([&](Real& x, int i) {
-        x = multiply_add(x, scale_, convert<Real>(bias.nearest(query + Patch::row_of(i), key + Patch::column_of(i))));
+        const Real added = convert<Real>(bias.nearest(query + Patch::row_of(i), key + Patch::column_of(i)));
+        x = added == minus_infinity() ? added : multiply_add(x, scale_, added);
       });
     } else {
       scores.for_each([&](Real& x, int) { x = multiply_add(x, scale_, 0); });
@@ -100,7 +101,7 @@ KERNEL(THREADS, 2) weights_softmax(PARAMS(Params) p) {
     Patch patch = scores.with(block);
     patch.for_each([&](Real& x, int i) {
       const int r = Patch::lane_row_of(i);
-      x = exp_relative(x, maximum[r]) * factor[r];
+      x = x == minus_infinity() ? 0 : exp_relative(x, maximum[r]) * factor[r];  // The factor may be NaN.
     });
     patch.store(stage, band.patch_in(weights, block));
   }

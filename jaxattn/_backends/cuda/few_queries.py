@@ -53,4 +53,5 @@ def run(call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
         exists = jnp.arange(query.shape[-3])[:, None] < arrays["q_lengths"][..., None, None]
         out = jnp.where(exists[..., None], out, 0)
         lse = jnp.where(exists, lse, arrays["sinks"][..., None, :] if "sinks" in arrays else -jnp.inf)
-    return {"out": out, "lse": lse.swapaxes(-1, -2)}
+    lse = lse.swapaxes(-1, -2)
+    return {"out": out, "lse": lse, "lse_rest": jnp.zeros_like(lse)}

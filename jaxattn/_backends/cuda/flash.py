@@ -1,5 +1,6 @@
 """What the flash-attention planners of both families share: the calls they take, and the steps around a plan."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends import xla
-from jaxattn._backends.cuda import few_queries, handler, rounds, score_gradient, scoring
+from jaxattn._backends.cuda import few_queries, handler, repair, rounds, score_gradient, scoring
 from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.target import Gpu
+from jaxattn._backends.xla import gradients
 from jaxattn._plan import Plan
 from jaxattn._problems import MAX_OFFSET, Arrays, Attention, Call, Mode, Shapes, primal
 
@@ -50,7 +52,7 @@ def run(
         return few_queries.run(call, arrays, gpu)
 
     def run_plan(geometry: Geometry, inputs: Arrays) -> Arrays:
-        outputs = handler.run(planner(geometry, gpu), inputs, gpu)
+        outputs = handler.run(repair.appended_to(planner(geometry, gpu), geometry), inputs, gpu)
         if "bias_terms" in outputs:
             outputs["d_bias"] = score_gradient.of_bias_from_terms(outputs["bias_terms"], inputs["bias"])
         return outputs
@@ -63,7 +65,16 @@ def run(
                 outputs[name] = gradient(geometry, inputs | {"deltas": outputs["deltas"]}, gpu)
         return outputs
 
-    return run_folded(call, arrays, execute)
+    return run_folded(*without_unread_rest(call, arrays), execute)
+
+
+def without_unread_rest(call: Call, arrays: Arrays) -> tuple[Call, Arrays]:
+    """Leaves `lse_rest` out of a backward pass whose kernels would not read it; see `Geometry.results`."""
+    assert isinstance(call.problem, Attention)
+    if "bias" in arrays or call.problem.score_mod is not None:
+        return call, arrays
+    inputs = tuple(name for name in call.inputs if name != "lse_rest")
+    return dataclasses.replace(call, inputs=inputs), {name: arrays[name] for name in inputs}
 
 
 def run_folded(call: Call, arrays: Arrays, execute: Callable[[Geometry, Arrays], Arrays]) -> Arrays:
@@ -81,10 +92,11 @@ def run_folded(call: Call, arrays: Arrays, execute: Callable[[Geometry, Arrays],
             inputs[name] = _fold(name, arrays[name], batch)
     outputs = execute(Geometry.of(call.problem, inputs), inputs)
     if call.mode is Mode.FORWARD:
+        outputs.setdefault("lse_rest", jnp.zeros_like(outputs["lse"]))
         outputs["out"] = outputs["out"][..., : arrays["value"].shape[-1]]
         return {name: outputs[name].reshape(batch + outputs[name].shape[1:]) for name in call.outputs}
     if "d_sinks" in call.outputs:
-        outputs["d_sinks"] = _sink_gradient(inputs, outputs["deltas"])
+        outputs["d_sinks"] = gradients.of_sinks(inputs, outputs["deltas"])
     return {name: _unfold_gradient(outputs[name], arrays[primal(name)], batch) for name in call.outputs}
 
 
@@ -106,10 +118,3 @@ def _unfold_gradient(x: jax.Array, operand: jax.Array, batch: tuple[int, ...]) -
         return x.reshape(operand.shape).astype(operand.dtype)
     shared = [axis for axis, size in enumerate(batch) if size != operand.shape[axis]]
     return x.reshape(batch + core).sum(shared, keepdims=True).astype(operand.dtype)
-
-
-def _sink_gradient(inputs: Arrays, deltas: jax.Array) -> jax.Array:
-    """A sink is a key with no value, so its score's gradient is its weight times minus delta."""
-    lse = inputs["lse"]
-    exponents = inputs["sinks"][..., None] - jnp.where(jnp.isneginf(lse), 0, lse) - inputs.get("lse_rest", 0)
-    return -(jnp.exp(exponents) * deltas).sum(-1)

@@ -48,7 +48,7 @@ class Geometry:
 
     @property
     def scoring(self) -> scoring.Scoring:
-        return scoring.Scoring(self.problem, self.inputs, self.q_len, self.kv_len, self.heads)
+        return scoring.Scoring(self.problem, self.inputs, self.q_len, self.kv_len, self.heads, is_repaired=True)
 
     @property
     def has_edges(self) -> bool:
@@ -71,9 +71,11 @@ class Geometry:
     def optional(self, name: str) -> Pointer | None:
         return Pointer(name) if name in self.inputs else None
 
-    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def results(self, always_with_rest: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
+        """CUDA's backward kernels read `lse_rest` only where scores `may_be_huge`, so most calls skip it."""
         out = jax.ShapeDtypeStruct((self.batch, self.q_len, self.heads, self.value_dim), self.dtype)
-        return {name: out if name == "out" else self._per_row() for name in self.problem.result_dtypes(self.inputs)}
+        has_rest = self.scoring.may_be_huge or self.problem.is_merged or always_with_rest
+        return {"out": out, "lse": self._per_row()} | ({"lse_rest": self._per_row()} if has_rest else {})
 
     def gradients(self) -> dict[str, jax.ShapeDtypeStruct]:
         """With `deltas`, where other gradients may need them: `d_out·out - d_lse` of each query, and 0 for padding."""

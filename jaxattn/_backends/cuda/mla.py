@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxattn._backends import rotary
-from jaxattn._backends.cuda import flash, handler, sm80, sm90
+from jaxattn._backends.cuda import flash, handler, repair, sm80, sm90
 from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.cuda.sm90 import backward, forward, tiles
 from jaxattn._backends.target import Gpu
@@ -36,7 +36,7 @@ class Apart(Joined):
     def run(self, call: Call, arrays: Arrays, gpu: Gpu) -> Arrays:
         if not _can_stay_apart(call, arrays):
             return super().run(call, arrays, gpu)
-        return flash.run_folded(call, arrays, functools.partial(_execute, call.mode, gpu))
+        return flash.run_folded(*flash.without_unread_rest(call, arrays), functools.partial(_execute, call.mode, gpu))
 
 
 HOPPER, PORTABLE = Apart(sm90), Joined(sm80)
@@ -55,9 +55,10 @@ def _can_stay_apart(call: Call, shapes: Shapes) -> bool:
 
 def _execute(mode: Mode, gpu: Gpu, g: Geometry, inputs: Arrays) -> Arrays:
     joined = dataclasses.replace(g, head_dim=g.head_dim + inputs["key_pe"].shape[-1])
+    planner = forward.plan_forward if mode is Mode.FORWARD else backward.plan_backward
+    outputs = handler.run(repair.appended_to(planner(joined, gpu), joined), inputs, gpu)
     if mode is Mode.FORWARD:
-        return handler.run(forward.plan_forward(joined, gpu), inputs, gpu)
-    outputs = handler.run(backward.plan_backward(joined, gpu), inputs, gpu)
+        return outputs
     if "d_key_pe" not in outputs:
         outputs["d_key"], outputs["d_key_pe"] = jnp.split(outputs["d_key"], [g.head_dim], axis=-1)
     return outputs | {"d_key_pe": rotary.summed_to(outputs["d_key_pe"], inputs["key_pe"])}

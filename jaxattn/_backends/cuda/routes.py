@@ -48,11 +48,13 @@ class Routes:
                 f"{self.geometry.problem.op}: a mask or bias of 2^31 blocks is more than the kernels take."
             )
         scratch = {self._name("cells"): jax.ShapeDtypeStruct((self._matrices, tiles * blocks), np.uint32)}
+        scratch["repair_flag"] = jax.ShapeDtypeStruct((1,), np.uint32)
         if self.has_lists:
             scratch[self._name("lists")] = jax.ShapeDtypeStruct((self._matrices, tiles, 1 + blocks, 2), np.uint32)
         return scratch | self.packed_mask.scratch()
 
     def steps(self) -> list[Launch]:
+        """They clear the repair flag, so they must come before every kernel that may raise it."""
         if not self.geometry.scoring.has_pattern:
             return []
         first = [*self.packed_mask.steps(), self._classify()]

@@ -87,6 +87,8 @@ class Scoring:
     q_len: int
     kv_len: int
     heads: int
+    is_repaired: bool = False
+    """Whether the plan of a call with a pattern has a pre-pass, and with it the flag of common/repair_flag.cuh."""
 
     @property
     def has_lengths(self) -> bool:
@@ -182,6 +184,7 @@ class Scoring:
             "scales": self._pointer("scale"),
             "dropout_seeds": self._pointer("dropout_seed"),
             "captured": [self.items(name) for name in slots],
+            "repair_flag": Pointer("repair_flag") if self.is_repaired and self.has_pattern else None,
             "heads": self.heads,
             "scale": scale,
             "soft_cap": cap or 0.0,

@@ -93,15 +93,9 @@ class _Planner:
     def forward(self) -> Plan:
         self._add_output("out", (*self._batch, self._q_len, self._heads, self._value_dim), self._dtype)
         self._add_output("weights", (*self._batch, self._heads, self._q_len, self._kv_len), self._dtype)
-        bias = self._arrays.get("bias")
-        constants = {
-            "HAS_BIAS": bias is not None,
-            "Bias": np.dtype(bias.dtype) if bias is not None else self._real,
-            "HAS_MASK": "mask" in self._arrays,
-        }
         params = {name: self._array(name) for name in ("query", "key", "bias", "mask", "weights")}
-        tiles = self._tiles(roomy=bias is not None or "mask" in self._arrays)
-        softmax = self._over_rows(_SOFTMAX, tiles, constants, params, width=self._head_dim, stages=1)
+        tiles = self._tiles(roomy="bias" in self._arrays or "mask" in self._arrays)
+        softmax = self._over_rows(_SOFTMAX, tiles, self._mask_constants(), params, width=self._head_dim, stages=1)
         return self._plan("weights_forward", [softmax, self._mix("out", "weights", "value")])
 
     def backward(self) -> Plan:
@@ -172,11 +166,12 @@ class _Planner:
             "coefficients": self._array(coefficients),
             "vectors": self._array(vectors),
             "result": target,
+            **{name: self._array(name) for name in ("bias", "mask")},
             "terms": terms,
             "scoring": self._scoring(scaled=coefficients == "d_scores"),
         }
         return _MIX.launch(
-            {**self._constants(tiles), "PER_KEY": per_key},
+            {**self._constants(tiles), **self._mask_constants(), "PER_KEY": per_key},
             params,
             blocks=matrices * -(-target["rows"] // tiles.rows) * -(-target["columns"] // tiles.columns),
             threads=tiles.threads,
@@ -216,6 +211,14 @@ class _Planner:
             "TRUE_FLOAT32": self._dtype == np.float32 and self._problem.precision == jax.lax.Precision.HIGHEST,
             **scoring.mask_constants(self._problem, self._arrays),
             "BLOCK_COLUMNS": tiles.columns,
+        }
+
+    def _mask_constants(self) -> Constants:
+        bias = self._arrays.get("bias")
+        return {
+            "HAS_BIAS": bias is not None,
+            "Bias": np.dtype(bias.dtype) if bias is not None else self._real,
+            "HAS_MASK": "mask" in self._arrays,
         }
 
     def _tile_bytes(self, rows: int, columns: int) -> int:

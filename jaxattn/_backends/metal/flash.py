@@ -43,7 +43,7 @@ class Tiles:
 def plan_forward(g: Geometry, arm: str) -> Plan:
     """`arm` is "matrix" or "scalar"."""
     cells, tiles = options.Cells(g.scoring, g.batch), Tiles.of(g, _FORWARD_COLUMNS)
-    outputs = g.results() | cells.scratch()
+    outputs = g.results(always_with_rest=True) | cells.scratch()
     params = options.pointers(outputs, "out", "lse", "lse_rest")
     forward = _launch("flash_forward", g, arm, tiles, g.batch * g.heads * math.ceil(g.q_len / tiles.rows), params)
     return Plan("metal_forward", g.inputs, outputs, [*cells.steps(), forward])

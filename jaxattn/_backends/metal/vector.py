@@ -13,7 +13,7 @@ from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.metal import entry_point, handler, options
 from jaxattn._plan import Plan, Pointer
 from jaxattn._problems import Arrays, Call, Shapes
-from jaxattn._problems.decode import CACHES, Decode
+from jaxattn._problems.decode import CACHES, MAX_LENGTH, Decode
 
 MOST_QUERIES = 4
 """Up to so many, `dot_product_attention` comes here: a flash tile would be mostly empty."""
@@ -42,8 +42,9 @@ def decode(call: Call, arrays: Arrays) -> Arrays:
         else:
             inputs[name] = jnp.broadcast_to(x, batch + core).reshape(math.prod(batch), *core)
     # On the CPU platform this arithmetic costs no launch.
-    lengths = jnp.clip(inputs.pop("lengths", jnp.full(math.prod(batch), capacity, np.int32)), 0, capacity)
+    lengths = jnp.clip(inputs.pop("lengths", jnp.full(math.prod(batch), capacity, np.int32)), 0, MAX_LENGTH)
     inputs["q_offset"] = lengths - q_len
+    lengths = jnp.minimum(lengths, capacity)
     if problem.split_length is not None:
         lengths = jnp.minimum(lengths, inputs["first_key"] + problem.split_length)
     inputs["kv_lengths"] = lengths
@@ -66,7 +67,7 @@ def plan(g: Geometry) -> Plan:
 
     out = g.problem.result_dtypes(inputs)["out"]
     per_split = (g.batch, g.q_len, g.heads, splits)
-    outputs = g.results() | {
+    outputs = g.results(always_with_rest=not isinstance(g.problem, Decode)) | {
         "out": jax.ShapeDtypeStruct(g.results()["out"].shape, out),
         "parts": jax.ShapeDtypeStruct((*per_split, g.value_dim), np.float32),
         "statistics": jax.ShapeDtypeStruct((*per_split, 2), np.float32),

@@ -27,7 +27,7 @@ def forward(grid: Grid) -> Arrays:
         return scores.unless_hidden(tile, lambda: _absorb(tile, running), lambda: running)
 
     def visit(rows: Tile, results: Arrays) -> Arrays:
-        parts = _finish(grid.over_keys(rows, attend, _begin(rows)))
+        parts = _finish(grid, grid.over_keys(rows, attend, _begin(rows)))
         return {name: rows.add(name, x, parts[name]) for name, x in results.items()}
 
     out = grid.zeros(grid.q_len, grid.heads, grid.value_dim, dtype=grid.dtype)
@@ -37,8 +37,7 @@ def forward(grid: Grid) -> Arrays:
 
 
 def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
-    everything = Tile(grid, {})
-    delta = _delta(everything)
+    delta = _delta(Tile(grid, {}))
     from_tiles = [name for name in wanted if name != "sinks"]
 
     def visit(tile: Tile, sums: Arrays) -> Arrays:
@@ -51,7 +50,7 @@ def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
     sums = grid.over_rows(lambda rows, sums: grid.over_keys(rows, visit, sums), gradients.zeros(grid, from_tiles))
     if "sinks" in wanted:
         sinks = grid.arrays["sinks"]
-        terms = -(_weights(everything, sinks[..., None, None])[..., 0] * delta).sum(-1)
+        terms = gradients.of_sinks(grid.arrays, delta)
         sums["sinks"] = terms.sum([i for i, size in enumerate(sinks.shape) if size == 1], keepdims=True)
     return sums
 
@@ -63,6 +62,7 @@ def _begin(rows: Tile) -> _Running:
     if "sinks" not in grid.arrays:
         return total - jnp.inf, total, mixed
     sinks = total + grid.arrays["sinks"][..., None]
+    sinks = jnp.where(jnp.isposinf(sinks), jnp.finfo(sinks.dtype).max, sinks)
     peak = lax.stop_gradient(sinks)
     if (real := rows.is_real("q_len")) is not None:
         sinks = jnp.where(real[..., None, :], sinks, peak)  # No derivative passes through a padded row.
@@ -74,19 +74,23 @@ def _absorb(tile: Tile, running: _Running) -> _Running:
     s = scores.scores(tile, scores.load(tile, scores.score_operands(tile.grid)))
     peak = jnp.maximum(old_peak, lax.stop_gradient(s).max(-1))
     weights, decay = jnp.exp(s - _finite(peak)[..., None]), jnp.exp(old_peak - _finite(peak))
-    added = scores.mix_values(tile.grid, _drop(tile, weights), _value(tile))
+    added = scores.mix_values(tile, _drop(tile, weights), _value(tile))
     return peak, decay * total + weights.sum(-1), decay[..., None] * mixed + added
 
 
-def _finish(running: _Running) -> Arrays:
+def _finish(grid: Grid, running: _Running) -> Arrays:
     peak, total, mixed = running
-    no_keys = jnp.isneginf(peak)
+    no_keys = total == 0  # The peak cannot tell: on a CPU, a maximum may pass over NaN.
     total = jnp.where(no_keys, 1, total)
     lse = peak + jnp.log(total)
+    rest = lax.stop_gradient(jnp.where(no_keys, 0, (peak - lse) + jnp.log(total)))
+    if "sinks" in grid.arrays:
+        sinks = grid.arrays["sinks"][..., None]
+        lse = jnp.where(jnp.isposinf(sinks), sinks, lse)
     return {
         "out": jnp.swapaxes(jnp.where(no_keys[..., None], 0, mixed / total[..., None]), -3, -2),
         "lse": lse,
-        "lse_rest": lax.stop_gradient(jnp.where(no_keys, 0, (peak - lse) + jnp.log(total))),
+        "lse_rest": rest,
     }
 
 
@@ -108,7 +112,7 @@ def _delta(tile: Tile) -> jax.Array:
 def _terms(tile: Tile, delta: jax.Array, wanted: Sequence[str]) -> Arrays:
     s, pullback = gradients.score_pullback(tile, wanted)
     weights, d_out = _weights(tile, s), _cotangent(tile, "d_out")
-    d_weights = _drop(tile, scores.dot_keys(tile.grid, d_out, _value(tile)))
+    d_weights = _drop(tile, scores.dot_keys(tile, d_out, _value(tile)))
     terms = pullback(weights * (d_weights - tile.take("lse", delta)[..., None]))
     if "value" in wanted:
         terms["value"] = gradients.over_queries(tile, "value", _drop(tile, weights), d_out)
@@ -117,7 +121,9 @@ def _terms(tile: Tile, delta: jax.Array, wanted: Sequence[str]) -> Arrays:
 
 def _weights(tile: Tile, s: jax.Array) -> jax.Array:
     s = s - _finite(tile.take("lse"))[..., None]
-    return jnp.exp(s - tile.take("lse_rest")[..., None] if "lse_rest" in tile.grid.arrays else s)
+    s = s - tile.take("lse_rest")[..., None] if "lse_rest" in tile.grid.arrays else s
+    # A huge score may come out an ulp higher than it did in the forward pass.
+    return jnp.exp(s - lax.stop_gradient(jnp.maximum(s, 0)))
 
 
 def _value(tile: Tile) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxattn._backends.xla import attention
 from jaxattn._backends.xla.tiles import Grid, State, Tile
 from jaxattn._problems import Arrays, Attention, accumulator_dtype, derivative
-from jaxattn._problems.decode import CACHES, Decode
+from jaxattn._problems.decode import CACHES, MAX_LENGTH, Decode
 
 _BLOCK_Q, _BLOCK_KV = 256, 256
 
@@ -56,12 +56,12 @@ class _CacheGrid(Grid):
         query, capacity = arrays["query"], problem.capacity(arrays)
         kv_len = capacity if problem.split_length is None else min(problem.split_length, capacity)
         lengths = arrays.get("lengths", jnp.full((1,) * len(batch), capacity, np.int32))
-        ends = jnp.clip(lengths, 0, capacity) - arrays.get("first_key", 0)
+        ends = jnp.clip(lengths, 0, MAX_LENGTH) - arrays.get("first_key", 0)
         sequence = (*batch, kv_len, *arrays.get("value", arrays["key"]).shape[-2:])
         seen: dict[str, Any] = {
             "query": _scaled(_joined(arrays, "query", accumulator_dtype(query.dtype)), arrays.get("key_scale")),
             "q_offset": ends - query.shape[-3],
-            "kv_lengths": jnp.clip(ends, 0, kv_len),
+            "kv_lengths": jnp.clip(ends, 0, jnp.minimum(kv_len, capacity - arrays.get("first_key", 0))),
             "value": jax.ShapeDtypeStruct(sequence, query.dtype),
         }
         dense = Attention(
@@ -102,14 +102,27 @@ class _CacheTile(Tile):
         in_reach = self.along(self.indices("kv_len"), 0) >= grid.per_item("q_offset", None, trailing=1) - left
         return self.keep(in_reach, "kv_len", name, rows)
 
+    def is_real(self, axis: str) -> jax.Array | None:
+        """The keys of a page that is not in the pool count as padding."""
+        rows = super().is_real(axis)
+        if axis != "kv_len" or "page_table" not in self.grid.arrays:
+            return rows
+        page = self._pages()
+        return rows & (page >= 0) & (page < self.grid.caches["key"].shape[-4])
+
+    def _positions(self) -> jax.Array:
+        return self.along(self.indices("kv_len"), 0) + self.grid.per_item("first_key", 0, trailing=1)
+
+    def _pages(self) -> jax.Array:
+        entries = self._positions() // self.grid.caches["key"].shape[-3]
+        return jnp.take_along_axis(self.grid.arrays["page_table"], entries, axis=-1, mode="clip")
+
     def _fetch(self, cache: jax.Array) -> jax.Array:
         """The tile's rows of a cache, `[..., keys, G, width]`."""
-        grid = self.grid
-        positions = self.along(self.indices("kv_len"), 0) + grid.per_item("first_key", 0, trailing=1)
-        if "page_table" in grid.arrays:
+        positions = self._positions()
+        if "page_table" in self.grid.arrays:
             *batch, pages, page_size, kv_heads, width = cache.shape
-            page = jnp.take_along_axis(grid.arrays["page_table"], positions // page_size, axis=-1, mode="clip")
-            positions = jnp.clip(page, 0, pages - 1) * page_size + positions % page_size
+            positions = jnp.clip(self._pages(), 0, pages - 1) * page_size + positions % page_size
             cache = cache.reshape(*batch, pages * page_size, kv_heads, width)
         # A slice would let the layout that a product prefers spread to the whole cache, which XLA would then copy.
         return jnp.take_along_axis(cache, positions[..., None, None], axis=-3, mode="clip")

@@ -9,32 +9,48 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxattn._backends.xla import visible_products
 from jaxattn._backends.xla.factors import never_a_scalar
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._mods import tracing
 from jaxattn._problems import Arrays, Modifier
 
 
-def dot_keys(grid: Grid, rows: jax.Array, keys: jax.Array) -> jax.Array:
+def dot_keys(tile: Tile, rows: jax.Array, keys: jax.Array) -> jax.Array:
     """`[..., T, H, D]` by `[..., S, G, D]` to `[..., H, T, S]`."""
+    grid = tile.grid
     rows = never_a_scalar(rows).reshape(*rows.shape[:-2], grid.kv_heads, grid.heads // grid.kv_heads, rows.shape[-1])
-    product = _per_kv_head(grid, jnp.moveaxis(rows, -4, -2), jnp.moveaxis(keys, -3, -2), contracted=-1)
+    product = _per_kv_head(tile, keys, rows=jnp.moveaxis(rows, -4, -2))
     return product.reshape(*grid.batch, grid.heads, *product.shape[-2:])
 
 
-def mix_values(grid: Grid, weights: jax.Array, values: jax.Array) -> jax.Array:
+def mix_values(tile: Tile, weights: jax.Array, values: jax.Array) -> jax.Array:
     """`[..., H, T, S]` by `[..., S, G, Dv]` to `[..., H, T, Dv]`."""
-    weights = weights.reshape(*weights.shape[:-3], grid.kv_heads, grid.heads // grid.kv_heads, *weights.shape[-2:])
-    product = never_a_scalar(_per_kv_head(grid, weights, jnp.moveaxis(values, -3, -2), contracted=-2))
-    return product.reshape(*grid.batch, grid.heads, *product.shape[-2:])
+    product = never_a_scalar(_per_kv_head(tile, values, pairs=_by_group(tile.grid, weights)))
+    return product.reshape(*tile.grid.batch, tile.grid.heads, *product.shape[-2:])
 
 
-def _per_kv_head(grid: Grid, lhs: jax.Array, rhs: jax.Array, contracted: int) -> jax.Array:
-    """Contracts the last axis of `lhs` with one of `rhs`. Batch and heads stay apart: folding them would gather."""
-    lhs, rhs = (jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :]) for x in (lhs, never_a_scalar(rhs)))
-    shared = tuple(range(len(grid.batch) + 1))
-    axes = (((lhs.ndim - 1,), (rhs.ndim + contracted,)), (shared, shared))
-    return lax.dot_general(lhs, rhs, axes, precision=grid.precision)
+def _by_group(grid: Grid, x: jax.Array) -> jax.Array:
+    """Splits the heads of `[..., H, T, S]`, which may be broadcast, by key/value head."""
+    heads = (1, 1) if x.shape[-3] == 1 else (grid.kv_heads, grid.heads // grid.kv_heads)
+    return x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
+
+
+def _per_kv_head(tile: Tile, keys: jax.Array, **other: jax.Array) -> jax.Array:
+    """Batch and heads stay apart: folding them would gather."""
+    grid = tile.grid
+    factors = other | {"keys": never_a_scalar(jnp.moveaxis(keys, -3, -2))}
+    factors = {
+        role: grid.vary(jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :])) for role, x in factors.items()
+    }
+    keep = visible(tile) if _has_pattern(grid) or "bias" in grid.arrays else None
+    return visible_products.product(
+        None if keep is None else grid.vary(_by_group(grid, keep)), grid.precision, **factors
+    )
+
+
+def _has_pattern(grid: Grid) -> bool:
+    return "mask" in grid.arrays or "q_segments" in grid.arrays or getattr(grid.problem, "mask_mod", None) is not None
 
 
 def load(tile: Tile, names: Iterable[str]) -> Arrays:
@@ -62,7 +78,7 @@ def scores(tile: Tile, parts: Arrays) -> jax.Array:
 
 
 def products(tile: Tile, query: jax.Array, key: jax.Array) -> jax.Array:
-    return dot_keys(tile.grid, without_padding(tile, "query", query), without_padding(tile, "key", key))
+    return dot_keys(tile, without_padding(tile, "query", query), without_padding(tile, "key", key))
 
 
 def from_products(tile: Tile, parts: Arrays, s: jax.Array) -> jax.Array:
@@ -76,7 +92,11 @@ def from_products(tile: Tile, parts: Arrays, s: jax.Array) -> jax.Array:
         s = _modify(tile, modifier, parts, s if keep is None else jnp.where(keep, s, 0))
     if "bias" in parts:
         s = s + parts["bias"]
-    return s if keep is None else jnp.where(keep, s, -jnp.inf)
+    if keep is not None:
+        return jnp.where(keep, s, -jnp.inf)
+    # A score of infinity makes its row NaN anyway. Selecting keeps the scaling from being fused, unrounded, into the
+    # softmax's subtraction, where the largest of some huge scores would then differ from their maximum.
+    return jnp.where(jnp.isposinf(s), jnp.nan, s)
 
 
 def counters(tile: Tile) -> list[Any]:
@@ -106,6 +126,8 @@ def visible(tile: Tile) -> jax.Array | None:
         tests.append(_as_queries(tile, tile.take("q_segments")) == _as_keys(tile, tile.take("kv_segments")))
     if "mask" in grid.arrays:
         tests.append(tile.take("mask"))
+    if "bias" in grid.arrays:
+        tests.append(tile.take("bias").astype(grid.accumulator) != -jnp.inf)
     if (modifier := getattr(grid.problem, "mask_mod", None)) is not None:
         tests.append(_modify(tile, modifier, grid.arrays))
     return functools.reduce(jnp.logical_and, tests) if tests else None
@@ -115,7 +137,7 @@ def unless_hidden(tile: Tile, compute: Callable[[], Any], otherwise: Callable[[]
     """Calls `compute` if any score of the tile may be visible."""
     grid, (left, right) = tile.grid, tile.grid.problem.window
     has_range = (left, right) != (None, None) or "q_lengths" in grid.arrays or "kv_lengths" in grid.arrays
-    has_pattern = "mask" in grid.arrays or "q_segments" in grid.arrays or getattr(grid.problem, "mask_mod", None)
+    has_pattern = _has_pattern(grid)
     if not (has_range or has_pattern) or all(blocks.count == 1 for blocks in grid.blocks.values()):
         return compute()
 

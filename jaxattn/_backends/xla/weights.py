@@ -20,10 +20,11 @@ def forward(grid: Grid) -> Arrays:
     def visit(rows: Tile, results: Arrays) -> Arrays:
         s = scores.scores(rows, scores.load(rows, scores.score_operands(grid)))
         peak = lax.stop_gradient(s).max(-1, keepdims=True, initial=-jnp.inf)
-        no_keys = jnp.isneginf(peak)
-        weights = jnp.exp(s - jnp.where(no_keys, 0, peak))
-        weights /= jnp.where(no_keys, 1, weights.sum(-1, keepdims=True))
-        out = jnp.where(no_keys, 0, scores.mix_values(grid, weights, scores.load(rows, ["value"])["value"]))
+        weights = jnp.exp(s - jnp.where(jnp.isneginf(peak), 0, peak))
+        total = weights.sum(-1, keepdims=True)
+        no_keys = total == 0  # The peak cannot tell: on a CPU, a maximum may pass over NaN.
+        weights = jnp.where(jnp.isneginf(s), 0, weights / jnp.where(no_keys, 1, total))  # Even in a row that is NaN.
+        out = jnp.where(no_keys, 0, scores.mix_values(rows, weights, scores.load(rows, ["value"])["value"]))
         parts = {"out": jnp.swapaxes(out, -3, -2), "weights": weights}
         return {name: rows.add(name, x, parts[name]) for name, x in results.items()}
 
@@ -36,7 +37,7 @@ def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
     def visit(rows: Tile, sums: Arrays) -> Arrays:
         parts = scores.load(rows, ["value", "weights", "d_out", "d_weights"])
         weights = rows.keep(rows.is_new("q_len"), "q_len", "weights", parts["weights"])
-        d_weights = scores.dot_keys(grid, parts["d_out"], parts["value"])
+        d_weights = scores.dot_keys(rows, parts["d_out"], parts["value"])
         if "d_weights" in parts:
             # The cotangent of a hidden weight is often infinite, as that of an entropy is.
             d_weights += jnp.where(weights == 0, 0, parts["d_weights"])

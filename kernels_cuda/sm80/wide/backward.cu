@@ -64,6 +64,7 @@ DEVICE void run(const Params& p) {
   const float scale = MIXES_WEIGHTS ? 1.f : Scores::scale_of(p.work.scores, done.batch);
   gradient.for_each([&](float& x, int, int) { x *= scale; });
   if constexpr (is_same<Own, QueryBlock>) {
+    check_each_for_repair(p.work.scores.repair_flag, gradient);
     gradient.store(done.template rows<MIXED_DIM>(p.gradient).from(warp.row()));
   } else {
     done.template store<MIXED_DIM>(gradient, warp.row(), p.gradient, p.gradient_parts);

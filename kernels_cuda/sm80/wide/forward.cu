@@ -54,5 +54,6 @@ KERNEL(THREADS, 1) flash_wide_forward(PARAMS(Params) p) {
 
   const QueryBlock done = QueryBlock::own(p.work);
   softmax.finish(out, p.lse, done, warp.row(), warp.member == 0);
+  check_each_for_repair(p.work.scores.repair_flag, out);
   out.store(done.rows<VALUE_DIM>(p.out).from(warp.row()));
 }

@@ -180,6 +180,7 @@ DEVICE void multiply_tile(const Params& p, Pipeline<Work>& pipeline, int warp, c
 #pragma unroll 1
   for (int i = 0; i < steps; ++i) pipeline.step<Left, Right>(gradient, warp, i == 0);
   pipeline.finish(gradient, steps > 0);
+  check_for_repair(p.scores.repair_flag, gradient);
 
   const float scale = GRADIENT == Of::VALUE ? 1.f : Scores::scale_of(p.scores, work.batch);
   if (S::ROWS_ARE_KEYS && p.d_key_parts) {

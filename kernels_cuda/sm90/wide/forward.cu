@@ -153,6 +153,7 @@ KERNEL(THREADS, 1) jaxattn_sm90_wide_forward(PARAMS(Params) p) {
   run_roles<Rule, Loader>(
       p, [&](const Work& work, int warp, const MixerOutput& out, const float (&factors)[2], MixerStaging staging) {
         const int row = work.row + warp % 4 * WARP_ROWS;
+        check_for_repair(p.scores.repair_flag, out, factors);
         staging.store(p.out, row, work.head, work.batch, out, factors, warp / 4 * MIXER_COLUMNS);
       });
 }

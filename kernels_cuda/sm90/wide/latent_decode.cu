@@ -49,7 +49,7 @@ DEVICE int number_of(const Items& items, int item) {
 }
 
 struct Box {
-  int used;            // How many of its tokens belong to the piece.
+  int used;            // How many of its tokens belong to the piece, and lie in the pool.
   int latent, rotary;  // Its first token in each cache.
 };
 
@@ -128,7 +128,8 @@ struct Loader {
   DEVICE void locate_block() {
     const int key = own_key(), token = IS_PAGED ? int(paged_token(p.caches, key, entry)) : key;
     auto within = [&](const Items& cache) { return number_of(cache, item) * p.tokens + token; };
-    box = {min(max(keys.end - key, 0), BOX_ROWS), within(p.caches.key), within(p.caches.key_pe)};
+    const int used = IS_PAGED && !is_in_pool(p.caches, entry) ? 0 : min(max(keys.end - key, 0), BOX_ROWS);
+    box = {used, within(p.caches.key), within(p.caches.key_pe)};
     ask_for_entry(key + BLOCK);
     is_located = true;
   }
@@ -177,6 +178,7 @@ struct Rule {
   const Work work;
   const Scores scores;
   Corner<false> corner;
+  bool has_absent_box = false;  // Among those that this lane has looked up.
 
   DEVICE Rule(const Params& p, int warp, const Slot& slot)
       : p(p),
@@ -184,7 +186,18 @@ struct Rule {
         scores(p.scores, {}, work.item, 0),
         corner{first_row(p) + WARP_ROWS * warp, 0} {}
 
-  DEVICE void approach(const Slot& slot) { corner.warp_column = warp_uniform(slot.note<int>()); }
+  DEVICE bool is_absent(int key) const {
+    const int* table = item_of<int>(p.caches.page_table, work.item);
+    return !is_in_pool(p.caches, load_constant(table + table_index(p.caches, min(key, work.end_key - 1))));
+  }
+
+  DEVICE void approach(const Slot& slot) {
+    corner.warp_column = warp_uniform(slot.note<int>());
+    if constexpr (IS_PAGED) {
+      const int key = corner.warp_column + u32(lane_index()) % BOXES * BOX_ROWS;
+      has_absent_box = is_absent(key) | (BOXES > 32 && is_absent(key + 32));
+    }
+  }
 
   DEVICE Corner<false> evaluate(float (&s)[BLOCK / 2], const Slot&) const {
 #pragma unroll
@@ -200,6 +213,13 @@ struct Rule {
         }
       }
     }
+    if (IS_PAGED && any_in_warp(has_absent_box)) {
+      u32 absent = 0;
+#pragma unroll 1
+      for (int c = 0; c < BLOCK / 4; ++c) absent |= u32(is_absent(corner.column() + c / 2 * 8 + c % 2)) << c;
+#pragma unroll
+      for (int i = 0; i < BLOCK / 2; ++i) s[i] = absent >> (i / 4 * 2 + i % 2) & 1 ? minus_infinity() : s[i];
+    }
     return corner;
   }
 
@@ -208,7 +228,7 @@ struct Rule {
     for (int r = 0; r < 2; ++r) {
       const int row = corner.row(2 * r);
       const float sum = quad_sum(softmax.sum[r]);
-      const Totals totals = {sum == 0 ? minus_infinity() : softmax.reference[r] * LN_2, sum};
+      const Totals totals = {sum == 0 ? minus_infinity() : Scores::score_of(softmax.reference[r]), sum};
       const Ending ending = ending_of(p.results, work.item, row, totals);
       factors[r] = work.is_final() ? ending.factor : 1.f;
       if (row < p.results.rows && lane_index() % 4 == 0) {

@@ -47,7 +47,7 @@ class Tiles:
         return self.block_kv * sum(map(token_bytes, widths))
 
     def shared_bytes(self, g: Geometry) -> int:
-        table = 2 * max(self.stages - 1, 1) * self.block_kv * 4
+        table = (2 * max(self.stages - 1, 1) + 1) * self.block_kv * 4
         team_warps, rows = self.warps // self.key_warps, 8 * self.lane_rows
         exchange = team_warps * rows * self.block_kv * 4 if self.column_warps > 1 else 0
         columns = self._slice_bytes(g.value_dim * g.value_dtype.itemsize) // g.value_dtype.itemsize

@@ -27,11 +27,11 @@ def plan_backward(g: Geometry, gpu: Gpu) -> Plan:
     outputs = g.gradients() | {"saved_terms": jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, 3), np.float32)}
 
     queries, is_wide = _divide(Pass.BACKWARD_Q, g, gpu)
-    steps = queries.routes.steps() + (wide if is_wide else narrow).backward_q(queries, terms)
+    steps = (wide if is_wide else narrow).backward_q(queries, terms)
     keys, is_wide = _divide(Pass.BACKWARD_KV, g, gpu)
-    steps += keys.routes.steps() + (wide if is_wide else narrow).backward_kv(keys, terms) + keys.parts.steps()
+    steps += (wide if is_wide else narrow).backward_kv(keys, terms) + keys.parts.steps()
     outputs |= queries.routes.scratch() | keys.routes.scratch() | keys.parts.scratch()
-    return Plan("flash_backward", g.inputs, outputs, steps)
+    return Plan("flash_backward", g.inputs, outputs, queries.routes.steps() + keys.routes.steps() + steps)
 
 
 def _divide(kernel: Pass, g: Geometry, gpu: Gpu) -> tuple[Work, bool]:

@@ -52,9 +52,9 @@ def plan_backward(g: Geometry, gpu: Gpu, wants_d_bias: bool = False) -> Plan:
         passes = [_keys(g, gpu, key_tiles, parts), _queries(g, gpu)]
     of_queries: list[str] = [name for name in ("d_query", "d_query_pe") if name in outputs]
     of_keys = list(parts.scratch()) or [name for name in ("d_key", "d_key_pe", "d_value") if name in outputs]
+    steps += [step for routes, _ in passes for step in routes.steps()]
     for routes, launch in passes:
         outputs |= routes.scratch()
-        steps += routes.steps()
         written = of_queries * bool(fused or not routes.holds_keys) + of_keys * routes.holds_keys
         steps += unvisited.zero(routes, {name: outputs[name] for name in written})
         if fused and fused.stores_ds:
