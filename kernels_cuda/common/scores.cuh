@@ -4,8 +4,7 @@
 //
 // A score is its value times a positive unit, which the exponent's multiply-add applies for free: with no options the
 // value is the product itself and the unit is the scale. A bias or a score_mod may be so large that this would round
-// the differences between scores away, so with MAY_BE_HUGE the unit is 1 and the subtraction comes first. Products can
-// be that large too, but seldom are, so the forward pass tests for it: see `is_huge`.
+// the differences between scores away, so with MAY_BE_HUGE the unit is 1 and the subtraction comes first.
 //
 // Constants: those of mask.cuh and route.cuh, and all that jaxattn/_backends/cuda/scoring.py defines.
 #pragma once
@@ -49,6 +48,51 @@ constexpr bool CHANGES_PRODUCTS = MAY_BE_HUGE || HAS_SOFT_CAP || SCALES_FIRST;
 // The weights are exp(scale q.k - lse), and none is dropped.
 constexpr bool PLAIN_WEIGHTS = !CHANGES_PRODUCTS && !HAS_DROPOUT;
 constexpr bool TESTS_ELEMENTS = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
+
+// What the forward pass measures a row's weights against: one of its values, at or near the largest.
+//
+// An exponent is one multiply-add, value * unit - offset. The offset is a rounded product, so the reference's own
+// exponent is that rounding error in place of 0. Up to 2^28 it is at most 8, which all the row's weights share. A
+// larger reference gets a power of two as its unit instead, which makes the product exact. The wrong unit does no harm
+// there, since unequal scores of that size are too far apart for the lower one to have any weight.
+class Reference {
+ public:
+  DEVICE bool has_seen_key() const { return offset_ != NO_REFERENCE; }
+
+  DEVICE float exponent(float value) const {
+    return MAY_BE_HUGE ? (value - offset_) * LOG2_E : fmaf(value, unit_, -offset_);
+  }
+
+  // Whether the value's exponent is above `headroom`, apart from that rounding error.
+  DEVICE bool is_below(float value, float headroom) const {
+    return MAY_BE_HUGE ? value > fmaf(headroom, LN_2, offset_) : value * unit_ > offset_ + headroom;
+  }
+
+  // Moves to `value` if that is higher. Returns the factor for the weights so far.
+  DEVICE float raise_to(float value, const ScoreParams& p) {
+    const float before = offset_;
+    if constexpr (MAY_BE_HUGE) {
+      offset_ = fmaxf(before, value);
+      return fast_exp2((before - offset_) * LOG2_E);
+    }
+    const u32 binade = bits_of(fmaxf(magnitude(value), 0x1p-99f)) & 0x7f800000;
+    const float unit = min(p.unit_log2, float_of((2u * 127 + 27 << 23) - binade));
+    const bool rises = value * unit_ > before, changes_unit = rises && unit != unit_;
+    offset_ = rises ? value * unit : before;
+    unit_ = rises ? unit : unit_;
+    return changes_unit ? 0.f : fast_exp2(before - offset_);
+  }
+
+  DEVICE float score(const ScoreParams& p) const {
+    if constexpr (MAY_BE_HUGE) return offset_;
+    return unit_ == p.unit_log2 ? offset_ * LN_2
+                                : offset_ * float_of((2u * 127 << 23) - bits_of(unit_)) * (p.unit_log2 * LN_2);
+  }
+
+ private:
+  float offset_ = NO_REFERENCE;
+  float unit_ = 0x1p-100f;  // Small enough at first that any value rises above the offset.
+};
 
 // How a row of the forward pass ends.
 struct RowResult {
@@ -144,60 +188,11 @@ class Scores {
     return value<false>(product, bias, query, key, unused);
   }
 
-  // A row's reference is one of its values, in the form that `exponent` wants. The form keeps their order.
-  DEVICE float as_reference(float value) const { return MAY_BE_HUGE ? value : value * p.unit_log2; }
-  // `unit_log2` is the parameter of that name, or 1 for a prescaled value.
-  static DEVICE float exponent(float value, float reference, float unit_log2) {
-    return MAY_BE_HUGE ? (value - reference) * LOG2_E : fmaf(value, unit_log2, -reference);
-  }
-  // The factor that moves weights from one reference to a higher one.
-  static DEVICE float rebase(float from, float to) { return fast_exp2(MAY_BE_HUGE ? (from - to) * LOG2_E : from - to); }
-
-  // A reference is rounded, while the multiply-add's product is not. So the largest value's exponent is that rounding
-  // error in place of 0, and beside a huge reference its weight would overflow or vanish. Such a row's values are
-  // prescaled: multiplied by `prescale(largest)` first, and so rounded as the reference is.
-  static DEVICE bool is_huge(float reference) { return magnitude(reference) > 0x1p16f; }
-  // Whether a row that has this largest value must go through `to_references`, even if its reference need not rise.
-  static DEVICE bool stays_huge(float largest, float reference) {
-    return !MAY_BE_HUGE && largest > minus_infinity() && is_huge(reference);
-  }
-  // This is `unit_log2`, but it adds at most MOST_GROWTH to a score, so that the largest floats stay finite. Unequal
-  // scores of that size are so far apart that the lower one has no weight in any unit.
-  DEVICE float prescale(float largest) const {
-    return min(p.unit_log2, fmaf(MOST_GROWTH, fast_reciprocal(magnitude(largest)), p.unit_log2 * LN_2));
-  }
-  // Turns a lane's largest value of each row into the whole row's, as a reference. If any row of the warp needs it, all
-  // are prescaled, by `multiply(factors)`. Returns the unit to give `exponent`.
-  template <int ROWS, typename Multiply>
-  DEVICE float to_references(float (&largest)[ROWS], const float (&references)[ROWS], Multiply multiply) const {
-    float factors[ROWS], unit_log2 = p.unit_log2;
-    bool is_needed = false;
-#pragma unroll
-    for (int r = 0; r < ROWS; ++r) {
-      largest[r] = quad_max(largest[r]);
-      factors[r] = MAY_BE_HUGE ? 1.f : p.unit_log2;
-      is_needed |= largest[r] > minus_infinity() && is_huge(fmaxf(references[r], as_reference(largest[r])));
-    }
-    if (!MAY_BE_HUGE && any_in_warp(is_needed)) {
-#pragma unroll
-      for (int r = 0; r < ROWS; ++r) factors[r] = prescale(largest[r]);
-      multiply(factors);
-      unit_log2 = 1.f;
-    }
-#pragma unroll
-    for (int r = 0; r < ROWS; ++r) largest[r] *= factors[r];
-    return unit_log2;
-  }
-  // The score that a reference stands for.
-  static DEVICE float score_of(float reference) {
-    return MAY_BE_HUGE ? reference : min(fmaxf(reference * LN_2, reference - MOST_GROWTH), reference + MOST_GROWTH);
-  }
-
   // `total` is the row's sum of weights before dropout.
-  DEVICE RowResult finish(float reference, float total) const {
+  DEVICE RowResult finish(const Reference& reference, float total) const {
     const float logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
     if (total == 0.f) return {0.f, logit, 0.f};
-    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = score_of(reference);
+    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = reference.score(p);
     if constexpr (HAS_SINKS) {
       const float sink = min_or_nan(logit, LARGEST_FLOAT);
       const float raised = fmaxf(peak, sink), decay = fast_exp2((peak - raised) * LOG2_E);
@@ -213,7 +208,7 @@ class Scores {
   // The backward pass's weight of a value. A huge one may come out an ulp higher than it did in the forward pass.
   DEVICE float weight(float value, const RowTerms& row) const {
     return fast_exp2(MAY_BE_HUGE ? min_or_nan(fmaf(value - row.reference, LOG2_E, -row.rest), 0.f)
-                                 : exponent(value, row.reference, p.unit_log2));
+                                 : fmaf(value, p.unit_log2, -row.reference));
   }
 
   // ---------------------------------------------------------------- a fragment of N scores
@@ -297,8 +292,6 @@ class Scores {
   }
 
  private:
-  static constexpr float MOST_GROWTH = 0x1p100f;
-
   DEVICE i64 flat_head() const { return i64(batch_) * p.heads + head_; }
 
   int batch_, head_;

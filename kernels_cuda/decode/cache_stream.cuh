@@ -3,7 +3,8 @@
 // The page table comes the same way, a ring's length ahead of the keys that it locates. An ordinary load would return
 // only after the copies that were started before it, and so would keep all but one stage empty.
 //
-// Constants: Key, Value, HEAD_DIM, ROTARY_DIM, VALUE_DIM, KEY_IS_VALUE, BLOCK_KV, STAGES, HEAD_WARPS, COLUMN_WARPS.
+// Constants: Key, Value, HEAD_DIM, ROTARY_DIM, VALUE_DIM, KEY_IS_VALUE, IS_PAGED, BLOCK_KV, STAGES, HEAD_WARPS,
+// COLUMN_WARPS.
 #pragma once
 
 #include "common/mask.cuh"
@@ -95,7 +96,7 @@ class CacheStream {
         key_pe_(item_of<Element>(c.key_pe, item) + i64(first_kv_head) * ROTARY_DIM),
         value_(item_of<Value>(c.value, item) + i64(first_kv_head) * VALUE_DIM),
         table_(item_of<int>(c.page_table, item)) {
-    if (is_paged()) {
+    if (IS_PAGED) {
 #pragma unroll 1
       for (int step = 0; step < AHEAD; ++step) load_table(step);
       commit_copies();
@@ -118,9 +119,10 @@ class CacheStream {
     return stage(step);
   }
 
-  DEVICE bool is_paged() const { return c_.page_table.data; }
-  // Whether a token of the step that was awaited last lies in the pool.
-  DEVICE bool is_present(int step, int token) const { return is_in_pool(c_, load_shared<int>(entry_at(step, token))); }
+  // Whether token `even + odd` of the step that was awaited last lies in the pool.
+  DEVICE bool is_present(int step, int even, int odd) const {
+    return !IS_PAGED || is_in_pool(c_, load_shared<Vector<int, 2>>(entry_at(step, even)).at[odd]);
+  }
 
  private:
   DEVICE int key_at(int step, int token) const { return keys_.begin + step * BLOCK_KV + token; }
@@ -147,7 +149,7 @@ class CacheStream {
         rows[pass] = i64(key) * c_.kv_heads;
         is_valid[pass] = key < keys_.end;
       }
-      if (is_paged()) {
+      if (IS_PAGED) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
           const int token = first + pass * TOKENS_A_PASS, entry = load_shared<int>(entry_at(step, token));

@@ -59,20 +59,6 @@ DEVICE void sum_slices(Products& s, int warp) {
   }
 }
 
-// A bit for each of the lane's keys of a step whose page is not in the pool.
-DEVICE u32 absent_keys(const CacheStream& stream, int step, int first) {
-  if (!stream.is_paged()) return 0;
-  bool any_absent = false;
-#pragma unroll
-  for (int key = 0; key < WARP_KV; key += 32)
-    any_absent |= !stream.is_present(step, first + key + lane_index() % WARP_KV);
-  if (!any_in_warp(any_absent)) return 0;
-  u32 absent = 0;
-#pragma unroll 1
-  for (int c = 0; c < WARP_KV / 4; ++c) absent |= u32(!stream.is_present(step, first + key_of(c))) << c;
-  return absent;
-}
-
 // One of a lane's rows, and its running softmax over a piece.
 class Row {
   static constexpr int KEYS = WARP_KV / 4;
@@ -108,29 +94,20 @@ class Row {
   }
 
   // Turns the products of the lane's row r into weights, and keeps its sums of values relative to the same reference.
-  DEVICE void weigh(Products& s, int r, int first_key, u32 absent, float key_scale, OutSlice& out) {
+  template <typename IsPresent>
+  DEVICE void weigh(Products& s, int r, int first_key, IsPresent is_present, float key_scale, OutSlice& out) {
+    float largest = minus_infinity();
 #pragma unroll
     for (int c = 0; c < KEYS; ++c) {
       const int key = first_key + key_of(c);
-      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) && key < seen_.end && !is_masked(c);
+      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) & (key < seen_.end) & !is_masked(c) & is_present(c);
       float& x = s[index_of(r, c)];
       const float value = scores_.value(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
       x = is_seen ? value : minus_infinity();
+      largest = fmaxf(largest, x);
     }
-    if (absent) {
-#pragma unroll
-      for (int c = 0; c < KEYS; ++c) s[index_of(r, c)] = absent >> c & 1 ? minus_infinity() : s[index_of(r, c)];
-    }
-    float largest[1] = {minus_infinity()}, unit_log2 = scores_.p.unit_log2;
-#pragma unroll
-    for (int c = 0; c < KEYS; ++c) largest[0] = fmaxf(largest[0], s[index_of(r, c)]);
-    if (any_in_warp(scores_.as_reference(largest[0]) > reference_ || Scores::stays_huge(largest[0], reference_))) {
-      unit_log2 = scores_.to_references(largest, {reference_}, [&](auto& factors) {
-#pragma unroll
-        for (int c = 0; c < KEYS; ++c) s[index_of(r, c)] *= factors[0];
-      });
-      const float raised = fmaxf(reference_, largest[0]);
-      const float decay = Scores::rebase(reference_, raised);
+    if (any_in_warp(largest > reference_)) {
+      const float raised = fmaxf(reference_, quad_max(largest)), decay = weight(reference_, raised);
       reference_ = raised;
       sum_ *= decay;
       out.scale_row(r, decay);
@@ -138,7 +115,7 @@ class Row {
 #pragma unroll
     for (int c = 0; c < KEYS; ++c) {
       float& x = s[index_of(r, c)];
-      x = fast_exp2(Scores::exponent(x, reference_, unit_log2));
+      x = weight(x, reference_);
       sum_ += x;
     }
   }
@@ -154,7 +131,7 @@ class Row {
   DEVICE void take_over(int thread, int r, OutSlice& out) {
     const Pair other = load_shared<Pair>(handed_at(thread, r, 0));
     const float raised = fmaxf(reference_, other.at[0]);
-    const float own_share = Scores::rebase(reference_, raised), share = Scores::rebase(other.at[0], raised);
+    const float own_share = weight(reference_, raised), share = weight(other.at[0], raised);
     reference_ = raised;
     sum_ = fmaf(other.at[1], share, sum_ * own_share);
 #pragma unroll
@@ -167,11 +144,16 @@ class Row {
 
   DEVICE Totals totals() const {
     const float sum = quad_sum(sum_);
-    return {sum == 0 ? minus_infinity() : Scores::score_of(reference_), sum};
+    return {sum == 0 ? minus_infinity() : MAY_BE_HUGE ? reference_ : reference_ * (scores_.p.unit_log2 * LN_2), sum};
   }
 
  private:
   using Pair = Vector<float, 2>;
+
+  // Subtracting first is right for values of any size, and costs little beside reading the caches.
+  DEVICE float weight(float value, float reference) const {
+    return fast_exp2((value - reference) * scores_.p.unit_log2);
+  }
 
   static DEVICE u32 handed_at(int thread, int r, int pair) {
     return shared_base() +
@@ -180,8 +162,8 @@ class Row {
 
   const Scores scores_;
   Span seen_;
-  float reference_ = NO_REFERENCE;
-  float sum_ = 0;  // Of the lane's own keys.
+  float reference_ = NO_REFERENCE;  // The largest value so far.
+  float sum_ = 0;                   // Of the lane's own keys.
   Plane<Bias> bias_plane_;
   Plane<u8> keep_plane_;
   Bias bias_[KEYS];
@@ -268,11 +250,11 @@ KERNEL(THREADS, 1) decode(PARAMS(Params) p) {
       query.multiply(s, stage.key().starting_at(own_keys), slot * KeyTile::SLICE_BYTES);
       query_pe.multiply(s, stage.key_pe().starting_at(own_keys), slot * RotaryTile::SLICE_BYTES);
       sum_slices(s, warp);
-      const u32 absent = absent_keys(stream, step, own_keys);
+      const auto is_present = [&](int c) { return stream.is_present(step, own_keys + key_of(c & ~1), c % 2); };
       Products weights = {};
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        rows[r].weigh(s, r, key + own_keys, absent, key_scale, out);
+        rows[r].weigh(s, r, key + own_keys, is_present, key_scale, out);
 #pragma unroll
         for (int c = 0; c < WARP_KV / 4; ++c) weights[index_of(r, c)] = s[index_of(r, c)];
       }

@@ -13,17 +13,14 @@ DEVICE void repair(const Params& p, Token own) {
   const Scores scores(p.scores, own.batch, own.head);
   const ScoreRow query = ScoreRow::load_factor(p.query, own);
   ValueRow out;
-  float reference = NO_REFERENCE, total = 0.f;
+  Reference reference;
+  float total = 0.f;
   const auto sees = [&](int key) { return is_visible(scores, own.index, key); };
   for_wanted(scores.mask.keys_seen_by({own.index, own.index + 1}), sees, [&](int key) {
     const Token other = {own.batch, key, own.head / p.heads_per_kv};
     const float product = query.dot(ScoreRow::load_factor(p.key, other));
-    float x[1] = {scores.value(product, bias_at(scores, own.index, key), own.index, key)};
-    if (!MAY_BE_HUGE) x[0] *= scores.prescale(x[0]);
-    pin(x);  // It must be rounded before the subtraction.
-    const float raised = fmaxf(reference, x[0]);
-    const float decay = Scores::rebase(reference, raised), weight = Scores::rebase(x[0], raised);
-    reference = raised;
+    const float x = scores.value(product, bias_at(scores, own.index, key), own.index, key);
+    const float decay = reference.raise_to(x, p.scores), weight = fast_exp2(reference.exponent(x));
     total = fmaf(total, decay, weight);
     out.add(scores.dropout_keeps(own.index, key) ? weight : 0.f, ValueRow::load(p.value, other), decay);
     return total == total;  // Nothing that follows could undo a NaN.

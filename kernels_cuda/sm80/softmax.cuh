@@ -15,14 +15,11 @@ struct LseParams {
 template <int ROWS, typename Pool>
 class Softmax {
   static constexpr int LANE_ROWS = ROWS / 8;
-  // In the references' own unit. Weights of up to 2^8, or e^5, are far from overflow even in f16.
-  static constexpr float HEADROOM = MAY_BE_HUGE ? 5 : 8;
+  // An exponent. Weights of up to 2^7 are far from overflow even in f16.
+  static constexpr float HEADROOM = 7;
 
  public:
-  DEVICE explicit Softmax(Pool pool = {}) : pool_(pool) {
-#pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) reference_[r] = NO_REFERENCE, sum_[r] = 0;
-  }
+  DEVICE explicit Softmax(Pool pool = {}) : pool_(pool) {}
 
   // Turns products into weights, and keeps `out` relative to the same references.
   template <int COLUMNS, typename Output>
@@ -34,28 +31,20 @@ class Softmax {
     pool_(largest, [](float a, float b) { return fmaxf(a, b); });
     bool outgrown = false;
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) {
-      outgrown |= scores.as_reference(largest[r]) > reference_[r] + HEADROOM;
-      outgrown |= Scores::stays_huge(largest[r], reference_[r]);
-    }
+    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= reference_[r].is_below(largest[r], HEADROOM);
 
-    float unit_log2 = scores.p.unit_log2;
     if (any_in_warp(outgrown)) {
       float factor[LANE_ROWS];
-      unit_log2 = scores.to_references(largest, reference_,
-                                       [&](auto& unit) { s.for_each([&](float& x, int r, int) { x *= unit[r]; }); });
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        const float reference = fmaxf(reference_[r], largest[r]);
-        factor[r] = Scores::rebase(reference_[r], reference);
-        reference_[r] = reference;
+        factor[r] = reference_[r].raise_to(quad_max(largest[r]), scores.p);
         sum_[r] *= factor[r];
       }
       out.for_each([&](float& x, int r, int) { x *= factor[r]; });
     }
 
     s.for_each([&](float& x, int r, int c) {
-      x = fast_exp2(Scores::exponent(x, reference_[r], unit_log2));
+      x = fast_exp2(reference_[r].exponent(x));
       sum_[r] += x;
       if (!patch.dropout_keeps(r, c)) x = 0;
     });
@@ -81,8 +70,8 @@ class Softmax {
 
  private:
   Pool pool_;
-  float reference_[LANE_ROWS];
-  float sum_[LANE_ROWS];  // Of the lane's own columns.
+  Reference reference_[LANE_ROWS];
+  float sum_[LANE_ROWS] = {};  // Of the lane's own columns.
 };
 
 // The pool of a warp that has its rows to itself.

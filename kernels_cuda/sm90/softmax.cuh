@@ -12,16 +12,14 @@
 struct Softmax {
   static constexpr float SUM_LIMIT = 0x1p14f;  // Of a thread's weights in one block. It keeps each within float16.
 
-  float reference[2] = {NO_REFERENCE, NO_REFERENCE};
-  float sum[2] = {};          // Over this thread's columns only.
-  bool sharp = false;         // A block had to be redone.
-  bool searching = true;      // Sharp, or some row has a huge reference or has seen no key yet.
-  bool is_prescaled = false;  // Whether `search` has prescaled this block's values.
+  Reference reference[2];
+  float sum[2] = {};      // Over this thread's columns only.
+  bool sharp = false;     // A block had to be redone.
+  bool searching = true;  // Sharp, or some row has seen no key yet.
 
   // Raises the references to cover `s`. Gives the factors for what has been accumulated so far.
   template <int N>
-  DEVICE void search(float (&s)[N], const Scores& scores, float (&factor)[2]) {
-    float largest[2];
+  DEVICE void search(const float (&s)[N], const Scores& scores, float (&factor)[2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float even = s[2 * r], odd = s[2 * r + 1];
@@ -30,28 +28,15 @@ struct Softmax {
         even = fmaxf(even, s[i]);
         odd = fmaxf(odd, s[i + 1]);
       }
-      largest[r] = fmaxf(even, odd);
-    }
-    is_prescaled = false;
-    scores.to_references(largest, reference, [&](auto& factors) {
-      is_prescaled = true;
-#pragma unroll
-      for (int i = 0; i < N; ++i) s[i] *= factors[i / 2 % 2];
-    });
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float raised = fmaxf(reference[r], largest[r]);
-      factor[r] = Scores::rebase(reference[r], raised);
-      reference[r] = raised;
+      factor[r] = reference[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
       sum[r] *= factor[r];
     }
-    const auto is_unsettled = [](float x) { return MAY_BE_HUGE ? x == NO_REFERENCE : Scores::is_huge(x); };
-    searching = any_in_warp(sharp || is_prescaled || is_unsettled(reference[0]) || is_unsettled(reference[1]));
+    searching = any_in_warp(sharp || !reference[0].has_seen_key() || !reference[1].has_seen_key());
   }
 
   template <int N>
-  DEVICE float weight(const float (&s)[N], int i, const Scores& scores) const {
-    return fast_exp2(Scores::exponent(s[i], reference[i / 2 % 2], is_prescaled ? 1.f : scores.p.unit_log2));
+  DEVICE float weight(const float (&s)[N], int i) const {
+    return fast_exp2(reference[i / 2 % 2].exponent(s[i]));
   }
 
   DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }

@@ -228,7 +228,7 @@ struct Rule {
     for (int r = 0; r < 2; ++r) {
       const int row = corner.row(2 * r);
       const float sum = quad_sum(softmax.sum[r]);
-      const Totals totals = {sum == 0 ? minus_infinity() : Scores::score_of(softmax.reference[r]), sum};
+      const Totals totals = {sum == 0 ? minus_infinity() : softmax.reference[r].score(p.scores), sum};
       const Ending ending = ending_of(p.results, work.item, row, totals);
       factors[r] = work.is_final() ? ending.factor : 1.f;
       if (row < p.results.rows && lane_index() % 4 == 0) {

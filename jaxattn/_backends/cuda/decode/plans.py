@@ -31,6 +31,7 @@ def plan(g: Geometry, gpu: Gpu) -> Plan:
         "HEAD_DIM": g.head_dim,
         "ROTARY_DIM": g.rotary_dim,
         "KEY_IS_VALUE": g.key_is_value,
+        "IS_PAGED": g.problem.is_paged,
         "TRUE_FLOAT32": g.dtype == np.float32 and g.problem.precision == lax.Precision.HIGHEST,
         "KEY_WARPS": t.key_warps,
         "HEAD_WARPS": t.head_warps,
