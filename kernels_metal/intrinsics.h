@@ -1,4 +1,4 @@
-// What the headers that Metal shares with CUDA, kernels_cuda/common/scalar.cuh and dropout.cuh, expect of ptx/.
+// What the headers that Metal shares with CUDA expect of ptx/: scalar, strict and dropout.cuh in kernels_cuda/common/.
 #pragma once
 
 #include "base.h"
@@ -29,6 +29,10 @@ DEVICE float fast_cos(float x) { return metal::cos(x); }
 
 DEVICE float fmaf(float a, float b, float c) { return metal::fma(a, b, c); }
 DEVICE float fused(float a, float b, float c) { return metal::fma(a, b, c); }
+// With fast math off, the compiler fuses a product and a sum only within one statement.
+DEVICE float unfused_add(float a, float b) { return a + b; }
+DEVICE float unfused_multiply(float a, float b) { return a * b; }
+DEVICE float exact_remainder(float a, float b) { return metal::fmod(a, b); }
 DEVICE float max_or_nan(float a, float b) { return a > b || metal::isnan(a) ? a : b; }
 DEVICE float min_or_nan(float a, float b) { return a < b || metal::isnan(a) ? a : b; }
 DEVICE float magnitude(float x) { return metal::fabs(x); }

@@ -1,7 +1,8 @@
 // The functions that the code of a `score_mod` or `mask_mod` calls, with XLA's meaning for every input.
 //
 // They run for each score, so none branches or calls: a choice computes both sides and selects. The transcendental ones
-// have a relative error of about 1e-6, and flush subnormals to zero.
+// have a relative error of about 1e-6, and flush subnormals to zero. Where that could change a decision, the code calls
+// strict.cuh instead.
 #pragma once
 
 #include "common/math.cuh"
@@ -184,10 +185,10 @@ DEVICE T round_away(T x) {
   return sign(x) * (below + T(magnitude(x) - below >= T(0.5f)));
 }
 
-// The correction makes a quotient that can be exact so, which a floor or a cast after it depends on.
+// The correction makes a quotient exact if it can be.
 template <typename T>
 DEVICE T divide(T a, T b) {
-  const T reciprocal = full_range_reciprocal(float(b)), rough = a * reciprocal;
+  const T reciprocal = full_range_reciprocal(b), rough = a * reciprocal;
   T q = rough;
 #pragma unroll
   for (int i = 0; i < (is_same<T, float> ? 1 : 3); ++i) q = fused(fused(-q, b, a), reciprocal, q);
@@ -217,11 +218,14 @@ DEVICE float log2(float x) { return log2_given_excess(x, x - 1); }
 DEVICE float log(float x) { return LN_2 * log2(x); }
 DEVICE float log1p(float x) { return LN_2 * log2_given_excess(1 + x, x); }
 
-DEVICE float pow(float x, float y) {
-  const float size = select((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1.f, fast_exp2(y * log2(magnitude(x))));
-  const bool whole = whole_below(y) == y, odd = whole & (whole_below(y * 0.5f) != y * 0.5f);
+// x to the power of y, given exp(y log |x|).
+DEVICE float signed_power(float x, float y, float exponential) {
+  const float size = select((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1.f, exponential);
+  const float halved = unfused_multiply(y, 0.5f);
+  const bool whole = whole_below(y) == y, odd = whole & (whole_below(halved) != halved);
   return select((x < 0) & is_finite(x) & !whole, nan(), select(odd & (int(bits_of(x)) < 0), -size, size));
 }
+DEVICE float pow(float x, float y) { return signed_power(x, y, fast_exp2(y * log2(magnitude(x)))); }
 
 // The angle between -pi and pi. Three floats add up to 2 pi, which is enough for arguments up to about 1e7.
 DEVICE float reduced_angle(float x) {
@@ -240,6 +244,20 @@ DEVICE float erf(float x) {
   const float series = 1.1283792f * x * (1 + s * (-1.f / 3 + s * (1.f / 10 + s * (-1.f / 42 + s * (1.f / 216)))));
   const float tail = t * (0.2548296f + t * (-0.28449672f + t * (1.4214138f + t * (-1.4531521f + t * 1.0614054f))));
   return select(s < 0.16f, series, sign(x) * (1 - tail * exp(-s)));
+}
+
+// erfc(x) exp(x^2), for x from 0 to ERFC_UNDERFLOWS. The polynomial is a least-squares fit, right to 3e-8.
+constexpr float ERFC_UNDERFLOWS = 10.1f;
+DEVICE float scaled_erfc(float x) {
+  const float t = fmaf(-4.f, fast_reciprocal(unfused_add(x, 2.f)), 1.f), r = fast_reciprocal(fmaf(2.f, x, 1.f));
+  float p = fmaf(fmaf(fmaf(-0.00040917489f, t, -0.0012407575f), t, 0.0013207344f), t, 0.008642415f);
+  p = fmaf(fmaf(fmaf(p, t, -0.008061876f), t, -0.054207683f), t, 0.16405559f);
+  p = fmaf(fmaf(fmaf(p, t, -0.16603108f), t, -0.09276399f), t, 0.27697837f);
+  return fmaf(p, r, r);
+}
+DEVICE float erfc(float x) {
+  const float size = min(magnitude(x), ERFC_UNDERFLOWS), tail = scaled_erfc(size) * exp(-size * size);
+  return select(x < 0, 2 - tail, tail);
 }
 
 }  // namespace scalar

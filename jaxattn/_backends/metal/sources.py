@@ -7,7 +7,7 @@ import re
 from jaxattn._backends.cuda import sources as cuda_sources
 from jaxattn._plan import Kernel
 
-_SHARED_WITH_CUDA = ("common/scalar.cuh", "common/dropout.cuh")
+_SHARED_WITH_CUDA = ("common/scalar.cuh", "common/strict.cuh", "common/dropout.cuh")
 _IN_PLACE_OF = dict.fromkeys(("common/math.cuh", "ptx/base.cuh", "ptx/math.cuh"), "intrinsics.h")
 
 # Metal has no `long long`, and wants an address space on every reference and on every constant outside a function.
