@@ -79,6 +79,7 @@ def test_usual_masks_are_settled_wherever_they_are_all_true_or_all_false():
         lambda b, h, p, j: (ids[b, p] == ids[b, j]) & (j <= p),
         lambda b, h, p, j: jnp.take(ids[0], p) == jnp.take(ids[0], j),
         lambda b, h, p, j: p // 48 >= j // 48,
+        lambda b, h, p, j: p % 48 >= j % 48,
     ]
     low = np.random.default_rng(0).integers([0, 0, 1, 1], [2, 1, 16, 16], (BOXES, 4)) * [1, 1, SIDE, SIDE]
     found, extremes = bounds_and_extremes(functions, np.stack([low, low + np.array([0, 0, SIDE - 1, SIDE - 1])], -1))

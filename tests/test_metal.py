@@ -80,7 +80,7 @@ def test_cells_that_a_mask_empties_are_skipped(mac, shape):
 
 
 _EVALUATE = """
-#include "common/scalar.cuh"
+#include "common/strict.cuh"
 %(functions)s
 struct Params {
   const device float* scores;
@@ -116,7 +116,13 @@ _CALL = """
 
 
 @pytest.mark.parametrize(
-    "test", [test_emit.test_integers_at_their_edges, test_emit.test_functions_of_floats, test_emit.test_captured_arrays]
+    "test",
+    [
+        test_emit.test_integers_at_their_edges,
+        test_emit.test_functions_of_floats,
+        test_emit.test_captured_arrays,
+        test_emit.test_functions_that_decide_something_are_correctly_rounded,
+    ],
 )
 def test_emitted_modifiers(mac, monkeypatch, test):
     """CUDA's tests of the emitted code, with Metal to run it."""
@@ -135,7 +141,7 @@ def test_emitted_modifiers(mac, monkeypatch, test):
         monkeypatch.setattr(sources, "read", lambda path: source if path == "evaluate.metal" else read(path))
 
         inputs = dict(zip(("scores", "counters"), test_emit.points(), strict=True))
-        inputs |= {"captured": np.frombuffer(captured, "u1"), "offsets": np.array(offsets, np.int32)}
+        inputs |= {"captured": np.frombuffer(captured + b"0", "u1"), "offsets": np.array([*offsets, 0], np.int32)}
         outputs = {"out": jax.ShapeDtypeStruct((len(functions), test_emit.POINTS, 3), np.float32)}
         params = options.pointers(inputs | outputs, *inputs, "out")
         step = entry_point.launch("evaluate", {}, params, groups=test_emit.POINTS // 32, threads=32)

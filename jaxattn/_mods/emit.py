@@ -1,8 +1,9 @@
 """Turns a modifier into C functions of scalars, for a kernel to include.
 
-The code is a list of constants, each one operation or one call into common/scalar.cuh: no branch, loop, pointer or
-lambda. It reads the modifier's n-th captured array through `captured.template read<T>(first_slot + n, index)`, where
-`T` is the array's storage type and `index` is row-major and in bounds whatever the arguments are.
+The code is a list of constants, each one operation or one call into common/scalar.cuh or common/strict.cuh: no branch,
+loop, pointer or lambda. It reads the modifier's n-th captured array through
+`captured.template read<T>(first_slot + n, index)`, where `T` is the array's storage type and `index` is row-major and
+in bounds whatever the arguments are.
 """
 
 import dataclasses
@@ -14,13 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxattn._mods import emit_arrays, emit_bounds, emit_jaxpr, emit_scalars, tracing
+from jaxattn._mods import emit_arrays, emit_bounds, emit_jaxpr, emit_scalars, retyping
 from jaxattn._mods.emit_scalars import FLOAT32, INT32, Scalar, Unsupported
 from jaxattn._problems import Modifier
 
 __all__ = ["Code", "Unsupported", "mask_mod_code", "score_mod_code"]
 
-_HEADER = '#include "common/scalar.cuh"\n'
 _COUNTERS = tuple(Scalar(INT32, name) for name in ("batch", "head", "q_pos", "kv_pos"))
 _SCORE_AND_COUNTERS = (Scalar(FLOAT32, "score"), *_COUNTERS)
 
@@ -40,15 +40,17 @@ def score_mod_code(modifier: Modifier, first_slot: int) -> Code:
     parameters = _SCORE_AND_COUNTERS
     result = _result(modifier.jaxpr, first_slot, parameters)
     slope = _result(_slope_jaxpr(modifier), first_slot, parameters)
-    text = _function("score_mod", parameters, result) + _function("score_mod_with_slope", parameters, result, slope)
-    return Code(_HEADER + text, _reads(parameters, result, slope))
+    strict = _strict_steps(result, slope)
+    text = _function("score_mod", parameters, strict, result)
+    text += _function("score_mod_with_slope", parameters, strict, result, slope)
+    return Code(_with_header(text), _reads(parameters, result, slope))
 
 
 @functools.lru_cache(maxsize=256)
 def mask_mod_code(modifier: Modifier, first_slot: int) -> Code:
     """Defines `mask_mod`."""
     result = _result(modifier.jaxpr, first_slot, _COUNTERS)
-    text = _HEADER + _function("mask_mod", _COUNTERS, result)
+    text = _with_header(_function("mask_mod", _COUNTERS, _strict_steps(result), result))
     return Code(text, _reads(_COUNTERS, result), emit_bounds.function("mask_mod_bounds", _COUNTERS, result))
 
 
@@ -64,23 +66,40 @@ def _slope_jaxpr(modifier: Modifier) -> core.ClosedJaxpr:
 
     def slope(*args: jax.Array) -> jax.Array:
         def of_score(score: jax.Array) -> jax.Array:
-            return tracing.evaluate(modifier, *args[:count], score, *args[count + 1 :])
+            return retyping.evaluate(modifier.jaxpr, [*args[:count], score, *args[count + 1 :]], frozenset())[0]
 
         return jax.jvp(of_score, (args[count],), (jnp.ones_like(args[count]),))[1]
 
     # A modifier that was traced inside `shard_map` may be emitted outside it.
     avals: list[Any] = [x.aval for x in modifier.jaxpr.invars]
-    mesh = avals[count].sharding.mesh
+    mesh, shapes = avals[count].sharding.mesh, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
     try:
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.make_jaxpr(slope, axis_env=[(name, mesh.shape[name]) for name in mesh.manual_axes])(*avals)
+            return jax.make_jaxpr(slope, axis_env=[(name, mesh.shape[name]) for name in mesh.manual_axes])(*shapes)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise Unsupported(f"a function that jax.jvp refuses ({error})") from error
 
 
-def _function(name: str, parameters: Sequence[Scalar], result: Scalar, slope: Scalar | None = None) -> str:
+def _strict_steps(result: Scalar, *slope: Scalar) -> set[Scalar]:
+    """The steps that lead to a decision. They are the same with the slope and without, so the results are too."""
+    # The slopes of `maximum` and `abs` compare the score, but only to choose a side of a kink, and either will do.
+    of_score = {_SCORE_AND_COUNTERS[0]}
+    for x in emit_scalars.in_order(slope):
+        if not of_score.isdisjoint(x.operands):
+            of_score.add(x)
+    steps = [*emit_scalars.in_order([result]), *(x for x in emit_scalars.in_order(slope) if x not in of_score)]
+    return set(emit_scalars.in_order(list(filter(emit_scalars.decides, steps))))
+
+
+def _with_header(text: str) -> str:
+    return f'#include "common/{"strict" if "strict::" in text else "scalar"}.cuh"\n{text}'
+
+
+def _function(
+    name: str, parameters: Sequence[Scalar], strict: set[Scalar], result: Scalar, slope: Scalar | None = None
+) -> str:
     declared = ["const Captured& captured", *(f"{emit_scalars.c_type(x.dtype)} {x.template}" for x in parameters)]
-    lines, names = emit_scalars.statements([result] if slope is None else [result, slope])
+    lines, names = emit_scalars.statements([result] if slope is None else [result, slope], strict)
     if slope is not None:
         declared.append("float& slope")
         lines.append(f"slope = {names[1]};")

@@ -22,6 +22,7 @@ from jaxattn._mods.emit_scalars import (
     Scalar,
     Unsupported,
     constant,
+    is_float,
     is_half,
     operation,
     storage_type,
@@ -64,6 +65,18 @@ def known(values: np.ndarray) -> Array:
         return choose(flat, [constant(values[i], values.dtype) for i in _unrolled("a constant table", values.shape)])
 
     return Array(values.shape, values.dtype, at)
+
+
+def row(x: Array, number: int) -> Array:
+    return Array(x.shape[1:], x.dtype, lambda index: x.at((number, *index)))
+
+
+def stacked(rows: Sequence[Array], shape: Shape, dtype: np.dtype) -> Array:
+    def at(index: Index) -> Scalar:
+        i, rest = index[0], index[1:]
+        return rows[i].at(rest) if isinstance(i, int) else choose(convert(i, INT32), [x.at(rest) for x in rows])
+
+    return Array(shape, dtype, at)
 
 
 def broadcast_element(x: Array, index: Index) -> Scalar:
@@ -227,6 +240,19 @@ def _reduce(name: str, combine: str, out: Array, index: Index, x: Array, *, axes
     )
 
 
+def _arg_extreme(name: str, beats: str, out: Array, index: Index, x: Array, *, axes: Shape, **_: Any) -> Scalar:
+    """The first of the largest or of the smallest elements wins, and NaN beats all numbers."""
+    inner = _unrolled(f"the primitive {name}", [x.shape[axis] for axis in axes])
+    best, *others = (x.at(_placed(len(x.shape), axes, i, index)) for i in inner)
+    where = constant(0, out.dtype)
+    for number, other in enumerate(others, 1):
+        wins = apply(beats, other, best)
+        if is_float(x.dtype):
+            wins = apply("or", wins, apply("and", apply("ne", other, other), apply("eq", best, best)))
+        best, where = select(wins, other, best), select(wins, constant(number, out.dtype), where)
+    return where
+
+
 def _dot_general(out: Array, index: Index, a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Scalar:
     (a_inner, b_inner), (a_batch, b_batch) = dimension_numbers
     batch, b_start = index[: len(a_batch)], len(a.shape) - len(a_inner)
@@ -241,6 +267,8 @@ def _dot_general(out: Array, index: Index, a: Array, b: Array, *, dimension_numb
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 
 ELEMENT_RULES: dict[str, Callable[..., Scalar]] = {
+    "argmax": functools.partial(_arg_extreme, "argmax", "gt"),
+    "argmin": functools.partial(_arg_extreme, "argmin", "lt"),
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": _concatenate,
     "dot_general": _dot_general,

@@ -1,12 +1,13 @@
-"""Elementwise primitives on scalars. The functions that they call are in kernels_cuda/common/scalar.cuh."""
+"""Elementwise primitives on scalars. The functions that they call are in scalar.cuh and strict.cuh."""
 
-import operator
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
 
+from jaxattn._mods import folding
 from jaxattn._mods.emit_scalars import (
     BOOL,
     FLOAT32,
@@ -15,7 +16,6 @@ from jaxattn._mods.emit_scalars import (
     c_type,
     constant,
     is_float,
-    is_half,
     operation,
     rounded,
 )
@@ -51,51 +51,71 @@ _EXACT_ON_FLOATS = {
     "floor": "whole_below({0})",
     "ceil": "scalar::ceil({0})",
     "is_finite": "scalar::is_finite({0})",
+    "rem": "exact_remainder({0}, {1})",
 }
-_ROUNDED_ON_FLOATS = {
-    "add": "{0} + {1}",
-    "add_any": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "scalar::divide({0}, {1})",
-    # The rest take and return float, in float64 too.
-    "exp": "scalar::exp({0})",
-    "exp2": "fast_exp2({0})",
-    "expm1": "scalar::expm1({0})",
-    "log": "scalar::log({0})",
-    "log2": "scalar::log2({0})",
-    "log1p": "scalar::log1p({0})",
-    "logistic": "scalar::logistic({0})",
-    "tanh": "precise_tanh({0})",
-    "pow": "scalar::pow({0}, {1})",
-    "sqrt": "scalar::sqrt({0})",
-    "rsqrt": "fast_rsqrt({0})",
-    "erf": "scalar::erf({0})",
-    "sin": "scalar::sin({0})",
-    "cos": "scalar::cos({0})",
+# Each has a plain template and a strict one.
+_OPERATORS = {
+    "add": ("{0} + {1}", "unfused_add({0}, {1})"),
+    "add_any": ("{0} + {1}", "unfused_add({0}, {1})"),
+    "sub": ("{0} - {1}", "unfused_add({0}, -{1})"),
+    "mul": ("{0} * {1}", "unfused_multiply({0}, {1})"),
 }
+# The fast forms. Each function is also in the namespaces `strict` and `float64`, and some are only there.
+_FUNCTIONS = {
+    **{name: f"scalar::{name}" for name in ("exp", "expm1", "log", "log2", "log1p", "pow", "sqrt")},
+    **{name: f"scalar::{name}" for name in ("sin", "cos", "erf", "erfc")},
+    **{"exp2": "fast_exp2", "tanh": "precise_tanh", "rsqrt": "fast_rsqrt"},
+    **{name: f"strict::{name}" for name in ("cbrt", "tan", "sinh", "cosh")},
+}
+# These order NaN after all numbers, as sorting does.
+_TOTAL_ORDER = {"lt_to": "({0} < {1}) | (({0} == {0}) & ({1} != {1}))", "le_to": "({0} <= {1}) | ({1} != {1})"}
 
 
 def apply(name: str, *xs: Scalar) -> Scalar:
     """A primitive without parameters, on operands of one dtype."""
     dtype, last = xs[0].dtype, xs[-1]
+    result = BOOL if name in (*_COMPARISONS, *_TOTAL_ORDER, "is_finite") else dtype
+    if known := _folded(name, xs, result, {}):
+        return known
     if name in _COMPARISONS:
-        if all(x.value is not None for x in xs):
-            return constant(getattr(operator, name)(*(x.value for x in xs)), BOOL)
         return operation(BOOL, f"{{0}} {_COMPARISONS[name]} {{1}}", *xs, meaning=(name,))
-    result = BOOL if name in ("is_finite", "lt_to", "le_to") else dtype
     if not is_float(dtype):
         if name in ("div", "rem") and last.value not in (None, 0, -1):
             return operation(dtype, "{0} / {1}" if name == "div" else "{0} % {1}", *xs, meaning=(name,))
         if template := (_ON_BOOLS if dtype == BOOL else _ON_INTEGERS).get(name):
             return operation(result, template, *xs, meaning=(name,))
-    elif name == "div" and last.value is not None and 2.0**-126 <= abs(last.value) <= 2.0**126:
-        return rounded(dtype, "{0} * {1}", xs[0], constant(1 / last.value, FLOAT32 if is_half(dtype) else dtype))
-    elif name in _EXACT_ON_FLOATS:
-        return operation(result, _EXACT_ON_FLOATS[name], *xs)
-    elif name in _ROUNDED_ON_FLOATS:
-        return rounded(dtype, _ROUNDED_ON_FLOATS[name], *xs)
+    elif template := _EXACT_ON_FLOATS.get(name, _TOTAL_ORDER.get(name)):
+        return operation(result, template, *xs, meaning=(name,))
+    elif name == "pow" and last.value == 0.5:
+        return apply("sqrt", xs[0])  # XLA does the same.
+    elif templates := _rounding_templates(name, xs):
+        return rounded(dtype, templates[0], *xs, strict=templates[1])
     raise Unsupported(f"the primitive {name} on {dtype.name}")
+
+
+def _folded(name: str, xs: Sequence[Scalar], dtype: np.dtype, params: Mapping[str, Any]) -> Scalar | None:
+    if any(x.value is None for x in xs):
+        return None
+    value = folding.fold(name, [np.asarray(x.value, x.dtype) for x in xs], dtype, params)
+    return None if value is None else constant(value, dtype)
+
+
+def _rounding_templates(name: str, xs: Sequence[Scalar]) -> tuple[str, str] | None:
+    """The plain and the strict template of an operation on floats."""
+    is_double, divisor = xs[0].dtype == np.float64, xs[-1].value
+    space, operands = "float64" if is_double else "strict", "({0}, {1})" if len(xs) == 2 else "({0})"
+    if name == "div":
+        strict = f"{space}::divide{operands}"
+        if divisor is not None and 2.0**-126 <= abs(divisor) <= 2.0**126:
+            return "{0} * " + constant(1 / divisor, xs[0].dtype if is_double else FLOAT32).template, strict
+        return f"scalar::divide{operands}", strict
+    if name == "logistic":
+        strict = f"{space}::divide(1, unfused_add({space}::exp(-{{0}}), {constant(1, xs[0].dtype).template}))"
+        return strict if is_double else "scalar::logistic({0})", strict
+    if name in _FUNCTIONS:
+        strict = f"{space}::{name}{operands}"
+        return strict if is_double else _FUNCTIONS[name] + operands, strict
+    return _OPERATORS.get(name)
 
 
 def select(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
@@ -119,10 +139,10 @@ def convert(x: Scalar, dtype: np.dtype) -> Scalar:
         return x
     if dtype == BOOL:
         return apply("ne", x, constant(0, x.dtype))
+    if known := _folded("convert_element_type", [x], dtype, {}):
+        return known
     if is_float(x.dtype) and not is_float(dtype):
         return operation(dtype, f"scalar::to_integer<{c_type(dtype)}>({{0}})", x)
-    if x.value is not None:
-        return constant(x.value, dtype)
     cast = f"static_cast<{c_type(dtype)}>({{0}})"
     return rounded(dtype, cast, x) if is_float(dtype) else operation(dtype, cast, x, meaning=("convert",))
 
@@ -139,10 +159,7 @@ def _bitcast(x: Scalar, dtype: np.dtype) -> Scalar:
 def _integer_pow(x: Scalar, exponent: int) -> Scalar:
     if exponent < 0:
         return apply("div", constant(1, x.dtype), _integer_pow(x, -exponent))
-    if exponent < 2:
-        return x if exponent else constant(1, x.dtype)
-    half = _integer_pow(apply("mul", x, x), exponent // 2)
-    return apply("mul", x, half) if exponent % 2 else half
+    return folding.power(x, exponent, functools.partial(apply, "mul")) if exponent else constant(1, x.dtype)
 
 
 def _one_minus_square(x: Scalar) -> Scalar:
@@ -150,9 +167,13 @@ def _one_minus_square(x: Scalar) -> Scalar:
     return apply("mul", apply("add", one, x), apply("sub", one, x))
 
 
+def _polynomial(x: Scalar, *coefficients: Scalar) -> Scalar:
+    return functools.reduce(lambda total, c: apply("add", apply("mul", total, x), c), reversed(coefficients))
+
+
 def _round(x: Scalar, method: lax.RoundingMethod) -> Scalar:
     away = method == lax.RoundingMethod.AWAY_FROM_ZERO
-    return operation(x.dtype, "scalar::round_away({0})" if away else "whole_nearest({0})", x)
+    return operation(x.dtype, "scalar::round_away({0})" if away else "whole_nearest({0})", x, meaning=("round",))
 
 
 # Each takes the operands, the result's dtype and the primitive's parameters.
@@ -163,13 +184,16 @@ _SPECIAL: dict[str, Callable[[Sequence[Scalar], np.dtype, Mapping[str, Any]], Sc
     "integer_pow": lambda xs, _, params: _integer_pow(xs[0], params["y"]),
     "mul": lambda xs, dtype, _: apply("mul", *(convert(x, dtype) for x in xs)),
     "one_minus_square": lambda xs, *_: _one_minus_square(xs[0]),
+    "polynomial": lambda xs, *_: _polynomial(*xs),
     "pow": lambda xs, dtype, _: apply("pow", *(convert(x, dtype) for x in xs)),
     "round": lambda xs, _, params: _round(xs[0], params["rounding_method"]),
     "select_n": lambda xs, *_: choose(xs[0], xs[1:]),
     "square": lambda xs, *_: _integer_pow(xs[0], 2),
 }
 
-PRIMITIVES = frozenset({*_COMPARISONS, *_ON_INTEGERS, *_EXACT_ON_FLOATS, *_ROUNDED_ON_FLOATS, *_SPECIAL})
+PRIMITIVES = frozenset(
+    {*_COMPARISONS, *_ON_INTEGERS, *_EXACT_ON_FLOATS, *_OPERATORS, *_FUNCTIONS, *_SPECIAL, "logistic"}
+)
 
 
 def evaluate(name: str, xs: Sequence[Scalar], dtype: np.dtype, params: Mapping[str, Any]) -> Scalar:

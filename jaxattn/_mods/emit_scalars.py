@@ -1,12 +1,14 @@
 """Scalar expressions, and the C statements that compute them."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+
+from jaxattn._mods import strictness
 
 BOOL, INT32, INT64, FLOAT32 = map(np.dtype, (np.bool_, np.int32, np.int64, np.float32))
 
@@ -27,7 +29,7 @@ _STORAGE_TYPES = {
 }
 _INTEGER_SUFFIXES = {"int32": "", "int64": "ll", "uint32": "u", "uint64": "ull"}
 # A kernel holds dozens of copies of the code, so a longer one takes minutes to compile.
-_MAX_STATEMENTS = 1024
+MAX_STATEMENTS = 1024
 
 
 Meaning = tuple[str | int, ...]
@@ -39,7 +41,7 @@ class Unsupported(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scalar:
-    """A parameter, a constant, or an operation on other scalars."""
+    """A parameter, a constant, or an operation on other scalars. Equal constants and operations are one object."""
 
     dtype: np.dtype
     template: str
@@ -48,7 +50,12 @@ class Scalar:
     value: Any = None
     """Of a constant."""
     meaning: Meaning = ()
-    """An operation's name and any numbers that go with it, for emit_bounds.py."""
+    """An operation's name and any numbers that go with it."""
+    strict: str = ""
+    """The template for a step that decides something, if that is another; see strictness.py."""
+
+
+_existing: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -88,21 +95,21 @@ def constant(value: Any, dtype: np.dtype) -> Scalar:
         text = repr(value) if name == "double" else str(np.float32(value)) + "f"
     else:
         text = f"{name}(scalar::nan())" if np.isnan(value) else f"{'-' * (value < 0)}{name}(scalar::infinity())"
-    return Scalar(dtype, f"({text})" if text.startswith("-") else text, value=value)
+    text = f"({text})" if text.startswith("-") else text
+    return _existing.setdefault((dtype, text), Scalar(dtype, text, value=value))
 
 
-# Sharing nodes keeps the work linear where several paths lead to one element. The text does not depend on it.
-@functools.lru_cache(maxsize=4096)
-def operation(dtype: np.dtype, template: str, *operands: Scalar, meaning: Meaning = ()) -> Scalar:
+def operation(dtype: np.dtype, template: str, *operands: Scalar, meaning: Meaning = (), strict: str = "") -> Scalar:
     storage_type(dtype)
-    return Scalar(dtype, template, operands, meaning=meaning)
+    new = Scalar(dtype, template, operands, meaning=meaning, strict=strict)
+    return _existing.setdefault((dtype, template, operands, meaning, strict), new)
 
 
-def rounded(dtype: np.dtype, template: str, *operands: Scalar) -> Scalar:
+def rounded(dtype: np.dtype, template: str, *operands: Scalar, strict: str = "") -> Scalar:
     """An operation whose result may have more bits than a 16-bit float holds."""
-    return operation(
-        dtype, f"scalar::round_to<{storage_type(dtype)}>({template})" if is_half(dtype) else template, *operands
-    )
+    if is_half(dtype):
+        template, strict = (x and f"scalar::round_to<{storage_type(dtype)}>({x})" for x in (template, strict))
+    return operation(dtype, template, *operands, strict=strict)
 
 
 def in_order(results: Sequence[Scalar], follows: Callable[[Scalar], bool] = lambda _: True) -> Iterator[Scalar]:
@@ -118,13 +125,20 @@ def in_order(results: Sequence[Scalar], follows: Callable[[Scalar], bool] = lamb
             stack += [(x, True), *((operand, False) for operand in reversed(x.operands) if follows(x))]
 
 
-def statements(results: Sequence[Scalar]) -> tuple[list[str], list[str]]:
+def decides(x: Scalar) -> bool:
+    """Whether the least error in a float operand may make the result jump."""
+    jumps = not is_float(x.dtype) or any(name in strictness.JUMPS for name in x.meaning[:1])
+    return jumps and any(is_float(operand.dtype) for operand in x.operands)
+
+
+def statements(results: Sequence[Scalar], strict: Collection[Scalar]) -> tuple[list[str], list[str]]:
     """Declarations that compute the results, each distinct step once, and the results' names."""
     names: dict[Scalar, str] = {}
     steps: dict[tuple[str, str], str] = {}
     for x in in_order(results):
-        text = x.template.format(*(names[operand] for operand in x.operands))
+        template = x.strict if x.strict and x in strict else x.template
+        text = template.format(*(names[operand] for operand in x.operands))
         names[x] = steps.setdefault((c_type(x.dtype), text), f"t{len(steps)}") if x.operands else text
-    if len(steps) > _MAX_STATEMENTS:
-        raise Unsupported(f"{len(steps)} steps for each score, of which a kernel takes {_MAX_STATEMENTS}")
+    if len(steps) > MAX_STATEMENTS:
+        raise Unsupported(f"{len(steps)} steps for each score, of which a kernel takes {MAX_STATEMENTS}")
     return [f"const {kind} {name} = {text};" for (kind, text), name in steps.items()], [names[x] for x in results]

@@ -1,84 +1,153 @@
-"""A digest of what a jaxpr computes. Its printed form will not do: that leaves out arrays and derivative rules."""
+"""A digest of what a jaxpr computes. Its printed form will not do: that leaves out arrays and derivative rules.
 
+The digest goes into lowered programs, so it is the same in every process: nothing in it is an address, or comes in the
+order of a set.
+"""
+
+import dataclasses
 import enum
+import functools
 import hashlib
-from collections.abc import Iterator
+import re
+import types
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-# Their rules are Python functions, made anew in each trace, so they are compared by the derivatives that they give.
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+from jaxattn._mods import jaxprs
+
 _ORDERS_COMPARED = 3
-_FULLY_PRINTED = (str, int, float, complex, type(None), enum.Enum, np.dtype, jax.sharding.Sharding)
+_LEVELS_DESCRIBED = 6
+_FULLY_PRINTED = (str, bytes, int, float, complex, type(None), enum.Enum, np.dtype, jax.sharding.Sharding)
 
 
-def fingerprint(jaxpr: core.Jaxpr) -> str:
-    """For a jaxpr with one scalar result and no constants."""
-    words = latest = list(_jaxpr_words(jaxpr))
-    for _ in range(_ORDERS_COMPARED):
-        if not any(name in latest for name in _CUSTOM_DERIVATIVES):
-            break
+def fingerprint(jaxpr: core.Jaxpr) -> tuple[str, tuple[Hashable, ...]]:
+    """The digest, and the objects that it can only describe, such as callbacks. Those must be equal as well."""
+    reader = _Reader()
+    return hashlib.sha256(repr(list(reader.jaxpr_words(jaxpr))).encode()).hexdigest(), tuple(reader.objects)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Identity:
+    """Stands for an object that has no hash."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    objects: list[Hashable] = dataclasses.field(default_factory=list)
+    orders: int = _ORDERS_COMPARED
+    """How many more derivatives of a custom derivative to read."""
+    levels: int = _LEVELS_DESCRIBED
+    """How much deeper to look into objects, which may hold themselves."""
+
+    def jaxpr_words(self, jaxpr: core.Jaxpr) -> Iterator[str]:
+        numbers: dict[core.Var, int] = {}
+
+        def atoms(*xs: Any) -> Iterator[str]:
+            yield f"{len(xs)} atoms"
+            for x in xs:
+                yield repr(x.aval)
+                is_literal = isinstance(x, core.Literal)
+                yield from self.words(x.val) if is_literal else [f"%{numbers.setdefault(x, len(numbers))}"]
+
+        yield from atoms(*jaxpr.constvars, *jaxpr.invars)
+        for equation in jaxpr.eqns:
+            name, params = equation.primitive.name, equation.params
+            yield name
+            yield from atoms(*equation.invars)
+            if name in jaxprs.CUSTOM_DERIVATIVES:
+                yield from self.words(params["call_jaxpr"])
+                yield from self._rule_words(equation)
+            elif name != "pvary":  # Its axes are in the order of a set, and the result's type has them too.
+                yield from self.words(params)
+            yield from atoms(*equation.outvars)
+        yield from atoms(*jaxpr.outvars)
+
+    def words(self, value: Any) -> Iterator[str]:
+        yield type(value).__name__
+        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+            jaxpr, consts = jaxprs.opened(value)
+            yield from self.jaxpr_words(jaxpr)
+            yield from self.words(consts)
+        elif isinstance(value, tuple | list):
+            yield str(len(value))
+            for item in value:
+                yield from self.words(item)
+        elif isinstance(value, Mapping | set | frozenset):
+            items = value.items() if isinstance(value, Mapping) else value
+            yield repr(sorted(list(self.words(item)) for item in items))
+        elif isinstance(value, _FULLY_PRINTED):
+            yield repr(value)
+        elif isinstance(value, jax.core.Tracer):
+            self.objects.append(_Identity(value))
+            yield repr(jax.typeof(value))
+        elif isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            yield from self.words((str(value.dtype), jax.random.key_data(value)))
+        elif hasattr(value, "__array__") and not isinstance(value, type):
+            host = np.asarray(jax.device_get(value))
+            yield f"{host.dtype}{host.shape}{hashlib.sha256(host.tobytes()).hexdigest()}"
+        else:
+            self.objects.append(value if _has_hash(value) else _Identity(value))
+            if self.levels:
+                # The object's own equality answers for its parts.
+                yield from _Reader([], self.orders, self.levels - 1).words(_description(value))
+
+    def _rule_words(self, equation: core.JaxprEqn) -> Iterator[str]:
+        """A rule is a Python function that is made anew in each trace, so it is known by the derivative it gives."""
+        if not (self.orders and jaxprs.differentiable_operands(equation)):
+            return
         try:
-            jaxpr, consts = _gradient(jaxpr)
-        except (TypeError, ValueError, NotImplementedError):
-            break  # There is no such derivative to tell two functions apart.
-        latest = [*_jaxpr_words(jaxpr), *_words(consts)]
-        words = words + latest
-    return hashlib.sha256(repr(words).encode()).hexdigest()
+            program = (jaxprs.jvp_program if equation.primitive.name == "custom_jvp_call" else _vjp_program)(equation)
+        except Exception:  # A rule may raise anything, and must do so only when a derivative is asked for.
+            yield "no derivative"
+        else:
+            yield from dataclasses.replace(self, orders=self.orders - 1).words(program)
 
 
-def _gradient(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
-    """The first result's gradients with respect to the float inputs, last input first: the score's comes first."""
-    avals: list[Any] = [x.aval for x in (*jaxpr.constvars, *jaxpr.invars)]
-    floats = [i for i, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.floating)]
-    count = len(jaxpr.constvars)
+def _vjp_program(equation: core.JaxprEqn) -> core.ClosedJaxpr:
+    def floats(values: Sequence[Any]) -> list[Any]:
+        return [x for x, atom in zip(values, equation.outvars, strict=True) if jaxprs.is_float(atom)]
 
-    def first_result(*args: jax.Array) -> jax.Array:
-        return jax.core.eval_jaxpr(jaxpr, args[:count], *args[count:])[0].sum()
+    def rule(operands: list[Any], cotangents: list[Any]) -> Any:
+        function, moved = jaxprs.of_differentiable(equation, operands)
+        results, pullback = jax.vjp(lambda *xs: floats(function(*xs)), *moved)
+        return results, pullback(cotangents)
 
-    closed = jax.make_jaxpr(jax.grad(first_result, floats[::-1]))(*avals)
-    return closed.jaxpr, list(closed.consts)
-
-
-def _jaxpr_words(jaxpr: core.Jaxpr) -> Iterator[str]:
-    numbers: dict[core.Var, int] = {}
-
-    def atoms(*xs: Any) -> Iterator[str]:
-        yield f"{len(xs)} atoms"
-        for x in xs:
-            yield repr(x.aval)
-            yield from _words(x.val) if isinstance(x, core.Literal) else [f"%{numbers.setdefault(x, len(numbers))}"]
-
-    yield from atoms(*jaxpr.constvars, *jaxpr.invars)
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        yield from atoms(*equation.invars)
-        for name, value in sorted(equation.params.items()):
-            if equation.primitive.name not in _CUSTOM_DERIVATIVES or name == "call_jaxpr":
-                yield name
-                yield from _words(value)
-        yield from atoms(*equation.outvars)
-    yield from atoms(*jaxpr.outvars)
+    return jax.make_jaxpr(rule)(jaxprs.avals(equation.invars), floats(jaxprs.avals(equation.outvars)))
 
 
-def _words(value: Any) -> Iterator[str]:
-    yield type(value).__name__
-    if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        yield from _jaxpr_words(value.jaxpr if isinstance(value, core.ClosedJaxpr) else value)
-        yield from _words(list(getattr(value, "consts", ())))
-    elif isinstance(value, tuple | list):
-        yield str(len(value))
-        for item in value:
-            yield from _words(item)
-    elif isinstance(value, _FULLY_PRINTED):
-        yield repr(value)
-    elif hasattr(value, "__array__") and not isinstance(value, jax.core.Tracer):
-        host = np.asarray(value)
-        yield f"{host.dtype}{host.shape}{hashlib.sha256(host.tobytes()).hexdigest()}"
-    else:
-        # The jaxpr keeps the object alive, so no other can have its address while the two might be compared.
-        yield f"at {id(value)}"
+def _has_hash(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _description(value: Any) -> Any:
+    """What tells an object from others of its type, in plainer values."""
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        return value.__module__, value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, cells
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_consts, value.co_names
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(getattr(value, "params", None), Mapping):  # A primitive that JAX defines in Python.
+        return value.params
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if type(value).__repr__ is object.__repr__:
+        return getattr(value, "__dict__", None)
+    return re.sub(r"0x[0-9a-fA-F]+", "", repr(value))

@@ -1,16 +1,19 @@
 """Turns a user's function of scalars into a `Modifier`, and evaluates one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend import core
 
+from jaxattn._mods import hoisting, jaxprs, retyping, strictness
 from jaxattn._mods.fingerprint import fingerprint
+from jaxattn._mods.jaxprs import vary, varying_axes
 from jaxattn._problems import Arrays, Modifier
+
+__all__ = ["evaluate", "trace", "vary", "varying_axes"]
 
 Signature = tuple[Callable[..., jax.Array], Sequence[np.dtype]]
 
@@ -26,9 +29,11 @@ def trace(functions: Mapping[str, Signature], beside: Arrays) -> tuple[dict[str,
         modifiers: dict[str, Modifier] = {}
         captured: Arrays = {}
         for name, (fn, dtypes) in functions.items():
-            jaxpr, arrays = _hoist(_stage(fn, dtypes, axes))
-            names = tuple(f"{name}_{i}" for i in range(len(arrays)))
-            modifiers[name] = Modifier(jaxpr, names, fingerprint(jaxpr))
+            with jax.disable_jit(False):  # Or else loops would be unrolled.
+                parts = _stage(fn, dtypes, axes)
+                arrays = _captured_arrays(parts)
+                names = tuple(f"{name}_{i}" for i in range(len(arrays)))
+                modifiers[name] = Modifier(parts.rest, names, *fingerprint(parts.rest))
             captured.update(zip(names, arrays, strict=True))
         if (found := varying_axes(captured.values())) <= axes:
             return modifiers, captured
@@ -37,55 +42,41 @@ def trace(functions: Mapping[str, Signature], beside: Arrays) -> tuple[dict[str,
 
 def evaluate(modifier: Modifier, *args: jax.Array) -> jax.Array:
     """`args` are the captured arrays, then the scalars."""
-    (result,) = jax.core.eval_jaxpr(modifier.jaxpr, (), *args)
+    (result,) = strictness.evaluate(retyping.for_arguments(modifier.jaxpr, args), args)
     return result
 
 
-def varying_axes(arrays: Iterable[Any]) -> frozenset[Any]:
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
-
-
-def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
-    missing = axes - varying_axes([x])
-    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
-
-
-def _stage(fn: Callable[..., jax.Array], dtypes: Sequence[np.dtype], axes: frozenset[Any]) -> core.ClosedJaxpr:
-    # make_jaxpr caches on the function's identity, and would return what a closure held last time.
-    def fresh(*args: jax.Array) -> jax.Array:
-        with jax.disable_jit():  # Inlines nested calls, and so lays bare the arrays that they capture.
-            return fn(*args)
-
+def _stage(fn: Callable[..., jax.Array], dtypes: Sequence[np.dtype], axes: frozenset[Any]) -> hoisting.Parts:
     # Each equation remembers the mesh that it was traced under, but Explicit axes are Manual by the time it runs.
     mesh = jax.sharding.get_abstract_mesh()
     with jax.sharding.use_abstract_mesh(mesh if mesh.manual_axes else jax.sharding.AbstractMesh((), ())):
-        return jax.make_jaxpr(fresh)(*(vary(jnp.zeros((), dtype), axes) for dtype in dtypes))
+        scalars = jax.make_jaxpr(lambda: [vary(jnp.zeros((), dtype), axes) for dtype in dtypes])().out_avals
+        try:
+            # make_jaxpr caches on the function's identity, and would return what a closure held last time.
+            program = jax.make_jaxpr(lambda *xs: fn(*xs))(*scalars)
+        except TypeError:
+            if not axes:
+                raise
+            # JAX refuses a loop whose carry starts as a number and comes to vary. The scalars vary by no choice of the
+            # user's, so such a loop is unrolled.
+            program = jax.make_jaxpr(jax.disable_jit()(fn))(*scalars)
+        return hoisting.split(program)
 
 
-def _hoist(closed: core.ClosedJaxpr) -> tuple[core.Jaxpr, list[jax.Array]]:
-    """Runs now whatever does not depend on the scalars, and returns the rest with the values that it needs.
+def _captured_arrays(parts: hoisting.Parts) -> list[jax.Array]:
+    """Runs the part of a modifier that does not depend on its arguments.
 
-    That work is then done once, not for each score, and under the caller's transformations, as `lax.axis_index` and
-    the gradient of a replicated array require.
+    It runs under the caller's transformations, as `lax.axis_index` and the gradient of a replicated array require. As
+    one program it holds its Python numbers as constants, where each eager step would send its own to the device.
     """
-    jaxpr = closed.jaxpr
-    moving, once, per_score = set(jaxpr.invars), [], []
-    for equation in jaxpr.eqns:
-        if moving.isdisjoint(_variables(equation.invars)):
-            once.append(equation)
-        else:
-            per_score.append(equation)
-            moving.update(equation.outvars)
-    read = _variables([*(x for equation in per_score for x in equation.invars), *jaxpr.outvars])
-    needed = list(dict.fromkeys(x for x in read if x not in moving))
-
-    def part(inputs: Sequence[core.Var], outputs: Sequence[Any], equations: Sequence[core.JaxprEqn]) -> core.Jaxpr:
-        effects = frozenset().union(*(equation.effects for equation in equations))
-        return core.Jaxpr((), inputs, outputs, equations, effects, jaxpr.debug_info.with_unknown_names())
-
-    values = jax.core.eval_jaxpr(part(jaxpr.constvars, needed, once), (), *closed.consts)
-    return part([*needed, *jaxpr.invars], jaxpr.outvars, per_score), [jnp.asarray(x) for x in values]
+    consts, sources = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in parts.consts], parts.sources
+    program, _ = jaxprs.pruned(parts.once, [number for number, source in enumerate(sources) if source is None])
+    has_work = program.eqns or program.outvars
+    computed = iter(_run(Modifier(program, (), *fingerprint(program)), *consts) if has_work else ())
+    return [next(computed) if source is None else consts[source] for source in sources]
 
 
-def _variables(atoms: Iterable[Any]) -> list[core.Var]:
-    return [x for x in atoms if isinstance(x, core.Var)]
+@functools.partial(jax.jit, static_argnums=0)
+def _run(program: Modifier, *arrays: jax.Array) -> list[jax.Array]:
+    # Any result may be a threshold, and strict steps cost nothing where they run once.
+    return strictness.evaluate(program.jaxpr, arrays, results_decide=True)

@@ -1,6 +1,7 @@
 """The problems of `dot_product_attention` and `attention_with_weights`."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import numpy as np
 from jax.extend.core import Jaxpr
@@ -19,7 +20,9 @@ class Modifier:
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
     captured: tuple[str, ...]
     fingerprint: str
-    """Equal only for jaxprs that compute the same function."""
+    """A digest of what the jaxpr computes, which is the same in every process."""
+    objects: tuple[Hashable, ...] = dataclasses.field(repr=False)
+    """What the jaxpr holds that a digest cannot pin down, such as callbacks."""
 
 
 _ATTENTION_AXES: dict[str, Axes] = {
