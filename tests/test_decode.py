@@ -145,8 +145,9 @@ def test_every_narrow_value_is_exact(implementation, dtype, key_dtype, value_dty
     query, key, value = (
         np.tile(x[:, None, None], (1, 1, n, 1)) for x, n in ((column.astype(dtype), 4), (key, 2), (value, 2))
     )
+    scales = {"scale": 1.0, "key_scale" if key_dtype == "int8" else "value_scale": 1.0}
     out, lse = jaxattn.decode_attention(
-        query, key, value, scale=1.0, implementation=implementation, return_residual=True
+        query, key, value, **scales, implementation=implementation, return_residual=True
     )
     keys, values = (codes.view(jnp.dtype(x)).astype(np.float32) for x in (key_dtype, value_dtype))
     np.testing.assert_allclose(lse[:, 0, 0], keys, rtol=1e-6, atol=1e-6)

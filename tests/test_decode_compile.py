@@ -35,7 +35,7 @@ CASES = {
     "usual": ("sm_90", decoding(32, 8, 128)),
     "float8": ("sm_80", decoding(32, 8, 128, cache_dtype="float8_e4m3fn")),
     "float8 by instruction": ("sm_89", decoding(32, 2, 128, "float16", "float8_e4m3fn")),
-    "int8 and float32": ("sm_100", decoding(9, 3, 64, "float32", "int8")),
+    "int8 and float32": ("sm_100", decoding(9, 3, 64, "float32", "int8", key_scale=0.1, value_scale=0.1)),
     "every option": ("sm_90", decoding(64, 8, 128, q_len=4, soft_cap=30.0, local_window_size=1000)),
     "odd width": ("sm_86", decoding(16, 2, 511, "float16")),
     "widest float32": ("sm_120", decoding(32, 2, 512, "float32", precision="highest")),

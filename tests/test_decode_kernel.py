@@ -36,7 +36,7 @@ SHAPES = [
     (120, {"heads": 2, "kv_heads": 2, "head_dim": 511}),
     (90, {"heads": 16, "kv_heads": 2, "head_dim": 256, "q_len": 3}),
     (90, {"heads": 4, "kv_heads": 1, "head_dim": 576, "value_dim": 512}),
-    (90, {"heads": 4, "kv_heads": 4, "head_dim": 128, "value_dim": 512, "value_dtype": "int8"}),
+    (90, {"heads": 4, "kv_heads": 4, "head_dim": 128, "value_dim": 512, "value_dtype": "int8", "value_scale": 1.0}),
     (86, {"heads": 46, "kv_heads": 2, "head_dim": 32, "q_len": 7}),
 ]
 

@@ -41,6 +41,7 @@ def training(arm, dtype, widths, has_options):
 def decoding(dtype, widths, cache_dtype, heads):
     def decode(query, key, value, table):
         options = {name: OPTIONS[name] for name in ("score_mod", "soft_cap")} if heads > 1 else {}
+        options |= {"key_scale": 0.1, "value_scale": 0.1} if cache_dtype == "int8" else {}
         return jaxattn.decode_attention(query, key, value, page_table=table, **options, implementation="metal")
 
     pools = (jax.ShapeDtypeStruct((8, 16, 1, width), cache_dtype or dtype) for width in widths)

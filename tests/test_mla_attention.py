@@ -1,5 +1,6 @@
 """`mla_attention`'s results and gradients on every implementation."""
 
+import functools
 import re
 from unittest import mock
 
@@ -21,6 +22,15 @@ def deepseek(dtype="bfloat16", **sizes):
 
 def test_a_shared_rotary_key(implementation, dtype):
     check(implementation, deepseek(dtype, q_len=140, kv_len=200), q_offset="end")
+
+
+def test_a_causal_call_with_more_keys_than_queries_needs_an_offset():
+    query, key, value = compare.ramp(1, 8, "float32", head_dim=8)
+    attend = functools.partial(jaxattn.mla_attention, query, query, key, key, value, scale=1.0, implementation="xla")
+    with pytest.raises(ValueError, match=r"^mla_attention: .* needs q_offset= when T = 1 and S = 8 .*'end'"):
+        attend()
+    for options, mean in [({"q_offset": "end"}, 4.5), ({"q_offset": 0}, 1), ({"is_causal": False}, 4.5)]:
+        compare.assert_rounds_to(attend(**options), mean)
 
 
 def test_a_rotary_key_for_each_head(implementation):
@@ -57,7 +67,8 @@ def test_dropout_and_modifiers_are_those_of_plain_attention():
 
 def test_no_keys(implementation):
     arrays = deepseek(kv_len=0)
-    results, gradients = compare_mla.run(implementation, {**arrays, "scale": 1.0}, compare_mla.cotangents_for(arrays))
+    arguments = {**arrays, "scale": 1.0, "q_offset": 0}
+    results, gradients = compare_mla.run(implementation, arguments, compare_mla.cotangents_for(arrays))
     assert np.isneginf(results["lse"]).all()
     assert not any(x.any() for x in [results["out"], *gradients.values()])
 

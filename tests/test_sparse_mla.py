@@ -59,6 +59,21 @@ def test_a_ramp(implementation):
     compare.assert_within(lse[0, :, 0], [np.log(3), 0, -np.inf, np.log(4)], 1e-6)
 
 
+def test_a_causal_call_with_more_keys_than_queries_needs_an_offset(implementation):
+    query, _, value = compare.ramp(1, 8, "bfloat16", head_dim=128)
+    operands = query, query[..., :64], value, value[..., :64], None, np.array([[[[3, 5, 7]]]])
+    attend = functools.partial(jaxattn.sparse_mla_attention, *operands, scale=1.0, implementation=implementation)
+    with pytest.raises(ValueError, match=r"^sparse_mla_attention: .* needs q_offset= when T = 1 and S = 8 .*'end'"):
+        attend()
+    for options, mean in [
+        ({"q_offset": "end"}, 6),
+        ({"q_offset": 5}, 5),
+        ({"q_offset": 0}, 0),
+        ({"is_causal": False}, 6),
+    ]:
+        compare.assert_rounds_to(attend(**options), mean)
+
+
 def test_nan_in_keys_that_nobody_picks_and_in_queries_that_pick_none(implementation):
     arrays = absorbed()
     indices = lists(arrays, 70, margin=4) | 1
@@ -95,7 +110,8 @@ def test_any_scale_traced_too(implementation, scale):
 @pytest.mark.parametrize("empty", ["batch", "q_len", "kv_len", "heads", "topk"])
 def test_an_empty_axis(implementation, empty):
     arrays = absorbed(**{"batch": {"batch": (0,)}, "topk": {}}.get(empty, {empty: 0}))
-    arguments = {**arrays, "indices": lists(arrays, 0 if empty == "topk" else 4, margin=1), "scale": 1.0}
+    arguments = {**arrays, "indices": lists(arrays, 0 if empty == "topk" else 4, margin=1)}
+    arguments |= {"scale": 1.0, "q_offset": 0}
     results, gradients = compare_mla.run(implementation, arguments, compare_mla.cotangents_for(arrays))
     assert results["out"].shape == arrays["query"].shape
     assert np.isneginf(results["lse"]).all()

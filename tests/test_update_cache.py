@@ -1,6 +1,7 @@
 """`update_cache` against a loop in NumPy, and its promise to work in place."""
 
 import functools
+import itertools
 import re
 
 import hypothesis
@@ -64,6 +65,26 @@ def test_a_narrow_cache_rounds_and_saturates(dtype, stored):
     assert np.asarray(found[0, 0], np.float32).tolist() == stored
 
 
+def test_an_int8_cache_needs_its_scale_both_ways():
+    new, empty = compare.normal((1, 16, 2, 64), deviation=0.3), np.zeros((1, 16, 2, 64), np.int8)
+    with pytest.raises(ValueError, match=r"^update_cache: an int8 cache needs scale=.* divided by 127"):
+        jaxattn.update_cache(empty, new, 0)
+    step = float(np.abs(new).max()) / 127
+    cache = jaxattn.update_cache(empty, new, 0, scale=step)
+    compare.assert_within(np.asarray(cache) * step, new, 0.501 * step)
+    for given, missing in itertools.permutations(("key_scale", "value_scale")):
+        with pytest.raises(ValueError, match=f"^decode_attention: an int8 cache needs {missing}="):
+            jaxattn.decode_attention(new[:, :1], cache, cache, **{given: step})
+
+
+@pytest.mark.parametrize("deviation", [0.03, 0.3, 50])
+def test_a_float8_cache_needs_no_scale(deviation):
+    """Three bits of mantissa leave an error of 2.7% at the best of scales."""
+    new = compare.normal((1, 16, 2, 64), deviation=deviation)
+    stored = np.asarray(jaxattn.update_cache(jnp.zeros(new.shape, "float8_e4m3fn"), new, 0), np.float32)
+    assert np.linalg.norm(stored - new) < 0.035 * np.linalg.norm(new)
+
+
 @pytest.mark.parametrize(("cache", "new"), [((2, 0, 3), (2, 1, 3)), ((2, 4, 3), (2, 0, 3)), ((0, 4, 3), (0, 1, 3))])
 def test_an_axis_of_size_zero(cache, new):
     compare.assert_same_bits(jaxattn.update_cache(np.ones(cache, "f"), np.zeros(new, "f"), 0), np.ones(cache, "f"))
@@ -117,7 +138,8 @@ WIDENED = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in ("bfloat16", 
 def test_a_donated_cache_is_not_copied(dtype, is_paged):
     cache = jax.ShapeDtypeStruct((4, 4096, 2, 64), dtype)
     new = np.zeros((4, 1, 2, 64), dtype if cache.dtype.itemsize > 1 else "float32")
-    run = functools.partial(jaxattn.update_cache, page_table=np.arange(4)[:, None] if is_paged else None)
+    table = np.arange(4)[:, None] if is_paged else None
+    run = functools.partial(jaxattn.update_cache, page_table=table, scale=0.1 if dtype == "int8" else None)
     donating, keeping = (jax.jit(run, donate_argnums=x).lower(cache, new, np.arange(4)).compile() for x in (0, ()))
     assert copies_of(cache, keeping)
     assert not copies_of(cache, donating)

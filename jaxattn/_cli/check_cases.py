@@ -73,7 +73,7 @@ def _sparse_mla(query: jax.Array, key: jax.Array, value: jax.Array, **options: A
     """Each query lists every key, last to first, and some that are not there."""
     listed = jnp.arange(key.shape[1] + 1, -3, -1)
     indices = jnp.broadcast_to(listed, (*query.shape[:2], key.shape[2], listed.size))
-    return {"out": _with_rotary_parts(jaxattn.sparse_mla_attention, query, key, value, indices, **options)}
+    return {"out": _with_rotary_parts(jaxattn.sparse_mla_attention, query, key, value, indices, q_offset=0, **options)}
 
 
 def _mla_decode(query: jax.Array, key: jax.Array, value: jax.Array, *, is_causal: bool, **options: Any) -> Results:

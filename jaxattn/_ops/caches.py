@@ -60,6 +60,12 @@ def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
     return jnp.asarray(np.broadcast_to(x, (kv_heads,)), accumulator_dtype(dtype))
 
 
+def require_scale(name: str, scale: Any, cache: jax.Array, advice: str) -> None:
+    """An int8 cache needs its scale. A float8 one does not, because each of its values has an exponent of its own."""
+    if scale is None and cache.dtype == np.int8:
+        raise BadValue(f"an int8 cache needs {name}=, the value of one integer step. {advice}")
+
+
 def positive_int(name: str, x: Any) -> int:
     if (value := arguments.static_int(x)) is None:
         raise BadType(f"{name} must be an int that is known while tracing, but is {arguments.describe(x)}.")
@@ -115,6 +121,13 @@ class CacheOperands(Operands):
             raise BadValue(f"key_pe must have latent's rows and query_pe's width, {wanted}, but has {key_pe.shape}.")
         self.arrays["query_pe"] = query_pe
         self._add_caches(key=jnp.expand_dims(latent, 2), key_pe=jnp.expand_dims(key_pe, 2))
+
+    def add_cache_scales(self, key_scale: Any, value_scale: Any) -> None:
+        advice = "Pass the scale that update_cache was given, or 1.0 to read the integers as they are."
+        for operand, x in (("key", key_scale), ("value", value_scale)):
+            name = f"{operand}_scale"
+            require_scale(name, x, self.arrays[operand], advice)
+            self.add_head_scales(name, name, x)
 
     def add_head_scales(self, operand: str, name: str, x: Any) -> None:
         if x is not None:

@@ -55,7 +55,7 @@ def decode_attention(
       soft_cap: Replaces a score by `soft_cap * tanh(score / soft_cap)`.
       sinks: `[H]` logits that join the softmax's denominator and have no value.
       score_mod: `f(score, batch, head, q_pos, kv_pos) -> score` on scalars.
-      key_scale: A scalar or `[G]` that multiplies the cached keys.
+      key_scale: A scalar or `[G]` that multiplies the cached keys. An int8 cache needs it.
       value_scale: The same for the values.
       num_splits: None shares the keys of the whole batch evenly over the GPU. A number cuts each sequence into that
         many parts, so that no bit of its result depends on the other sequences.
@@ -80,8 +80,7 @@ def decode_attention(
     with arguments.errors_from(Decode.op):
         operands = caches.CacheOperands(query, lengths, page_table)
         operands.add_keys_and_values(key_cache, value_cache)
-        operands.add_head_scales("key_scale", "key_scale", key_scale)
-        operands.add_head_scales("value_scale", "value_scale", value_scale)
+        operands.add_cache_scales(key_scale, value_scale)
         operands.add_bias(bias)
         operands.add_mask(mask)
         operands.add_sinks(sinks)

@@ -30,6 +30,7 @@ def mla_attention(
     *,
     scale: ArrayLike,
     is_causal: bool = True,
+    q_offset: ArrayLike | Literal["end"] | None = None,
     **options: Any,
 ) -> Any:
     """Multi-head latent attention for training and prefill. A score is `scale * (query·key + query_pe·key_pe)`.
@@ -42,6 +43,8 @@ def mla_attention(
       value: `[B, S, G, Dv]`.
       scale: A number or a traced scalar, such as `(D + P) ** -0.5`.
       is_causal: Unlike in `dot_product_attention`, it is on by default.
+      q_offset: As in `dot_product_attention`. A causal call with `T != S` must give it, such as "end" if the queries
+        are the last tokens. Otherwise it is 0 by default.
       **options: Any other argument of `dot_product_attention`, by name.
 
     Returns:
@@ -61,7 +64,8 @@ def mla_attention(
             raise BadType(f"{unknown[0]!r} is no option; they are {', '.join(_DEFAULTS)}.")
         operands = Operands(query, key, value)
         shares_rotary_key = _add_rotary(operands, query_pe, key_pe)
-        options = _DEFAULTS | options | {"scale": _required(scale), "is_causal": is_causal}
+        q_offset = _offset(operands, q_offset, arguments.flag("is_causal", is_causal))
+        options = _DEFAULTS | options | {"scale": _required(scale), "is_causal": is_causal, "q_offset": q_offset}
     return attention.attend(MlaAttention, operands, options, shares_rotary_key=shares_rotary_key)
 
 
@@ -75,7 +79,7 @@ def sparse_mla_attention(
     *,
     scale: ArrayLike,
     is_causal: bool = True,
-    q_offset: ArrayLike | Literal["end"] = 0,
+    q_offset: ArrayLike | Literal["end"] | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: str | None = None,
     return_residual: bool = False,
@@ -95,7 +99,9 @@ def sparse_mla_attention(
         skipped. A repeated one counts each time.
       scale: A number or a traced scalar: that of the model before absorption, such as `192 ** -0.5`.
       is_causal: Query `i` skips indices above `q_offset + i`.
-      q_offset, precision, implementation, return_residual: As in `dot_product_attention`.
+      q_offset: An int, an integer array `[B]`, or "end" for `S - T`. A causal call with `T != S` must give it.
+        Otherwise it is 0 by default.
+      precision, implementation, return_residual: As in `dot_product_attention`.
 
     Returns:
       `out [B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse [B, T, H])`.
@@ -116,8 +122,9 @@ def sparse_mla_attention(
             del operands.arrays["value"]
         shares_rotary_key = _add_rotary(operands, query_pe, key_pe)
         _add_indices(operands, indices)
-        right = 0 if arguments.flag("is_causal", is_causal) else None
-        static_offset, window = operands.add_positions(q_offset, (None, right))
+        is_causal = arguments.flag("is_causal", is_causal)
+        q_offset = _offset(operands, q_offset, is_causal)
+        static_offset, window = operands.add_positions(q_offset, (None, 0 if is_causal else None))
         problem = SparseMla(
             implementation=arguments.implementation(implementation),
             precision=arguments.precision(precision, operands.dtype),
@@ -136,6 +143,18 @@ def _required(scale: Any) -> Any:
     if scale is None:
         raise BadType("scale must be a number, because no default fits the absorbed form, but is None.")
     return scale
+
+
+def _offset(operands: Operands, q_offset: Any, is_causal: bool) -> Any:
+    """The offset to use. These ops are causal by default, so a default of 0 would hide a cache from its new tokens."""
+    if q_offset is not None:
+        return q_offset
+    if is_causal and operands.q_len != operands.kv_len:
+        raise BadValue(
+            f"a causal call needs q_offset= when T = {operands.q_len} and S = {operands.kv_len} differ. Pass 'end' if "
+            "the queries are the last tokens, 0 if they are the first, or the first query's position."
+        )
+    return 0
 
 
 def _add_rotary(operands: Operands, query_pe: Any, key_pe: Any) -> bool:

@@ -30,9 +30,13 @@ def update_cache(
       lengths: `[B]`. Only the tokens `t < lengths[b]` are written.
       page_table: `[B, max_pages]`, as in `decode_attention`.
       scale: A scalar or `[G]`. The cache gets `new / scale`; a float8_e4m3fn or int8 one rounds and saturates it.
+        An int8 cache needs it: the largest magnitude to store, divided by 127.
 
     Returns:
       The cache after the writes.
+
+    Raises:
+      ValueError, TypeError: For a bad argument.
 
     Example:
       >>> cache = jnp.zeros((2, 4, 1, 1))
@@ -57,6 +61,8 @@ def update_cache(
         lengths = None if lengths is None else caches.per_sequence("lengths", lengths, batch)
         table = None if page_table is None else caches.page_table(page_table, batch)
         caches.capacity(cache, table)
+        advice = "Pass the largest magnitude to store divided by 127, or 1.0 if new holds whole numbers already."
+        caches.require_scale("scale", scale, cache, advice)
         if scale is not None:
             if isinstance(scale := arguments.array("scale", scale), np.ndarray) and not scale.all():
                 raise BadValue(f"scale must not be zero, since it divides new, but is {scale}.")

@@ -143,6 +143,7 @@ def mla(implementation, kind, size):
     form = dict(zip(("head_dim", "rotary_dim", "value_dim"), widths, strict=True), shared=kind.chance(0.6))
     arrays = compare_mla.inputs(**sizes, **form, dtype=dtype, seed=size.seed())
     options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, widths[0] + widths[1])
+    options.setdefault("q_offset", 0)
     spoiled = _junk_in_padding(arrays, options)
     compare_mla.check(implementation, arrays, **options, for_oracle=for_oracle, spoiled=spoiled)
 
