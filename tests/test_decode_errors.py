@@ -73,7 +73,7 @@ BAD = {
     ],
     "update_cache": [
         ({"new": ones(2, 8)}, ValueError, "new must have shape [B, T, G, D] or [B, T, D]"),
-        ({"new": ones(2, 1, 2, 7)}, ValueError, "cache must have two axes and then those of a token, (2, 7)"),
+        ({"new": ones(2, 1, 2, 7)}, ValueError, "new, which is read as [B, T, G, D] = (2, 1, 2, 7), but has"),
         ({"new": ones(3, 1, 2, 8)}, ValueError, "A pool of pages needs page_table="),
         ({"new": ones(2, 1, 2, 8, dtype="float16")}, TypeError, "cache must have the dtype of new, float16"),
         ({"start": 0.5}, TypeError, "start must have an integer dtype"),

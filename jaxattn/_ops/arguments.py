@@ -81,12 +81,17 @@ def integers(name: str, x: Any) -> Array:
     return x
 
 
-def aligned(name: str, x: Array, shape: Shape, axes: str) -> Array:
-    """Gives `x` the rank of `shape`, to which it must broadcast. Extra leading axes of size 1 are dropped."""
-    extra = x.ndim - len(shape)
-    if any(size not in (1, wanted) for size, wanted in zip(x.shape[::-1], shape[::-1] + (1,) * extra, strict=False)):
-        raise BadValue(f"{name} must broadcast to {axes} = {shape}, but has shape {x.shape}.")
-    if extra == 0:
+def broadcasts(given: Shape, shape: Shape) -> bool:
+    """Whether `given` broadcasts to `shape`, once any extra leading axes of size 1 are dropped."""
+    padded = shape[::-1] + (1,) * (len(given) - len(shape))
+    return all(size in (1, wanted) for size, wanted in zip(given[::-1], padded, strict=False))
+
+
+def aligned(name: str, x: Array, shape: Shape, axes: str, hint: str = "") -> Array:
+    """Gives `x` the rank of `shape`, to which it must broadcast. If it does not, `hint` ends the message."""
+    if not broadcasts(x.shape, shape):
+        raise BadValue(f"{name} must broadcast to {axes} = {shape}, but has shape {x.shape}.{hint}")
+    if (extra := x.ndim - len(shape)) == 0:
         return x
     return x.squeeze(tuple(range(extra))) if extra > 0 else x[(None,) * -extra]
 

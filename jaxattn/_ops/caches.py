@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn._ops import arguments, indices
+from jaxattn._ops import arguments, indices, layouts
 from jaxattn._ops.arguments import BadType, BadValue
 from jaxattn._ops.operands import Operands
 from jaxattn._problems import MAX_OFFSET, accumulator_dtype
@@ -23,6 +23,11 @@ def cache(name: str, x: Any, partner: str, dtype: np.dtype, *, may_be_narrow: bo
         others = f", or {' or '.join(NARROW_DTYPES)}" if may_be_narrow else ""
         raise BadType(f"{name} must have the dtype of {partner}, {dtype}{others}, but is {x.dtype}.")
     return jnp.asarray(x)
+
+
+def layout(is_paged: bool, *token: str) -> str:
+    """A cache's axes as messages write them, given those of one token."""
+    return f"[{', '.join((*(('pages', 'page_size') if is_paged else ('B', 'S')), *token))}]"
 
 
 def per_sequence(name: str, x: Any, batch: int) -> jax.Array:
@@ -103,8 +108,7 @@ class CacheOperands(Operands):
             raise BadValue(f"key_cache must have the query's head width, {self.head_dim}, but has {key.shape[-1]}.")
         if value.shape[:3] != key.shape[:3]:
             raise BadValue(f"value_cache must start with key_cache's axes, {key.shape[:3]}, but has {value.shape}.")
-        if self.heads % key.shape[2] if key.shape[2] else self.heads:
-            raise BadValue(f"{self.heads} query heads cannot share {key.shape[2]} key/value heads.")
+        layouts.check_head_groups(self.arrays["query"].shape, key.shape, layout(self.is_paged, "G", "D"))
         self._add_caches(key=key, value=value)
 
     def add_latent(self, query_pe: Any, latent: Any, key_pe: Any) -> None:
@@ -135,12 +139,12 @@ class CacheOperands(Operands):
 
     def _cache(self, name: str, x: Any, row: tuple[str, ...], *, may_be_narrow: bool = True) -> jax.Array:
         x = cache(name, x, "query", self.dtype, may_be_narrow=may_be_narrow)
-        layout = ", ".join((*(("pages", "page_size") if self.is_paged else ("B", "S")), *row))
+        axes = layout(self.is_paged, *row)
         if x.ndim != 2 + len(row):
-            raise BadValue(f"{name} must have shape [{layout}], but has {x.shape}.")
+            raise BadValue(f"{name} must have shape {axes}, but has {x.shape}.")
         if not self.is_paged and x.shape[:1] != self.batch:
             raise BadValue(
-                f"{name} must have shape [{layout}] with the query's B = {self.batch[0]}, but has {x.shape}. "
+                f"{name} must have shape {axes} with the query's B = {self.batch[0]}, but has {x.shape}. "
                 "A pool of pages needs page_table=."
             )
         return x

@@ -51,7 +51,7 @@ def merge_attention(
         if lse.shape != out.shape[:-1]:
             raise BadValue(
                 f"stacked, lses must have the shape of outs without its last axis, {out.shape[:-1]}, "
-                f"but has {lse.shape}."
+                f"but has {lse.shape}. A part's out is [..., T, H, Dv], and its lse [..., T, H]."
             )
     return _merge(out, lse, axis)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._ops import arguments, indices
+from jaxattn._ops import arguments, indices, layouts
 from jaxattn._ops.arguments import Array, BadType, BadValue, describe
 from jaxattn._problems import Arrays, accumulator_dtype
 
@@ -43,7 +43,7 @@ class Operands:
             raise BadType(f"bias must have a float dtype, but is {bias.dtype}.{hint}")
         if bias.dtype == np.float64 and self.dtype != np.float64:
             bias = _saturate_to_float32(bias)
-        self._add("bias", bias, (self.heads, self.q_len, self.kv_len), "[..., H, T, S]")
+        self._add_per_score("bias", bias)
 
     def add_mask(self, mask: Any) -> None:
         if mask is None:
@@ -55,7 +55,7 @@ class Operands:
                 "and zeros and ones as mask > 0."
             )
         keep = mask if mask.dtype == bool else arguments.array("mask", mask != 0)
-        self._add("mask", keep, (self.heads, self.q_len, self.kv_len), "[..., H, T, S]")
+        self._add_per_score("mask", keep)
 
     def add_scale(self, scale: Any) -> float | None:
         accumulator = accumulator_dtype(self.dtype)
@@ -104,16 +104,20 @@ class Operands:
             return
         if not _is_pair(segment_ids):
             if self.q_len != self.kv_len:
+                hint = self._layout_hint(getattr(segment_ids, "shape", ())[-1:] == (self.heads,))
                 raise BadValue(
                     f"segment_ids must be a pair ([..., T], [..., S]) when T = {self.q_len} and S = {self.kv_len} "
-                    f"differ, but is {describe(segment_ids)}."
+                    f"differ, but is {describe(segment_ids)}.{hint}"
                 )
             segment_ids = (segment_ids, segment_ids)
         sides = []
         for ids, size, axes in zip(segment_ids, (self.q_len, self.kv_len), ("[..., T]", "[..., S]"), strict=True):
             ids = arguments.integers("segment_ids", ids)
             if ids.shape[-1:] != (size,):
-                raise BadValue(f"segment_ids must have shape {axes} = {(*self.batch, size)}, but has {ids.shape}.")
+                hint = self._layout_hint(ids.shape[-1:] == (self.heads,))
+                raise BadValue(
+                    f"segment_ids must have shape {axes} = {(*self.batch, size)}, but has {ids.shape}.{hint}"
+                )
             sides.append(arguments.aligned("segment_ids", ids, (*self.batch, size), axes))
         self.arrays["q_segments"], self.arrays["kv_segments"] = indices.segments(*sides)
 
@@ -122,7 +126,8 @@ class Operands:
             return
         sinks = arguments.floats("sinks", sinks)
         if sinks.shape != (self.heads,):
-            raise BadValue(f"sinks must have shape [H] = ({self.heads},), but has {sinks.shape}.")
+            hint = self._layout_hint(sinks.shape == (self.q_len,))
+            raise BadValue(f"sinks must have shape [H] = ({self.heads},), but has {sinks.shape}.{hint}")
         self.add_shared("sinks", sinks.astype(accumulator_dtype(self.dtype)))
 
     def add_dropout(self, rate: Any, rng: Any) -> float:
@@ -138,17 +143,24 @@ class Operands:
         self.arrays["batch_index"] = jnp.arange(math.prod(self.batch), dtype=np.int32).reshape(self.batch)
         self.add_shared("head_index", jnp.arange(self.heads, dtype=np.int32))
 
-    def _add(self, name: str, x: Array, core: tuple[int, ...], axes: str) -> None:
-        x = arguments.aligned(name, x, self.batch + core, axes)
+    def _add(self, name: str, x: Array, core: tuple[int, ...], axes: str, hint: str = "") -> None:
+        x = arguments.aligned(name, x, self.batch + core, axes, hint)
         self.arrays[name] = x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+    def _add_per_score(self, name: str, x: Array) -> None:
+        hint = layouts.scores_hint(name, x.shape, self.arrays["query"].shape, self.kv_len, self.arrays["key"].shape[-2])
+        self._add(name, x, (self.heads, self.q_len, self.kv_len), "[..., H, T, S]", hint)
+
+    def _layout_hint(self, fits_if_swapped: bool) -> str:
+        return layouts.heads_first_hint(self.arrays["query"].shape) if fits_if_swapped else ""
 
     def _per_item(self, name: str, x: Any) -> Array:
         return arguments.aligned(name, arguments.integers(name, x), self.batch, "the batch shape [...]")
 
 
 def _check_together(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
-    layouts = {"query": "[..., T, H, D]", "key": "[..., S, G, D]", "value": "[..., S, G, Dv]"}
-    for (name, layout), x in zip(layouts.items(), (query, key, value), strict=True):
+    axes = {"query": "[..., T, H, D]", "key": "[..., S, G, D]", "value": "[..., S, G, Dv]"}
+    for (name, layout), x in zip(axes.items(), (query, key, value), strict=True):
         if x.ndim < 3:
             raise BadValue(f"{name} must have shape {layout}, but has {x.shape}.")
         if x.dtype != query.dtype:
@@ -156,13 +168,14 @@ def _check_together(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         # As in jax.nn, leading axes of size 1 make no difference.
         if (1,) * query.ndim + x.shape[:-3] != (1,) * x.ndim + query.shape[:-3]:
             raise BadValue(f"{name} must have the query's batch shape, {query.shape[:-3]}, but has {x.shape[:-3]}.")
-    (heads, head_dim), kv_heads = query.shape[-2:], key.shape[-2]
-    if key.shape[-1] != head_dim:
+    if key.shape[-1] != (head_dim := query.shape[-1]):
         raise BadValue(f"key must have the query's head width, {head_dim}, but has {key.shape[-1]}.")
     if value.shape[-3:-1] != key.shape[-3:-1]:
-        raise BadValue(f"value must have the key's length and heads, {key.shape[-3:-1]}, but has {value.shape[-3:-1]}.")
-    if heads % kv_heads if kv_heads else heads:
-        raise BadValue(f"{heads} query heads cannot share {kv_heads} key/value heads; they must be a multiple.")
+        hint = layouts.HEADS_FIRST if value.shape[-2:-4:-1] == key.shape[-3:-1] else ""
+        raise BadValue(
+            f"value must have the key's length and heads, {key.shape[-3:-1]}, but has {value.shape[-3:-1]}.{hint}"
+        )
+    layouts.check_head_groups(query.shape, key.shape, axes["key"])
 
 
 def _saturate_to_float32(x: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxattn._ops import arguments, caches
+from jaxattn._ops import arguments, caches, layouts
 from jaxattn._ops.arguments import BadValue
 
 
@@ -49,8 +49,11 @@ def update_cache(
             raise BadValue(f"new must have shape [B, T, G, D] or [B, T, D], but has {new.shape}.")
         cache, batch = caches.cache("cache", cache, "new", new.dtype), new.shape[0]
         if cache.shape[2:] != new.shape[2:]:
+            token = ("G", "D") if new.ndim == 4 else ("D",)
+            hint = layouts.HEADS_FIRST if cache.ndim == new.ndim == 4 and cache.shape[3] == new.shape[3] else ""
             raise BadValue(
-                f"cache must have two axes and then those of a token, {new.shape[2:]}, but has {cache.shape}."
+                f"cache must have shape {caches.layout(page_table is not None, *token)} to go with new, which is read "
+                f"as [B, T, {', '.join(token)}] = {new.shape}, but has {cache.shape}.{hint}"
             )
         if page_table is None and cache.shape[0] != batch:
             raise BadValue(
