@@ -17,7 +17,6 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("tests.compare", "tests.support")
 
-from jaxattn._backends.metal.families import NO_KERNEL  # noqa: E402
 from tests import simulator, support  # noqa: E402
 
 # Even without a database, hypothesis would keep a cache in the working directory.
@@ -38,34 +37,19 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "metal: the implementation fixture includes Metal, which must have a kernel")
+    config.addinivalue_line("markers", "no_metal_kernel: takes a test or a parameter out of a module marked metal")
     config.addinivalue_line("markers", "xdist_group(name): these tests share a worker")
     config.add_cleanup(_hypothesis_home.cleanup)
-
-
-# The modules in which the `implementation` fixture includes "metal".
-_METAL_SUITE = {
-    *("test_arguments", "test_decode", "test_dense", "test_dropout", "test_hard_inputs", "test_merge"),
-    *("test_mla_decode", "test_modifiers", "test_options", "test_properties"),
-}
 
 
 def pytest_collection_modifyitems(items):
     def is_left_out(item):
         params = getattr(getattr(item, "callspec", None), "params", {})
-        in_suite = item.path.stem in _METAL_SUITE or item.path.stem.startswith("test_metal")
-        return params.get("implementation") == "metal" and not in_suite
+        is_in_suite = item.get_closest_marker("metal") and not item.get_closest_marker("no_metal_kernel")
+        return params.get("implementation") == "metal" and not is_in_suite
 
     items[:] = [item for item in items if not is_left_out(item)]
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    try:
-        return (yield)
-    except ValueError as error:
-        if NO_KERNEL in str(error):
-            pytest.skip(str(error))
-        raise
 
 
 def pytest_runtest_setup(item):
@@ -82,7 +66,10 @@ def _release_executables():
 
 @pytest.fixture(params=["xla", "cuda", "cuda_sm80", "metal"])
 def implementation(request):
-    """Each implementation's name. Without a GPU, calls that name a kernel run in the simulator."""
+    """Each implementation's name. Without a GPU, calls that name a kernel run in the simulator.
+
+    Only tests with the marker `metal` get "metal".
+    """
     if request.param == "metal":
         with support.on_metal():
             yield request.param

@@ -19,6 +19,8 @@ from jaxattn._problems import MAX_OFFSET
 from tests import compare
 from tests.compare import assert_rounds_to, normal, ramp
 
+pytestmark = pytest.mark.metal
+
 on_xla = functools.partial(jaxattn.dot_product_attention, implementation="xla")
 INTEGER_DTYPES = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
 

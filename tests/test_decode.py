@@ -13,6 +13,8 @@ import jaxattn
 from tests import compare, decoding, support
 from tests.decoding import check
 
+pytestmark = pytest.mark.metal
+
 RAGGED = [2100, 0, 17, 1, 64]  # Long enough that the kernels balance them.
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests import compare
 
+pytestmark = pytest.mark.metal
+
 EDGES = {
     "full": {},
     "causal": {"is_causal": True},

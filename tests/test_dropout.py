@@ -6,6 +6,8 @@ import pytest
 
 from tests import compare
 
+pytestmark = pytest.mark.metal
+
 
 def pattern(q_len=64, kv_len=64, *, batch=2, heads=4, seed=0, rate=0.5, **options):
     options = {"dropout_rng": jax.random.key(seed), "dropout_rate": rate} | options

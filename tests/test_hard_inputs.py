@@ -11,6 +11,8 @@ import jaxattn
 from tests import compare, support
 from tests.compare import assert_rounds_to, ramp
 
+pytestmark = pytest.mark.metal
+
 LOWEST = np.finfo(np.float32).min
 
 
@@ -23,7 +25,9 @@ def gradients_of_sum(fn, *arrays):
     return jax.jit(jax.grad(lambda *xs: fn(*xs).astype(jnp.float32).sum(), range(len(arrays))))(*arrays)
 
 
-@pytest.fixture(params=["dot_product_attention", "attention_with_weights"])
+@pytest.fixture(
+    params=["dot_product_attention", pytest.param("attention_with_weights", marks=pytest.mark.no_metal_kernel)]
+)
 def either_op(request, attend, implementation):
     if request.param == "dot_product_attention":
         return attend
@@ -154,6 +158,7 @@ def test_zero_size_axes(either_op, axis):
 
 @pytest.mark.parametrize("axis", ["batch", "heads"])
 @pytest.mark.gpu
+@pytest.mark.no_metal_kernel
 @pytest.mark.xdist_group("large")  # Its scratch takes gigabytes, which the largest tests may have taken for good.
 def test_more_than_65535_batch_items_or_heads(implementation, axis):
     sizes = {"batch": (66000,), "heads": 1, "kv_heads": 1} if axis == "batch" else {"heads": 66000, "kv_heads": 66000}

@@ -9,6 +9,8 @@ import jaxattn
 from tests import compare
 from tests.compare import normal
 
+pytestmark = pytest.mark.metal
+
 
 def halves(attend, query, key, value, middle, sinks=None):
     options = {"is_causal": True, "return_residual": True}

@@ -262,6 +262,14 @@ def test_check_covers_the_probe_and_both_arms(monkeypatch, capsys):
     assert "MISS metal cannot run: the Metal self-test failed" in capsys.readouterr().out
 
 
+def test_check_misses_a_kernel_that_is_lost(monkeypatch, capsys):
+    monkeypatch.setattr(check, "CASES", (check.CASES[1],))
+    monkeypatch.setattr(families.Family, "decline", lambda *_: "there is no Metal kernel for dot_product_attention")
+    with metal.installed(variant="lost kernel"):
+        assert main(["check", "--dtype", "float16", "--implementation", "metal"]) == 1
+    assert "MISS metal, float16" in capsys.readouterr().out
+
+
 def test_bench_times_both_arms_by_the_gpu_s_clock(monkeypatch, capsys):
     monkeypatch.setattr(cases_metal, "_LENGTH", 32)
     with metal.installed():

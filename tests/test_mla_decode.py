@@ -8,6 +8,8 @@ import jaxattn
 from tests import compare, decoding
 from tests.decoding import Latent
 
+pytestmark = pytest.mark.metal
+
 
 @pytest.mark.parametrize("page_size", [None, 7])
 def test_the_usual_widths(implementation, page_size):

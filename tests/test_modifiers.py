@@ -14,6 +14,8 @@ import jaxattn
 from tests import compare, support
 from tests.compare import normal
 
+pytestmark = pytest.mark.metal
+
 on_xla = functools.partial(jaxattn.dot_product_attention, implementation="xla", precision="highest")
 
 

@@ -8,6 +8,8 @@ import pytest
 from tests import compare
 from tests.compare import normal
 
+pytestmark = pytest.mark.metal
+
 B, T, S, H = 2, 270, 300, 4
 
 

@@ -3,9 +3,12 @@
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
+import pytest
 
 from tests import compare
 from tests.compare import normal
+
+pytestmark = pytest.mark.metal
 
 LENGTHS = st.sampled_from([257, 130, 1, 2, 64, 65, 127, 256, 300]) | st.integers(1, 330)
 WIDTHS = [(12, 20), (64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)]

@@ -95,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcome:
+    if implementation in metal.BY_NAME and not case.has_metal_kernels:
+        return _NO_KERNEL
     operands, cotangents = case.inputs(fmt.dtype)
     program = jax.jit(functools.partial(case.run, precision=fmt.precision, implementation=implementation))
     try:
@@ -106,7 +108,7 @@ def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcom
                 if "cuda" in choice.declined:
                     return Outcome("declined", f"the Hopper kernels declined: {choice.declined['cuda']}")
     except Exception as error:  # Whatever stops one trial, the others still have something to say.
-        return _NO_KERNEL if metal.NO_KERNEL in str(error) else Outcome("error", console.describe(error))
+        return Outcome("error", console.describe(error))
 
     exact = case.exact(operands, cotangents)
     errors = {name: _error(x, exact[name]) for name, x in found.items()}

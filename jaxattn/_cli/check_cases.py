@@ -108,6 +108,10 @@ class Attention:
     def has_hopper_kernels(self) -> bool:
         return self.op in (_attention, _modifiers, _merge, _ring, _mla)
 
+    @property
+    def has_metal_kernels(self) -> bool:
+        return self.op not in (_weights, _mla, _sparse_mla)
+
     def inputs(self, dtype: str) -> Inputs:
         """Query, key and value, and a cotangent for each result."""
         value_dim = self.head_dim - _ROTARY_DIM * (self.op in (_mla, _sparse_mla, _mla_decode, _mla_partials))
@@ -138,6 +142,7 @@ class Quantized:
     out_features: int
     in_features: int
     has_hopper_kernels = False
+    has_metal_kernels = False
 
     def __str__(self) -> str:
         return f"gguf.matmul Q8_0 rows={self.rows} N={self.out_features} K={self.in_features}"

@@ -13,8 +13,6 @@ from jaxattn._backends.target import Target
 from jaxattn._problems import MAX_OFFSET, Arrays, Attention, Call, Mode, Shapes
 from jaxattn._problems.decode import CACHES, Decode
 
-NO_KERNEL = "there is no Metal kernel for"
-
 _DTYPES = ("bfloat16", "float16", "float32")
 _WIDEST_KEY, _WIDEST_VALUE = 576, 512
 # A grid has fewer than 2^32 threads, and a row takes up to 32 of them.
@@ -38,7 +36,7 @@ class Family:
         if target.name != "metal":
             return f"it needs the CPU platform of a Mac with Apple silicon, and the target is {target.name}"
         if not (type(problem) is Attention or isinstance(problem, Decode)):
-            return f"{NO_KERNEL} {problem.op}"
+            return f"there is no Metal kernel for {problem.op}"
         if isinstance(problem, Decode) and call.mode is not Mode.FORWARD:
             return f"the derivatives of {problem.op} have no kernel"
         return _decline_shapes(call, shapes) or _decline_modifiers(problem) or target.fault
