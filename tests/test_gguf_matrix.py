@@ -52,7 +52,7 @@ def test_indexing():
         np.testing.assert_array_equal(dequantize(w[index]), weights[index])
     np.testing.assert_array_equal(jax.jit(lambda w, i: dequantize(w[i]))(w, 1), weights[1])
     assert [expert.shape for expert in w] == [(20, 256)] * 2
-    for index in (2, (0, -21), (0, 0, 0), (..., 0)):
+    for index in (2, (0, -21), (0, 0, 0), (..., 0), [0, 2], (0, np.array([[3], [2**32]]))):
         with pytest.raises(IndexError, match=r"QuantizedMatrix\(Q4_K\[2, 20, 256\]\)"):
             w[index]
 

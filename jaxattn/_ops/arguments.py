@@ -61,17 +61,29 @@ def array(name: str, x: Any) -> Array:
         return x
     with contextlib.suppress(TypeError, ValueError):
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)) or hasattr(x, "__jax_array__"):
-            return jnp.asarray(x)
+            return jnp.asarray(jax.tree.map(lambda y: jax.device_put(y) if isinstance(y, int | float) else y, x))
         if jnp.issubdtype((host := np.asarray(x)).dtype, jnp.number) or host.dtype == bool:
             return host
     raise BadType(f"{name} must be an array of numbers, but is {describe(x)}.")
+
+
+def on_device(x: Any, dtype: Any = None) -> jax.Array:
+    """As `jnp.asarray`, but a host value goes by an explicit transfer, which `jax.transfer_guard` allows."""
+    if isinstance(x, np.ndarray | np.generic | int | float):
+        return jax.device_put(np.asarray(x, dtype))
+    return x if isinstance(x, jax.Array) and dtype is None else jnp.asarray(x, dtype)
+
+
+def on_host(x: Any) -> Any:
+    """Fetches a device array whose value is needed while tracing, by a transfer that `jax.transfer_guard` allows."""
+    return jax.device_get(x) if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) else x
 
 
 def floats(name: str, x: Any) -> jax.Array:
     x = array(name, x)
     if x.dtype.name not in FLOAT_DTYPES:
         raise BadType(f"{name} must be float16, bfloat16, float32 or float64, but is {x.dtype}.")
-    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+    return on_device(x)
 
 
 def integers(name: str, x: Any) -> Array:
@@ -97,15 +109,15 @@ def aligned(name: str, x: Array, shape: Shape, axes: str, hint: str = "") -> Arr
 
 
 def flag(name: str, x: Any) -> bool:
-    if not isinstance(x, jax.core.Tracer | str) and np.ndim(x) == 0 and x in (None, False, True):
-        return bool(x)
+    if not isinstance(x, jax.core.Tracer | str) and np.ndim(x) == 0 and on_host(x) in (None, False, True):
+        return bool(on_host(x))
     raise BadType(f"{name} must be True or False, known while tracing, but is {describe(x)}.")
 
 
 def static_int(x: Any) -> int | None:
     """The value of an integer that is known while tracing, or None for anything else."""
     try:
-        return None if isinstance(x, bool) else operator.index(x)
+        return None if isinstance(x, bool) else operator.index(on_host(x))
     except TypeError:
         return None
 
@@ -123,7 +135,7 @@ def finite_number(name: str, x: Any) -> float:
     x = real_scalar(name, x)
     if isinstance(x, jax.core.Tracer):
         raise BadType(f"{name} must be a number that is known while tracing, but is {describe(x)}.")
-    if not math.isfinite(value := float(np.asarray(x).item())):
+    if not math.isfinite(value := float(on_host(x).item())):
         raise BadValue(f"{name} must be finite, but is {value}.")
     return value
 

@@ -63,7 +63,7 @@ class QuantizedMatrix:
                     f"a row of data must be whole {format.name} blocks of {format.block_bytes} bytes "
                     f"({format.block} weights), but has {data.shape[-1]} bytes."
                 )
-        return cls(packing.pack(data, format), format.name, blocks * format.block)
+        return cls(packing.pack(arguments.on_device(data), format), format.name, blocks * format.block)
 
     def to_bytes(self) -> jax.Array:
         """The uint8 array that `from_bytes` was given."""
@@ -83,16 +83,24 @@ class QuantizedMatrix:
         return self.packed.size * self.packed.dtype.itemsize
 
     def __getitem__(self, index: Any) -> "QuantizedMatrix":
-        """Indexes the axes before K as an array's: `w[i]` picks an expert, `embedding[tokens]` picks rows."""
+        """Indexes the axes before K as an array's: `w[i]` picks an expert, `embedding[tokens]` picks rows.
+
+        Raises:
+          IndexError: For an index on the host that is out of range. One on the device is clamped, as in `jax.numpy`.
+        """
         index = tuple(
-            jnp.asarray(x) if isinstance(x, list) else x for x in (index if type(index) is tuple else [index])
+            arguments.array("index", x) if isinstance(x, list) else x
+            for x in (index if type(index) is tuple else [index])
         )
         if len(index) >= self.ndim or any(x is Ellipsis or x is None for x in index):
             raise IndexError(f"{self} takes up to {self.ndim - 1} integers, slices or arrays; its rows stay whole.")
         for x, size in zip(index, self.shape, strict=False):
-            if isinstance(x, int | np.integer) and not -size <= x < size:
-                raise IndexError(f"index {x} is out of range for {self}.")
-        return dataclasses.replace(self, packed=jnp.asarray(self.packed)[index])
+            is_known = isinstance(x, int | np.integer | np.ndarray) and np.asarray(x).dtype != bool
+            if is_known and (outside := np.extract((x < -size) | (x >= size), x)).size:
+                raise IndexError(f"index {outside[0]} is out of range for {self}.")
+        # Outside jit, JAX sends even a constant index to the device by an implicit transfer.
+        with jax.transfer_guard_host_to_device("allow"):
+            return dataclasses.replace(self, packed=jnp.asarray(self.packed)[index])
 
     def __iter__(self) -> Iterator["QuantizedMatrix"]:
         return (self[i] for i in range(self.shape[0]))
