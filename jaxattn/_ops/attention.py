@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from jaxattn._ops import arguments, indices, modifiers
 from jaxattn._ops.operands import Operands
 from jaxattn._problems import Attention
-from jaxattn._transforms import autodiff
+from jaxattn._transforms import autodiff, debugging
 
 
+@debugging.checked_op(Attention.op, "out", "lse")
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

@@ -18,11 +18,11 @@ def cache(name: str, x: Any, partner: str, dtype: np.dtype, *, may_be_narrow: bo
     """A cache whose values meet those of the argument `partner`, which has `dtype`."""
     x = arguments.array(name, x)
     if may_be_narrow and x.dtype.name in NARROW_DTYPES:
-        return jnp.asarray(x)
+        return arguments.on_device(x)
     if x.dtype.name not in arguments.FLOAT_DTYPES or jax.dtypes.canonicalize_dtype(x.dtype) != dtype:
         others = f", or {' or '.join(NARROW_DTYPES)}" if may_be_narrow else ""
         raise BadType(f"{name} must have the dtype of {partner}, {dtype}{others}, but is {x.dtype}.")
-    return jnp.asarray(x)
+    return arguments.on_device(x)
 
 
 def layout(is_paged: bool, *token: str) -> str:
@@ -62,7 +62,7 @@ def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
         return jnp.broadcast_to(x.astype(accumulator_dtype(dtype)), (kv_heads,))
     if not np.isfinite(x).all():
         raise BadValue(f"{name} must be finite, but is {x}.")
-    return jnp.asarray(np.broadcast_to(x, (kv_heads,)), accumulator_dtype(dtype))
+    return arguments.on_device(np.broadcast_to(x, (kv_heads,)), accumulator_dtype(dtype))
 
 
 def require_scale(name: str, scale: Any, cache: jax.Array, advice: str) -> None:
@@ -81,7 +81,7 @@ def positive_int(name: str, x: Any) -> int:
 
 def _int32(x: arguments.Array) -> jax.Array:
     """Saturates."""
-    return jnp.asarray(x if x.dtype == np.int32 else indices.clamp(x, -(2**30), 2**30 - 1))
+    return arguments.on_device(x if x.dtype == np.int32 else indices.clamp(x, -(2**30), 2**30 - 1))
 
 
 class CacheOperands(Operands):

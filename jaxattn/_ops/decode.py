@@ -9,9 +9,10 @@ from jax.typing import ArrayLike
 from jaxattn._ops import arguments, caches, indices, modifiers
 from jaxattn._problems import MAX_OFFSET
 from jaxattn._problems.decode import Decode
-from jaxattn._transforms import autodiff
+from jaxattn._transforms import autodiff, debugging
 
 
+@debugging.checked_op(Decode.op, "out", "lse")
 def decode_attention(
     query: ArrayLike,
     key_cache: ArrayLike,

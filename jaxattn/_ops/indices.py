@@ -1,5 +1,9 @@
-"""Brings lengths, offsets, windows and segment ids of any integer type into int32, with their meaning unchanged."""
+"""Brings lengths, offsets, windows and segment ids of any integer type into int32, with their meaning unchanged.
 
+Arithmetic on device arrays is jitted. Run step by step, it would send each constant to the device on every call.
+"""
+
+import functools
 from typing import Any
 
 import jax
@@ -26,6 +30,11 @@ def clamp(x: Any, low: int, high: int, shift: int = 0) -> Any:
         return min(max(x + shift, low), high)
     if isinstance(x, np.ndarray):
         return np.asarray(np.clip(x.astype(object) + shift, low, high), np.int32)
+    return _clamp_on_device(x, low, high, shift)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def _clamp_on_device(x: jax.Array, low: int, high: int, shift: int) -> jax.Array:
     x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
     info = jnp.iinfo(x.dtype)
     first, last = (x.dtype.type(clamp(bound - shift, info.min, info.max)) for bound in (low, high))
@@ -33,8 +42,21 @@ def clamp(x: Any, low: int, high: int, shift: int = 0) -> Any:
 
 
 def lengths(x: Array, limit: int) -> jax.Array:
-    # The limit may be a symbolic size.
-    return jnp.minimum(clamp(x, 0, np.iinfo(np.int32).max), limit)
+    largest = np.iinfo(np.int32).max
+    if isinstance(limit, int):
+        return arguments.on_device(clamp(x, 0, min(limit, largest)))
+    return jnp.minimum(clamp(x, 0, largest), limit)  # The limit is a symbolic size.
+
+
+def key_indices(x: Array) -> jax.Array:
+    """An index that int32 cannot hold becomes -1, because a cast could wrap it round to a valid one."""
+    if not np.can_cast(x.dtype, np.int32):
+        x = _without_wrapping(x) if isinstance(x, np.ndarray) else jax.jit(_without_wrapping, inline=True)(x)
+    return arguments.on_device(x, np.int32)
+
+
+def _without_wrapping(x: Any) -> Any:
+    return x.__array_namespace__().where((x >= 0) & (x < np.iinfo(np.int32).max), x.astype(np.int32), -1)
 
 
 def window(size: Any, is_causal: bool) -> Window:
@@ -77,7 +99,15 @@ def within_range(offset: Offset, sides: Window, longest: int, positions_are_read
     if left is None or right is None:
         return (last, (None, 0)) if left is None else (first, (0, None))
     width = min(left + right, 2 * _FAR)
-    return last + (first > -_FAR) * (first + width - last), (width, 0)
+    move = jax.jit(_right_edge, static_argnums=2, inline=True) if isinstance(first, jax.Array) else _right_edge
+    return move(first, last, width), (width, 0)
+
+
+def _right_edge(first: Any, last: Any, width: int) -> Any:
+    """Of a window of `width` that keeps the left edge `first`, or the right edge `last` if `first` is out of reach."""
+    if isinstance(first, int):
+        return first + width if first > -_FAR else last
+    return first.__array_namespace__().where(first > -_FAR, first + width, last)
 
 
 def segments(q_ids: Array, kv_ids: Array) -> tuple[jax.Array, jax.Array]:
@@ -86,13 +116,18 @@ def segments(q_ids: Array, kv_ids: Array) -> tuple[jax.Array, jax.Array]:
         return _ranks(q_ids, kv_ids)
     if _too_wide(kv_ids):
         return _ranks(kv_ids, q_ids)[::-1]
-    q_ids, kv_ids = jnp.asarray(q_ids), jnp.asarray(kv_ids)
+    q_ids, kv_ids = arguments.on_device(q_ids), arguments.on_device(kv_ids)
     dtype = np.dtype(np.int64 if 8 in (q_ids.dtype.itemsize, kv_ids.dtype.itemsize) else np.int32)
     q_signed, kv_signed = q_ids.astype(dtype), kv_ids.astype(dtype)
     if q_ids.dtype != kv_ids.dtype and f"u{dtype}" in (q_ids.dtype.name, kv_ids.dtype.name):
-        # One side's negative ids have wrapped around, so no negative id has a match.
-        return jnp.where(q_signed < 0, -1, q_signed), jnp.where(kv_signed < 0, -2, kv_signed)
+        return _without_negative_matches(q_signed, kv_signed)
     return q_signed, kv_signed
+
+
+@functools.partial(jax.jit, inline=True)
+def _without_negative_matches(q_ids: jax.Array, kv_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One side was unsigned, so its negative ids have wrapped around and must match nothing."""
+    return jnp.where(q_ids < 0, -1, q_ids), jnp.where(kv_ids < 0, -2, kv_ids)
 
 
 def _too_wide(ids: Array) -> bool:
@@ -106,7 +141,16 @@ def _ranks(host: Array, other: Array) -> tuple[jax.Array, jax.Array]:
     shared = [value for value in np.unique(host).tolist() if info.min <= value <= info.max] or [0]
     rank_of = {value: rank for rank, value in enumerate(shared)}
     host_ranks = np.reshape([rank_of.get(value, -1) for value in host.ravel().tolist()], host.shape)
-    xp = other.__array_namespace__()
-    table = xp.asarray(np.array(shared, other.dtype))
-    ranks = xp.minimum(xp.searchsorted(table, other), len(shared) - 1)
-    return jnp.asarray(host_ranks, np.int32), jnp.asarray(xp.where(table[ranks] == other, ranks, -2), np.int32)
+    table = np.array(shared, other.dtype)
+    if isinstance(other, np.ndarray):
+        ranks = _look_up(table, other)
+    else:
+        ranks = jax.jit(_look_up, inline=True)(arguments.on_device(table), other)
+    return arguments.on_device(host_ranks, np.int32), arguments.on_device(ranks, np.int32)
+
+
+def _look_up(table: Any, ids: Any) -> Any:
+    """Each id's place in the sorted table, or -2."""
+    xp = ids.__array_namespace__()
+    ranks = xp.minimum(xp.searchsorted(table, ids), len(table) - 1)
+    return xp.where(table[ranks] == ids, ranks, -2)

@@ -12,8 +12,10 @@ from jax.typing import ArrayLike
 from jaxattn._ops import arguments
 from jaxattn._ops.arguments import BadType, BadValue, describe
 from jaxattn._problems import accumulator_dtype
+from jaxattn._transforms import debugging
 
 
+@debugging.checked_op("merge_attention", "out", "lse")
 def merge_attention(
     outs: ArrayLike | Sequence[ArrayLike], lses: ArrayLike | Sequence[ArrayLike], *, axis: int = 0
 ) -> tuple[jax.Array, jax.Array]:

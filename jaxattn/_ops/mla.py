@@ -4,15 +4,15 @@ import inspect
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxattn._ops import arguments, attention
 from jaxattn._ops.arguments import BadType, BadValue
+from jaxattn._ops.indices import key_indices
 from jaxattn._ops.operands import Operands
 from jaxattn._problems.mla import MlaAttention, SparseMla
-from jaxattn._transforms import autodiff
+from jaxattn._transforms import autodiff, debugging
 
 _DEFAULTS = {
     name: parameter.default
@@ -21,6 +21,7 @@ _DEFAULTS = {
 }
 
 
+@debugging.checked_op(MlaAttention.op, "out", "lse")
 def mla_attention(
     query: ArrayLike,
     query_pe: ArrayLike,
@@ -69,6 +70,7 @@ def mla_attention(
     return attention.attend(MlaAttention, operands, options, shares_rotary_key=shares_rotary_key)
 
 
+@debugging.checked_op(SparseMla.op, "out", "lse")
 def sparse_mla_attention(
     query: ArrayLike,
     query_pe: ArrayLike,
@@ -182,7 +184,4 @@ def _add_indices(operands: Operands, indices: Any) -> None:
     largest = np.iinfo(np.int32).max
     if isinstance(operands.kv_len, int) and operands.kv_len > largest:
         raise BadValue(f"key may have up to {largest} rows to pick from, but has {operands.kv_len}.")
-    narrowed = indices.astype(np.int32)
-    if not np.can_cast(indices.dtype, np.int32):  # An index that has wrapped around must not become a valid one.
-        narrowed = indices.__array_namespace__().where((indices >= 0) & (indices < largest), narrowed, -1)
-    operands.arrays["indices"] = jnp.asarray(narrowed)
+    operands.arrays["indices"] = key_indices(indices)

@@ -1,5 +1,6 @@
 """`mla_decode` and `mla_decode_partials`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,9 +11,10 @@ from jax.typing import ArrayLike
 from jaxattn._ops import arguments, caches
 from jaxattn._ops.arguments import BadType, BadValue
 from jaxattn._problems.decode import MlaDecode, MlaDecodePartials
-from jaxattn._transforms import autodiff
+from jaxattn._transforms import autodiff, debugging
 
 
+@debugging.checked_op(MlaDecode.op, "out", "lse")
 def mla_decode(
     query: ArrayLike,
     query_pe: ArrayLike,
@@ -64,6 +66,7 @@ def mla_decode(
     return (results["out"], results["lse"]) if return_residual else results["out"]
 
 
+@debugging.checked_op(MlaDecodePartials.op, "out", "lse")
 def mla_decode_partials(
     query: ArrayLike,
     query_pe: ArrayLike,
@@ -100,14 +103,21 @@ def mla_decode_partials(
         operands.add_latent(query_pe, latent, key_pe)
         count, capacity = caches.positive_int("num_splits", num_splits), operands.kv_len
         length = -(-capacity // count) if split_length is None else caches.positive_int("split_length", split_length)
-        if count * length < capacity:
+        if split_length is not None and jax.core.max_dim(count * length, capacity) != count * length:
             raise BadValue(f"num_splits = {count} times split_length = {length} must cover all S = {capacity} keys.")
-        length = min(length, capacity)
+        length = jax.core.min_dim(length, capacity)
         problem = MlaDecodePartials(**_options(operands, scale, precision, implementation), split_length=length)
     arrays = {name: jnp.expand_dims(x, 0) for name, x in operands.arrays.items()}
-    arrays["first_key"] = jnp.asarray(np.minimum(np.arange(count) * length, capacity)[:, None], np.int32)
+    arrays["first_key"] = _first_keys(count, length, capacity)
     results = autodiff.apply(problem, arrays)
     return results["out"], results["lse"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _first_keys(count: int, length: int, capacity: int) -> jax.Array:
+    """`[count, 1]`. The sizes may be symbolic, and `count * length` may exceed int32."""
+    splits = jnp.minimum(jnp.arange(count, dtype=np.int32), capacity // jax.core.max_dim(length, 1) + 1)
+    return jnp.minimum(splits * length, capacity)[:, None]
 
 
 def _options(operands: caches.CacheOperands, scale: Any, precision: Any, implementation: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Collects the arrays of an op that scores queries against keys, in the form that `jaxattn._problems` describes."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,8 @@ from jax import lax
 from jaxattn._ops import arguments, indices, layouts
 from jaxattn._ops.arguments import Array, BadType, BadValue, describe
 from jaxattn._problems import Arrays, accumulator_dtype
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Operands:
@@ -54,8 +57,7 @@ class Operands:
                 f"mask must be bool or integer, but is {mask.dtype}. Pass values to add to the scores as bias=, "
                 "and zeros and ones as mask > 0."
             )
-        keep = mask if mask.dtype == bool else arguments.array("mask", mask != 0)
-        self._add_per_score("mask", keep)
+        self._add_per_score("mask", mask if mask.dtype == bool else mask.astype(bool))
 
     def add_scale(self, scale: Any) -> float | None:
         accumulator = accumulator_dtype(self.dtype)
@@ -86,7 +88,10 @@ class Operands:
         if isinstance(q_offset, str):
             if q_offset != "end":
                 raise BadValue(f"q_offset must be an int, an integer array or 'end', but is {q_offset!r}.")
-            q_offset = self.arrays.get("kv_lengths", self.kv_len) - self.arrays.get("q_lengths", self.q_len)
+            ends = self.arrays.get("kv_lengths", self.kv_len), self.arrays.get("q_lengths", self.q_len)
+            if any(isinstance(x, jax.Array) for x in ends):
+                ends = arguments.on_device(ends[0], np.int32), arguments.on_device(ends[1], np.int32)
+            q_offset = ends[0] - ends[1]
             offset = q_offset if isinstance(q_offset, int) else None
         if offset is None:
             offset = self._per_item(
@@ -96,7 +101,7 @@ class Operands:
         offset, window = indices.within_range(offset, window, longest, are_read)
         if isinstance(offset, int):
             return offset, window
-        self.arrays["q_offset"] = jnp.asarray(offset, np.int32)
+        self.arrays["q_offset"] = arguments.on_device(offset, np.int32)
         return None, window
 
     def add_segments(self, segment_ids: Any) -> None:
@@ -145,7 +150,7 @@ class Operands:
 
     def _add(self, name: str, x: Array, core: tuple[int, ...], axes: str, hint: str = "") -> None:
         x = arguments.aligned(name, x, self.batch + core, axes, hint)
-        self.arrays[name] = x if isinstance(x, jax.Array) else jnp.asarray(x)
+        self.arrays[name] = arguments.on_device(x)
 
     def _add_per_score(self, name: str, x: Array) -> None:
         hint = layouts.scores_hint(name, x.shape, self.arrays["query"].shape, self.kv_len, self.arrays["key"].shape[-2])
@@ -180,11 +185,15 @@ def _check_together(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
 
 def _saturate_to_float32(x: Array) -> Array:
     """A finite bias must stay finite, or it would mask."""
-    limit = float(np.finfo(np.float32).max)
     if isinstance(x, np.ndarray):
-        return np.where(np.isfinite(x), x.clip(-limit, limit), x).astype(np.float32)
+        return np.where(np.isfinite(x), x.clip(-_FLOAT32_MAX, _FLOAT32_MAX), x).astype(np.float32)
+    return _saturate_on_device(x)
+
+
+@functools.partial(jax.jit, inline=True)
+def _saturate_on_device(x: jax.Array) -> jax.Array:
     fixed = lax.stop_gradient(x)
-    return jnp.where(jnp.isfinite(x), fixed.clip(-limit, limit) + (x - fixed), x).astype(np.float32)
+    return jnp.where(jnp.isfinite(x), fixed.clip(-_FLOAT32_MAX, _FLOAT32_MAX) + (x - fixed), x).astype(np.float32)
 
 
 def _is_pair(ids: Any) -> bool:

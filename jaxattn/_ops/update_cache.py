@@ -8,8 +8,10 @@ from jax.typing import ArrayLike
 
 from jaxattn._ops import arguments, caches, layouts
 from jaxattn._ops.arguments import BadValue
+from jaxattn._transforms import debugging
 
 
+@debugging.checked_op("update_cache", "cache")
 def update_cache(
     cache: ArrayLike,
     new: ArrayLike,

@@ -8,9 +8,10 @@ from jax.typing import ArrayLike
 from jaxattn._ops import arguments, indices
 from jaxattn._ops.operands import Operands
 from jaxattn._problems import AttentionWithWeights
-from jaxattn._transforms import autodiff
+from jaxattn._transforms import autodiff, debugging
 
 
+@debugging.checked_op(AttentionWithWeights.op, "out", "weights")
 def attention_with_weights(
     query: ArrayLike,
     key: ArrayLike,

@@ -1,20 +1,25 @@
 """`apply`: runs an op so that its gradient is the backward pass over the saved results."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from jaxattn._problems import Arrays, Call, Mode, Problem, derivative
-from jaxattn._transforms import primitive, sharding
+from jaxattn._problems import Arrays, Call, Mode, Problem, derivative, primal
+from jaxattn._transforms import debugging, primitive, sharding
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def apply(problem: Problem, operands: Arrays) -> Arrays:
     """The differentiable results of `problem`. The operands must follow the rules in `jaxattn._problems`."""
-    return _forward(forward_call(problem, operands), sharding.vary_together(operands))
+    return _apply(problem, debugging.needs_finite_residuals(), operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(problem: Problem, finite_residuals: bool, operands: Arrays) -> Arrays:
+    return _forward(forward_call(problem, operands), finite_residuals, sharding.vary_together(operands))
 
 
 def forward_call(problem: Problem, operands: Arrays) -> Call:
@@ -23,33 +28,48 @@ def forward_call(problem: Problem, operands: Arrays) -> Call:
     return Call(problem, Mode.FORWARD, inputs, tuple(problem.result_dtypes(operands)))
 
 
-def named_for_remat(results: Arrays) -> Arrays:
+def with_tangents(
+    linear: Callable[[Arrays], Arrays], operands: Arrays, results: Arrays, moves: dict[str, Any], finite_residuals: bool
+) -> tuple[Arrays, Arrays]:
+    """The body of a derivative rule. `linear` takes the operands, the results and the operands' nonzero tangents."""
+    tangents = {
+        derivative(name): x
+        for name, x in moves.items()
+        if not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
+    }
+    if not finite_residuals:
+        results = _named_for_remat(results)
+        return results, linear(operands | results | tangents)
+    saved = _named_for_remat(debugging.split_infinities(results))
+    # The checkpoint leaves the joining to the backward pass, so that the residuals are the finite halves.
+    joining = jax.checkpoint(lambda saved, tangents: linear(debugging.join_infinities(saved) | tangents))
+    return debugging.join_infinities(saved), joining(debugging.split_infinities(operands) | saved, tangents)
+
+
+def _named_for_remat(results: dict[str, Any]) -> dict[str, Any]:
     """Call it inside a derivative rule, so that the residuals are the very values that a policy saves."""
     return {name: checkpoint_name(x, f"jaxattn_{name.removesuffix('_rest')}") for name, x in results.items()}
 
 
-def nonzero_tangents(tangents: dict[str, Any]) -> Arrays:
-    """By the names of derivatives."""
-    return {
-        derivative(name): x
-        for name, x in tangents.items()
-        if not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
-    }
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(call: Call, operands: Arrays) -> Arrays:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _forward(call: Call, finite_residuals: bool, operands: Arrays) -> Arrays:
     return _differentiable(call, primitive.bind(call, operands))
 
 
-def _jvp(call: Call, primals: tuple[Arrays], tangents: tuple[dict[str, Any]]) -> tuple[Arrays, Arrays]:
+def _jvp(
+    call: Call, finite_residuals: bool, primals: tuple[Arrays], tangents: tuple[dict[str, Any]]
+) -> tuple[Arrays, Arrays]:
     """The tangent call runs on `jax.numpy`; reverse mode transposes it into the backward pass and never runs it."""
     (operands,), (moves,) = primals, tangents
-    results = named_for_remat(primitive.bind(call, operands))
-    arrays = {name: operands[name] for name in call.inputs} | results | nonzero_tangents(moves)
     names = call.problem.differentiable_results
-    moved = primitive.bind(Call(call.problem, Mode.TANGENT, tuple(arrays), tuple(map(derivative, names))), arrays)
-    return _differentiable(call, results), {name: moved[derivative(name)] for name in names}
+
+    def linear(arrays: Arrays) -> Arrays:
+        inputs = (*call.inputs, *call.outputs, *(name for name in arrays if name != primal(name)))
+        moved = primitive.bind(Call(call.problem, Mode.TANGENT, inputs, tuple(map(derivative, names))), arrays)
+        return {name: moved[derivative(name)] for name in names}
+
+    results, moved = with_tangents(linear, operands, primitive.bind(call, operands), moves, finite_residuals)
+    return _differentiable(call, results), moved
 
 
 _forward.defjvp(_jvp, symbolic_zeros=True)

@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxattn._backends import xla
 from jaxattn._problems import Arrays, Call, Mode, derivative, primal
-from jaxattn._transforms import dispatch, partitioning, sharding
+from jaxattn._transforms import debugging, dispatch, partitioning, sharding
 
 call_p = Primitive("jaxattn_call")
 call_p.multiple_results = True
@@ -79,8 +79,11 @@ _compiled = jax.jit(lambda *args, call: call_p.bind(*args, call=call), static_ar
 
 @call_p.def_impl
 def _run_eagerly(*args: jax.Array, call: Call) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(*args, call=call)
+    # To find the source of a NaN, JAX would run the program again step by step, and so come back here without end.
+    with jax.disable_jit(False), debugging.unchecked():
+        outputs = _compiled(*args, call=call)
+    debugging.check(call.problem.op, dict(zip(call.outputs, outputs, strict=True)))
+    return outputs
 
 
 def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call) -> tuple[list[jax.Array], list[int]]:

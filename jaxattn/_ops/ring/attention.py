@@ -14,10 +14,12 @@ from jaxattn._ops.ring import derivatives
 from jaxattn._ops.ring.passes import Ring
 from jaxattn._ops.ring.schedule import Schedule
 from jaxattn._problems import MAX_OFFSET, Attention
+from jaxattn._transforms import debugging
 
 _CHUNKS = {"contiguous": 1, "zigzag": 2}
 
 
+@debugging.checked_op("ring_attention", "out", "lse")
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -88,6 +90,8 @@ def _schedule(operands: Operands, axis_name: Any, layout: Any, sides: indices.Wi
     except NameError:
         raise BadValue(f"axis_name must be an axis of an enclosing shard_map or pmap, but is {axis_name!r}.") from None
     q_len, kv_len, chunks = operands.q_len, operands.kv_len, _CHUNKS[layout]
+    if not (isinstance(q_len, int) and isinstance(kv_len, int)):
+        raise BadValue(f"the schedule needs a shard's T and S as numbers, but they are symbolic: {q_len} and {kv_len}.")
     if q_len % chunks or kv_len % chunks:
         raise BadValue(f"with layout='zigzag', a shard's T and S must be even, but they are {q_len} and {kv_len}.")
     if (length := shards * max(q_len, kv_len)) > MAX_OFFSET:

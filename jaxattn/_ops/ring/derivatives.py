@@ -16,27 +16,38 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxattn._ops.ring import passes
 from jaxattn._ops.ring.passes import Ring
-from jaxattn._problems import Arrays, primal
-from jaxattn._transforms import autodiff, primitive, sharding
+from jaxattn._problems import Arrays, derivative, primal
+from jaxattn._transforms import autodiff, debugging, primitive, sharding
 
 _RESULTS = ("out", "lse")
 Names = tuple[str, ...]
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def apply(ring: Ring, operands: Arrays) -> Arrays:
+    return _apply(ring, debugging.needs_finite_residuals(), operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(ring: Ring, finite_residuals: bool, operands: Arrays) -> Arrays:
     # The results differ from device to device even if no operand does.
     varying = sharding.vary_together(operands | {"device": lax.axis_index(ring.schedule.axis_name)})
-    return _forward(ring, {name: varying[name] for name in operands})
+    return _forward(ring, finite_residuals, {name: varying[name] for name in operands})
 
 
-def _jvp(ring: Ring, primals: tuple[Arrays], tangents: tuple[dict[str, Any]]) -> tuple[Arrays, Arrays]:
-    results = autodiff.named_for_remat(passes.forward(ring, *primals))
-    arrays = primals[0] | results | autodiff.nonzero_tangents(*tangents)
-    return results, dict(zip(_RESULTS, _tangent_p.bind(*arrays.values(), ring=ring, names=tuple(arrays)), strict=True))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _forward(ring: Ring, finite_residuals: bool, operands: Arrays) -> Arrays:
+    return passes.forward(ring, operands)
 
 
-_forward = jax.custom_jvp(passes.forward, nondiff_argnums=(0,))
+def _jvp(
+    ring: Ring, finite_residuals: bool, primals: tuple[Arrays], tangents: tuple[dict[str, Any]]
+) -> tuple[Arrays, Arrays]:
+    def linear(arrays: Arrays) -> Arrays:
+        return dict(zip(_RESULTS, _tangent_p.bind(*arrays.values(), ring=ring, names=tuple(arrays)), strict=True))
+
+    return autodiff.with_tangents(linear, primals[0], passes.forward(ring, *primals), tangents[0], finite_residuals)
+
+
 _forward.defjvp(_jvp, symbolic_zeros=True)
 
 
@@ -58,7 +69,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, ring: Ring, names: Names) 
     if "out" not in nonzero:
         nonzero["out"] = jnp.zeros_like(saved["out"])
     wanted = [primal(name) for name, x in arrays.items() if ad.is_undefined_primal(x)]
-    gradients = passes.backward(ring, saved, nonzero, wanted)
+    with debugging.unchecked():
+        gradients = passes.backward(ring, saved, nonzero, wanted)
+    debugging.check("ring_attention", {derivative(name): x for name, x in gradients.items()})
     return [gradients[primal(name)] if ad.is_undefined_primal(x) else None for name, x in arrays.items()]
 
 

@@ -1,5 +1,6 @@
 """`zigzag` and `unzigzag`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -48,14 +49,23 @@ def _reorder(op: str, given: Any, shards: Any, axis: Any) -> Any:
             raise BadValue(f"axis must be one of the {x.ndim} axes of x, but is {axis}.")
         if (length := x.shape[position]) % (2 * shards):
             raise BadValue(f"axis {axis} of x must be a multiple of 2 * shards = {2 * shards} long, but is {length}.")
-    chunks = np.arange(length).reshape(2 * shards, length // (2 * shards))
-    order = np.stack([chunks[:shards], chunks[: shards - 1 : -1]], axis=1).ravel()
-    order = order if op == "zigzag" else np.argsort(order)
+    order = np.stack([np.arange(shards), np.arange(2 * shards - 1, shards - 1, -1)], axis=1).ravel()
+    chunks = tuple((order if op == "zigzag" else np.argsort(order)).tolist())
     if isinstance(x, np.ndarray):
-        return np.take(x, order, position)
+        return np.take(x, _order(np, chunks, length), position)
+    return _take(x, chunks, position)
 
+
+def _order(xp: Any, chunks: tuple[int, ...], length: int) -> Any:
+    """The tokens of these chunks of a sequence, whose length may be symbolic if `xp` is `jax.numpy`."""
+    size = length // len(chunks)
+    return (xp.asarray(chunks)[:, None] * size + xp.arange(size)[None]).ravel()
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _take(x: jax.Array, chunks: tuple[int, ...], axis: int) -> jax.Array:
     def take(x: jax.Array) -> jax.Array:
-        return jnp.take(x, order, position, mode="clip", unique_indices=True)
+        return jnp.take(x, _order(jnp, chunks, x.shape[axis]), axis, mode="clip", unique_indices=True)
 
     sharding = jax.typeof(x).sharding
     return jax.sharding.auto_axes(take, out_sharding=sharding)(x) if any(sharding.spec) else take(x)
