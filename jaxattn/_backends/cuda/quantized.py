@@ -25,6 +25,8 @@ _MAX_IN_FEATURES = 2**24  # A block's rows are told apart by 32-bit offsets.
 def decline(call: Call, shapes: Shapes, gpu: Gpu) -> str | None:
     if call.mode is Mode.BACKWARD:
         return LeftToXla("the gradient is a product with the transposed matrix, which XLA's matmul makes")
+    if not all(isinstance(size, int) for x in shapes.values() for size in x.shape):
+        return "the kernels need concrete shapes, not symbolic ones"
     if (rows := Stacking(call, shapes).rows) > MAX_ROWS:
         return LeftToXla(f"the kernel takes up to {MAX_ROWS} rows, and XLA's matmul takes these {rows}")
     if shapes["x"].dtype == np.float64:

@@ -54,7 +54,7 @@ class _CacheGrid(Grid):
     def __init__(self, problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> None:
         self.caches = {name: arrays[name] for name in CACHES if name in arrays}
         query, capacity = arrays["query"], problem.capacity(arrays)
-        kv_len = capacity if problem.split_length is None else min(problem.split_length, capacity)
+        kv_len = capacity if problem.split_length is None else jax.core.min_dim(problem.split_length, capacity)
         lengths = arrays.get("lengths", jnp.full((1,) * len(batch), capacity, np.int32))
         ends = jnp.clip(lengths, 0, capacity) - arrays.get("first_key", 0)
         sequence = (*batch, kv_len, *arrays.get("value", arrays["key"]).shape[-2:])
@@ -118,5 +118,5 @@ class _CacheTile(Tile):
 def _joined(arrays: Arrays, name: str, dtype: np.dtype) -> jax.Array:
     """A query or key with its rotary columns, if any, after its own."""
     parts = [arrays[part].astype(dtype) for part in (name, f"{name}_pe") if part in arrays]
-    rows = np.broadcast_shapes(*(x.shape[:-3] for x in parts))
+    rows = jnp.broadcast_shapes(*(x.shape[:-3] for x in parts))
     return jnp.concatenate([jnp.broadcast_to(x, rows + x.shape[-3:]) for x in parts], axis=-1)

@@ -87,7 +87,7 @@ class _Block:
 
     def rows_of(self, x: jax.Array) -> Any:
         """`x.at[...]` for the listed rows of `x [..., S, G, width]`. Those that are not valid lie out of bounds."""
-        *batch, _, heads, _ = jnp.indices((*x.shape[:-3], 1, x.shape[-2], 1), np.int32, sparse=True)
+        *batch, _, heads, _ = jnp.ix_(*(jnp.arange(n, dtype=np.int32) for n in (*x.shape[:-3], 1, x.shape[-2], 1)))
         return x.at[(*batch, self._indices, heads)]
 
     def load(self) -> Arrays:
