@@ -1,8 +1,7 @@
-"""`load` and `metadata`, on the `gguf` package's reader."""
+"""`load` and `metadata`."""
 
-import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,23 @@ import numpy as np
 from jaxattn._quants.formats import FORMATS
 from jaxattn.gguf._matrix import QuantizedMatrix
 
+if TYPE_CHECKING:
+    from jaxattn.gguf._header import Header, Tensor
+
 Path = str | os.PathLike[str]
 
 _MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
-_ARRAY_TYPES = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
+_DTYPES = {
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "I8": np.int8,
+    "I16": np.int16,
+    "I32": np.int32,
+    "I64": np.int64,
+}
 _NAMES_SHOWN = 3
 
 
@@ -30,104 +41,82 @@ def load(path: Path, *, skip_unsupported: bool = False) -> dict[str, QuantizedMa
       skip_unsupported: Leave out tensors of other types, such as IQ4_XS, instead of raising.
 
     Raises:
-      ValueError: If the file is not GGUF, is cut short or damaged, or has a tensor of an unsupported type.
+      ValueError: If the file is not GGUF, is cut short or damaged, or has a tensor of an unsupported type. Without
+        x64, also for a 64-bit value that is out of the range of 32 bits.
       OSError: If it cannot be opened.
     """
-    reader = _read("gguf.load", path)
     where = f"gguf.load: {os.fsdecode(path)}"
-    if reader.endianess.name != "LITTLE":
+    header, data = _read("gguf.load", path)
+    if header.is_big_endian:
         raise ValueError(f"{where} is big-endian. The gguf package's gguf-convert-endian converts it.")
-    types = {field.name: _type_name(field) for field in reader.tensor_fields}
-    unsupported = [f"{name} ({kind})" for name, kind in types.items() if not _is_supported(kind)]
+    unsupported = [f"{x.name} ({x.kind})" for x in header.tensors if not _is_supported(x.kind)]
     if unsupported and not skip_unsupported:
         more = f" and {len(unsupported) - _NAMES_SHOWN} more" * (len(unsupported) > _NAMES_SHOWN)
         raise ValueError(
             f"{where} has tensors of unsupported types: {', '.join(unsupported[:_NAMES_SHOWN])}{more}. "
             f"The quantised types supported are {', '.join(FORMATS)}. Pass skip_unsupported=True to load the rest."
         )
-    return {tensor.name: _to_device(tensor.data, types[tensor.name]) for tensor in reader.tensors}
+    return {
+        x.name: _to_device(where, x, data[header.data_start + x.offset :][: x.nbytes])
+        for x in header.tensors
+        if _is_supported(x.kind)
+    }
 
 
 def metadata(path: Path) -> dict[str, Any]:
-    """A GGUF file's keys and values, as Python numbers, strings and lists. Needs the `gguf` package.
+    """A GGUF file's keys and values, as Python numbers, strings and lists, nested as stored. Needs the `gguf` package.
 
     Raises:
-      ValueError, OSError: As `load` does, except for the tensors' types.
+      ValueError, OSError: As `load` does, except for the tensors' types and values and the byte order.
     """
-    fields = _read("gguf.metadata", path).fields
-    # The reader adds the header's counts as keys of its own.
-    return {name: _value(field) for name, field in fields.items() if not name.startswith("GGUF.")}
+    header, _ = _read("gguf.metadata", path)
+    return {key: _with_lists(value) for key, value in header.metadata.items()}
 
 
-def _value(field: Any) -> Any:
-    if field.types[-1].name != "STRING":
-        return field.contents()
-    # Some vocabularies have tokens that are not whole UTF-8 characters.
-    texts = [field.parts[i].tobytes().decode(errors="surrogateescape") for i in field.data]
-    return texts if field.types[0].name == "ARRAY" else texts[0]
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_lists(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _to_device(data: np.ndarray, kind: str) -> QuantizedMatrix | jax.Array:
-    if kind not in FORMATS:
-        # A copy, because on the CPU an array could otherwise share the file's pages.
-        return jnp.array(data.view(jnp.bfloat16) if kind == "BF16" else data, copy=True)
-    # Waiting keeps one tensor's bytes on the device at a time, beside the results.
-    return jax.block_until_ready(QuantizedMatrix.from_bytes(np.atleast_2d(data), kind))
+def _to_device(where: str, tensor: "Tensor", data: np.ndarray) -> QuantizedMatrix | jax.Array:
+    if format := FORMATS.get(tensor.kind):
+        rows = data.reshape(*(tensor.shape[:-1] or (1,)), tensor.shape[-1] // format.block * format.block_bytes)
+        # Waiting keeps one tensor's bytes on the device at a time, beside the results.
+        return jax.block_until_ready(QuantizedMatrix.from_bytes(rows, tensor.kind))
+    stored = data.view(_DTYPES[tensor.kind]).reshape(tensor.shape)
+    # This always copies, because on the CPU an array could otherwise share the file's pages.
+    with np.errstate(over="ignore"):
+        values = stored.astype(jax.dtypes.canonicalize_dtype(stored.dtype))
+    if values.dtype != stored.dtype:
+        is_lost = values != stored if tensor.kind == "I64" else np.isinf(values) != np.isinf(stored)
+        if is_lost.any():
+            raise ValueError(
+                f"{where} has {stored[is_lost][0]} in its {tensor.kind} tensor {tensor.name}, which {values.dtype} "
+                "cannot hold. Load it under jax.enable_x64()."
+            )
+    return jax.device_put(values)
 
 
 def _is_supported(kind: str) -> bool:
-    return kind in FORMATS or kind in _ARRAY_TYPES
+    return kind in FORMATS or kind in _DTYPES
 
 
-def _type_name(tensor_field: Any) -> str:
-    import gguf
-
-    *_, (code,), _ = tensor_field.parts
-    return {kind.value: kind.name for kind in gguf.GGMLQuantizationType}.get(int(code), f"type {code}")
-
-
-def _read(op: str, path: Path) -> Any:
+def _read(op: str, path: Path) -> tuple["Header", np.ndarray]:
+    """The header, and all the file's bytes, mapped into memory."""
     try:
-        reader_class = _reader_class()
+        from jaxattn.gguf import _header
     except ImportError as error:
         raise ImportError(f"{op} needs the gguf package ({error}); install it with: pip install gguf") from error
-    with open(os.fspath(path), "rb") as file:
-        start = file.read(len(_LFS_POINTER))
     where = f"{op}: {os.fsdecode(path)}"
-    if not start.startswith(_MAGIC):
-        known = {b"": "is empty", _LFS_POINTER: "is a Git LFS pointer, which git lfs pull replaces by the file"}
-        raise ValueError(f"{where} is not a GGUF file: it {known.get(start, f'starts with {start!r}')}.")
+    with open(os.fspath(path), "rb") as file:
+        if not (start := file.read(len(_LFS_POINTER))).startswith(_MAGIC):
+            known = {b"": "is empty", _LFS_POINTER: "is a Git LFS pointer, which git lfs pull replaces by the file"}
+            raise ValueError(f"{where} is not a GGUF file: it {known.get(start, f'starts with {start!r}')}.")
+        data = np.asarray(np.memmap(file, mode="r"))
     try:
-        return reader_class(os.fsdecode(path))
-    except EOFError as error:
-        raise ValueError(f"{where} is truncated or damaged: {error}.") from None
-    except (ValueError, KeyError, IndexError, OverflowError) as error:
-        raise ValueError(f"{where} is not a valid GGUF file: {error}") from error
-
-
-@functools.cache
-def _reader_class() -> type:
-    import gguf
-
-    class Reader(gguf.GGUFReader):
-        """The package's reader takes what is left of a file for all of it, and stops at a type that it doesn't know."""
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            # A vocabulary takes several slices for each token, and a memmap's are slow.
-            self.data = np.asarray(self.data)  # type: ignore[assignment, has-type]
-            if count and (end := int(offset) + np.dtype(dtype).itemsize * int(count)) > self.data.size:
-                raise EOFError(f"it has {self.data.size:,} bytes, and needs at least {end:,}")
-            return super()._get(offset, dtype, count, override_order)
-
-        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
-            self.tensor_fields = fields
-            for field in fields:
-                format, sizes = FORMATS.get(_type_name(field)), field.parts[3]
-                if format and (not sizes.size or sizes[0] % format.block):
-                    raise ValueError(
-                        f"the rows of {field.name} have {sizes[:1].prod()} weights, "
-                        f"which is not whole {format.name} blocks of {format.block}."
-                    )
-            super()._build_tensors(int(start_offs), [x for x in fields if _is_supported(_type_name(x))])
-
-    return Reader
+        return _header.read(data), data
+    except _header.Truncated as error:
+        raise ValueError(f"{where} is truncated or damaged: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{where} is not a valid GGUF file: {error}") from None
