@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxattn._ops import arguments
 from jaxattn._ops.attention import dot_product_attention
 from jaxattn._ops.weights import attention_with_weights
 
@@ -103,14 +105,17 @@ class _AttentionFn:
         if precision is not None:
             options.setdefault("precision", precision)
         if bias is not None:
-            options["bias"] = jnp.add(bias, options["bias"]) if "bias" in options else bias
+            options["bias"] = _joined(jnp.add, bias, options, "bias", refused=jnp.bool_)
         if mask is not None:
             keep = jnp.asarray(mask, bool)  # Flax's masks are floats.
-            if query.ndim >= 3 and query.shape[-3] == 1 and "q_offset" not in options:
+            if query.ndim >= 3 and query.shape[-3] == 1:
                 options = _as_newest_token(options, keep)
-            options["mask"] = jnp.logical_and(keep, options["mask"]) if "mask" in options else keep
+            options["mask"] = _joined(jnp.logical_and, keep, options, "mask", refused=jnp.floating)
+        # With that flag Flax's weights are float32, and their product with the values is no narrower.
+        out_dtype = jnp.float32 if force_fp32_for_softmax and query.dtype.itemsize < 4 else query.dtype
         if module is not None:
-            out = _sow_weights(module, query, key, value, options)
+            out, weights = _with_weights(*(x.astype(out_dtype) for x in (query, key, value)), options)
+            _sow(module, weights.astype(jnp.float32) if force_fp32_for_softmax else weights)
             if deterministic or not dropout_rate:
                 return out
         if not deterministic:
@@ -119,26 +124,55 @@ class _AttentionFn:
                 "dropout_rng": dropout_rng,
                 "dropout_broadcast": broadcast_dropout,
             }
-        return dot_product_attention(query, key, value, **options)
+        return dot_product_attention(query, key, value, **options).astype(out_dtype)
+
+
+def _joined(join: Callable[..., jax.Array], given: Any, options: dict[str, Any], name: str, refused: Any) -> Any:
+    """The module's mask or bias, joined to the option of that name.
+
+    An option of the `refused` dtype is passed on alone, for the op to raise its error. Joining would hide the mistake,
+    and turn a mask of 0 and minus infinity inside out.
+    """
+    if name not in options:
+        return given
+    with arguments.errors_from("attention_fn"):
+        own = arguments.array(name, options[name])
+    return own if jnp.issubdtype(own.dtype, refused) else join(given, own)
 
 
 def _as_newest_token(options: dict[str, Any], keep: jax.Array) -> dict[str, Any]:
     """A decoding module does not say where its query is, but its mask ends there."""
+    q_offset = options.get("q_offset", "end")
+    # A cache has its full length from the first step, so "end" alone would place the query after unwritten keys.
+    if not (isinstance(q_offset, str) and q_offset == "end"):
+        return options
+    if keep.shape[-1:] in ((), (1,)):  # This mask is the same for all keys, so no decoding module made it.
+        return options | {"q_offset": "end"}
     if not any(name in options for name in ("local_window_size", "score_mod", "mask_mod")):
         return options | {"is_causal": False}
+    return options | {"q_offset": _last_kept(keep)}
+
+
+@jax.jit
+def _last_kept(keep: jax.Array) -> jax.Array:
     keep = jnp.array(keep, ndmin=3).any((-3, -2))
     positions = jnp.broadcast_to(jnp.arange(keep.shape[-1]), keep.shape)
-    return options | {"q_offset": jnp.where(keep, positions, 0).max(-1)}
+    return jnp.where(keep, positions, 0).max(-1)
 
 
-def _sow_weights(module: Any, query: jax.Array, key: jax.Array, value: jax.Array, options: dict[str, Any]) -> jax.Array:
-    """Returns the output. As in Flax, the weights are those before dropout."""
+def _with_weights(
+    query: jax.Array, key: jax.Array, value: jax.Array, options: dict[str, Any]
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the weights, which as in Flax are those before dropout."""
     if others := [name for name in options if name not in _WITH_WEIGHTS]:
         raise ValueError(f"attention_fn: sow_weights cannot be combined with {', '.join(others)}.")
-    out, weights = attention_with_weights(
+    return attention_with_weights(
         query, key, value, **{name: x for name, x in options.items() if name != "deterministic_grad"}
     )
-    from flax import nnx
 
-    module.sow(nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates", "attention_weights", weights)
-    return out
+
+def _sow(module: Any, weights: jax.Array) -> None:
+    # The maker of an NNX module has imported NNX. Importing it here would fail linen's users where NNX is broken.
+    nnx = sys.modules.get("flax.nnx")
+    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+    module.sow(collection, "attention_weights", weights)

@@ -2,6 +2,7 @@
 
 import doctest
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +86,7 @@ DECODING = {
     "mask alone": ({}, CAUSAL),
     "causal": ({"is_causal": True}, CAUSAL),
     "window": ({"is_causal": True, "local_window_size": 2}, np.triu(CAUSAL, -2)),
+    "window at the end": ({"is_causal": True, "local_window_size": 2, "q_offset": "end"}, np.triu(CAUSAL, -2)),
 }
 
 
@@ -127,6 +129,33 @@ def test_sown_weights():
         assert_same(found, run(None))
 
 
+def test_linen_sows_where_nnx_cannot_be_imported(monkeypatch):
+    def run(ours):
+        return jit(functools.partial(linen_layer(ours).apply, sow_weights=True, mutable="intermediates"))(weights, X)
+
+    weights = linen_weights()
+    expected = run(None)
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    monkeypatch.delattr("flax.nnx")
+    assert_same(run({}), expected)
+
+
+@pytest.mark.parametrize("sow_weights", [False, True])
+def test_linen_s_float32_softmax(sow_weights):
+    """With bfloat16 parameters and no dtype, the flag widens the module's result as well as the weights."""
+
+    def run(ours):
+        layer = linen_layer(ours, force_fp32_for_softmax=True)
+        apply = functools.partial(layer.apply, sow_weights=sow_weights, mutable="intermediates")
+        return jax.tree.leaves(jit(apply)(*jax.tree.map(lambda x: x.astype(jnp.bfloat16), (linen_weights(), X))))
+
+    found, expected = run({}), run(None)
+    assert [x.dtype for x in found] == [x.dtype for x in expected] == [np.float32] * (1 + sow_weights)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=0.03), found, expected)
+    if sow_weights:  # Weights that had been rounded to bfloat16 would be off by a thousand times more.
+        np.testing.assert_allclose(found[1].sum(-1), 1, atol=1e-6)
+
+
 @pytest.mark.parametrize("broadcast", [False, True])
 def test_flax_dropout(broadcast):
     """With equal scores and one-hot values, the output is the weights."""
@@ -162,6 +191,14 @@ def test_the_module_s_bias_and_mask_join_the_options():
     bias, ours = compare.normal((2, 4, 6, 9)), np.arange(9) != 1
     found = jit(jaxattn.flax.attention_fn(bias=2 * bias, mask=ours))(q, k, v, bias, MASK)
     assert_same(found, jit(linen.dot_product_attention)(q, k, v, 3 * bias, MASK & ours))
+
+
+def test_the_module_s_bias_and_mask_hide_no_option_of_the_wrong_dtype():
+    arrays = compare.inputs(q_len=6, kv_len=9)
+    with pytest.raises(TypeError, match="mask must be bool or integer"):
+        jaxattn.flax.attention_fn(mask=np.where(MASK, 0, -np.inf))(*arrays, mask=MASK)
+    with pytest.raises(TypeError, match="bias must have a float dtype"):
+        jaxattn.flax.attention_fn(bias=MASK)(*arrays, bias=np.zeros(9, np.float32))
 
 
 def test_equal_options_compile_once():
