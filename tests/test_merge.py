@@ -51,6 +51,14 @@ def test_empty_parts_are_not_read():
     assert (d_outs.ravel().tolist(), d_lses.ravel().tolist()) == ([1, 0, 0, 0], [1, 0, 0, 0])
 
 
+def test_a_part_with_an_infinite_sink_takes_all_the_weight():
+    outs, lses = jnp.array([[3.0], [0.0]]), jnp.array([0.5, np.inf])
+    (out, lse), pullback = jax.vjp(jaxattn.merge_attention, outs, lses)
+    assert (out.tolist(), lse.tolist()) == ([0], np.inf)
+    d_outs, d_lses = pullback((jnp.ones(1), jnp.zeros(())))
+    assert (d_outs.ravel().tolist(), d_lses.tolist()) == ([0, 1], [0, 0])
+
+
 def test_no_parts():
     out, lse = jaxattn.merge_attention(jnp.zeros((0, 1, 2)), jnp.zeros((0, 1)))
     assert (out.tolist(), lse.tolist()) == ([[0, 0]], [-np.inf])

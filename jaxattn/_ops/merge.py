@@ -74,7 +74,8 @@ def _merge(outs: jax.Array, lses: jax.Array, axis: int) -> tuple[jax.Array, jax.
     lses = lses.astype(accumulator)
     peak = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)
     empty, no_keys = jnp.isneginf(lses), jnp.isneginf(peak).squeeze(axis)
-    shares = jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, lses - peak)))
+    # An infinite sink gives an infinite lse, which less itself would be NaN.
+    shares = jnp.where(empty, 0, jnp.exp(jnp.where(jnp.isinf(lses), 0, lses - peak)))
     # Dividing by the sum, not subtracting the merged lse, keeps the shares right beside a huge bias.
     total = jnp.where(no_keys, 1, shares.sum(axis))
     out = (shares[..., None] * jnp.where(empty[..., None], 0, outs.astype(accumulator))).sum(axis) / total[..., None]
