@@ -78,6 +78,7 @@ BAD = {
         ({"new": ones(2, 1, 2, 8, dtype="float16")}, TypeError, "cache must have the dtype of new, float16"),
         ({"start": 0.5}, TypeError, "start must have an integer dtype"),
         ({"scale": ones(3)}, ValueError, "scale must be a scalar or have shape [G] = (2,)"),
+        ({"scale": 1e300}, ValueError, "scale must be finite in float32"),
         ({"scale": 0}, ValueError, "scale must not be zero"),
     ],
 }

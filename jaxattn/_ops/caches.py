@@ -60,8 +60,8 @@ def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
         raise BadValue(f"{name} must be {wanted}, but has shape {x.shape}.")
     if isinstance(x, jax.Array):
         return jnp.broadcast_to(x.astype(accumulator_dtype(dtype)), (kv_heads,))
-    if not np.isfinite(x).all():
-        raise BadValue(f"{name} must be finite, but is {x}.")
+    if not (abs(x.astype(np.float64)) <= np.finfo(accumulator_dtype(dtype)).max).all():
+        raise BadValue(f"{name} must be finite in {accumulator_dtype(dtype)}, but is {x}.")
     return arguments.on_device(np.broadcast_to(x, (kv_heads,)), accumulator_dtype(dtype))
 
 
