@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxattn
 from tests import support
 from tests.quants import random_bytes
 
@@ -198,6 +199,13 @@ def test_llama_3_slows_the_long_wavelengths(tiny, tmp_path):
     slowed = checkpoints.from_folder(tmp_path, "float32").frequencies / BASE ** -np.linspace(0, 1, 8, False)
     # The third channel turns 2.154 times in 64 positions.
     np.testing.assert_allclose(slowed, [1, 1, 1 / 8 + 7 / 8 * 1.154 / 3, *[1 / 8] * 5], rtol=1e-3)
+
+
+@pytest.mark.parametrize("key", ["llama.rope.scaling.factor", "llama.rope.scale_linear"])
+def test_a_factor_without_a_type_slows_every_wavelength(tiny, tmp_path, key):
+    path = pathlib.Path(tiny.write_gguf(tmp_path / "model.gguf"))
+    model = checkpoints.from_gguf(path, jaxattn.gguf.metadata(path) | {key: 4.0}, "float32")
+    np.testing.assert_allclose(model.frequencies, BASE ** -np.linspace(0, 1, 8, False) / 4, rtol=1e-6)
 
 
 def cut(path):

@@ -102,7 +102,9 @@ def from_gguf(path: pathlib.Path, metadata: dict[str, Any], dtype: str) -> Model
     )
     if settings.get("llama.rope.dimension_count", config.head_dim) != config.head_dim:
         raise ValueError(f"{path} rotates only a part of each head, which is not supported")
-    rope = {"type": settings.get("llama.rope.scaling.type"), "factor": settings.get("llama.rope.scaling.factor", 1)}
+    # As in llama.cpp, a factor without a type is linear, older files have another key for it, and 0 means none.
+    factor = settings.get("llama.rope.scaling.factor", settings.get("llama.rope.scale_linear")) or 1
+    rope = {"type": settings.get("llama.rope.scaling.type", "linear"), "factor": factor}
     frequencies = _frequencies(settings.get("llama.rope.freq_base", 1e4), config.head_dim)
     frequencies = _scaled(frequencies, _Required(path, rope))
     tensors = _Required(path, gguf.load(path))
