@@ -18,6 +18,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("tests.compare", "tests.support")
 
 from tests import simulator, support  # noqa: E402
+from tests.stress import near_misses  # noqa: E402
 
 # Even without a database, hypothesis would keep a cache in the working directory.
 _hypothesis_home = tempfile.TemporaryDirectory()
@@ -40,6 +41,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "metal: the implementation fixture includes Metal, which must have a kernel")
     config.addinivalue_line("markers", "no_metal_kernel: takes a test or a parameter out of a module marked metal")
     config.addinivalue_line("markers", "xdist_group(name): these tests share a worker")
+    config.pluginmanager.register(near_misses)
     config.add_cleanup(_hypothesis_home.cleanup)
 
 

@@ -6,10 +6,9 @@ import jax
 import pytest
 
 from tests import compare, simulator, support
-from tests.stress import random_calls
+from tests.stress import near_misses, random_calls
 from tests.stress.dice import Dice
 
-_CALLS_OF_A_KIND = 4
 _OPS = (
     *("attention", "decode", "attention", "latent_decode", "attention", "mla", "attention", "sparse"),
     *("attention", "weights", "attention", "quantized", "attention", "ring", "attention", "decode"),
@@ -23,7 +22,7 @@ def pytest_generate_tests(metafunc):
     first, count = map(metafunc.config.getoption, ("first_call", "calls"))
     calls = []
     for seed in range(first, first + count):
-        kind = seed // _CALLS_OF_A_KIND
+        kind = seed // near_misses.CALLS_OF_A_KIND
         op = _OPS[kind % len(_OPS)]
         names = ["cuda"] * 4 + ["cuda_sm80"] * 2 + ["xla"] + ["metal"] * (op in _ON_METAL)
         name = Dice(0, kind).one_of(*names)
@@ -44,14 +43,15 @@ def _machine(name, kind, size):
     return simulator.installed(arch, size.one_of(1, 2, 3, 7, 132), seed=size.seed())
 
 
-def test_call(op, name, seed):
-    kind = seed // _CALLS_OF_A_KIND
+def test_call(request, op, name, seed):
+    kind = seed // near_misses.CALLS_OF_A_KIND
     try:
         with _machine(name, Dice(1, kind), Dice(2, seed)), compare.listing_near_misses() as misses:
             getattr(random_calls, op)(name, Dice(3, kind), Dice(4, seed))
     finally:
         if seed % 64 == 0:
             jax.clear_caches()  # Each CPU executable holds memory mappings, and a process may have only so many.
+    near_misses.record(request.node, name, bool(misses))
     if misses:
         pytest.xfail(f"outside the rule by rounding: {misses[0]}")
 
