@@ -45,13 +45,21 @@ def pytest_configure(config):
     config.add_cleanup(_hypothesis_home.cleanup)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    def is_left_out(item):
-        params = getattr(getattr(item, "callspec", None), "params", {})
-        is_in_suite = item.get_closest_marker("metal") and not item.get_closest_marker("no_metal_kernel")
-        return params.get("implementation") == "metal" and not is_in_suite
+    def is_on_metal(item):
+        return getattr(getattr(item, "callspec", None), "params", {}).get("implementation") == "metal"
 
-    items[:] = [item for item in items if not is_left_out(item)]
+    def is_in_suite(item):
+        return item.get_closest_marker("metal") and not item.get_closest_marker("no_metal_kernel")
+
+    nodes = {node for item in items for node in item.listchain()}
+    items[:] = [item for item in items if not is_on_metal(item) or is_in_suite(item)]
+    # `-k` matches the names of markers, so `-k metal` would select a marked test on every other implementation too.
+    for node in nodes:
+        node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in ("metal", "no_metal_kernel")]
+    for item in filter(is_on_metal, items):
+        item.add_marker("metal")
 
 
 def pytest_runtest_setup(item):
