@@ -114,7 +114,7 @@ class _AttentionFn:
         # With that flag Flax's weights are float32, and their product with the values is no narrower.
         out_dtype = jnp.float32 if force_fp32_for_softmax and query.dtype.itemsize < 4 else query.dtype
         if module is not None:
-            out, weights = _with_weights(*(x.astype(out_dtype) for x in (query, key, value)), options)
+            out, weights = _with_weights([x.astype(out_dtype) for x in (query, key, value)], options)
             _sow(module, weights.astype(jnp.float32) if force_fp32_for_softmax else weights)
             if deterministic or not dropout_rate:
                 return out
@@ -160,15 +160,11 @@ def _last_kept(keep: jax.Array) -> jax.Array:
     return jnp.where(keep, positions, 0).max(-1)
 
 
-def _with_weights(
-    query: jax.Array, key: jax.Array, value: jax.Array, options: dict[str, Any]
-) -> tuple[jax.Array, jax.Array]:
+def _with_weights(arrays: list[jax.Array], options: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
     """The output and the weights, which as in Flax are those before dropout."""
     if others := [name for name in options if name not in _WITH_WEIGHTS]:
         raise ValueError(f"attention_fn: sow_weights cannot be combined with {', '.join(others)}.")
-    return attention_with_weights(
-        query, key, value, **{name: x for name, x in options.items() if name != "deterministic_grad"}
-    )
+    return attention_with_weights(*arrays, **{name: x for name, x in options.items() if name != "deterministic_grad"})
 
 
 def _sow(module: Any, weights: jax.Array) -> None:
