@@ -149,7 +149,7 @@ def test_precision(given, default, expected):
 
 def test_plain_call_adds_nothing_around_the_pass():
     equations = jax.make_jaxpr(functools.partial(jaxattn.dot_product_attention, is_causal=True))(*compare.inputs()).eqns
-    assert [equation.params.get("name") for equation in equations] == ["apply"]
+    assert [equation.params.get("name") for equation in equations] == ["_apply"]
 
 
 def test_repeated_eager_calls_compile_nothing(caplog):
