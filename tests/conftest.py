@@ -17,8 +17,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("tests.compare", "tests.support")
 
-from jaxattn._backends.metal.families import NO_KERNEL  # noqa: E402
 from tests import simulator, support  # noqa: E402
+from tests.stress import near_misses  # noqa: E402
 
 # Even without a database, hypothesis would keep a cache in the working directory.
 _hypothesis_home = tempfile.TemporaryDirectory()
@@ -38,34 +38,28 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "metal: the implementation fixture includes Metal, which must have a kernel")
+    config.addinivalue_line("markers", "no_metal_kernel: takes a test or a parameter out of a module marked metal")
     config.addinivalue_line("markers", "xdist_group(name): these tests share a worker")
+    config.pluginmanager.register(near_misses)
     config.add_cleanup(_hypothesis_home.cleanup)
 
 
-# The modules in which the `implementation` fixture includes "metal".
-_METAL_SUITE = {
-    *("test_arguments", "test_decode", "test_dense", "test_dropout", "test_hard_inputs", "test_merge"),
-    *("test_mla_decode", "test_modifiers", "test_options", "test_properties"),
-}
-
-
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    def is_left_out(item):
-        params = getattr(getattr(item, "callspec", None), "params", {})
-        in_suite = item.path.stem in _METAL_SUITE or item.path.stem.startswith("test_metal")
-        return params.get("implementation") == "metal" and not in_suite
+    def is_on_metal(item):
+        return getattr(getattr(item, "callspec", None), "params", {}).get("implementation") == "metal"
 
-    items[:] = [item for item in items if not is_left_out(item)]
+    def is_in_suite(item):
+        return item.get_closest_marker("metal") and not item.get_closest_marker("no_metal_kernel")
 
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    try:
-        return (yield)
-    except ValueError as error:
-        if NO_KERNEL in str(error):
-            pytest.skip(str(error))
-        raise
+    nodes = {node for item in items for node in item.listchain()}
+    items[:] = [item for item in items if not is_on_metal(item) or is_in_suite(item)]
+    # `-k` matches the names of markers, so `-k metal` would select a marked test on every other implementation too.
+    for node in nodes:
+        node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in ("metal", "no_metal_kernel")]
+    for item in filter(is_on_metal, items):
+        item.add_marker("metal")
 
 
 def pytest_runtest_setup(item):
@@ -82,7 +76,10 @@ def _release_executables():
 
 @pytest.fixture(params=["xla", "cuda", "cuda_sm80", "metal"])
 def implementation(request):
-    """Each implementation's name. Without a GPU, calls that name a kernel run in the simulator."""
+    """Each implementation's name. Without a GPU, calls that name a kernel run in the simulator.
+
+    Only tests with the marker `metal` get "metal".
+    """
     if request.param == "metal":
         with support.on_metal():
             yield request.param

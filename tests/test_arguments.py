@@ -19,6 +19,8 @@ from jaxattn._problems import MAX_OFFSET
 from tests import compare
 from tests.compare import assert_rounds_to, normal, ramp
 
+pytestmark = pytest.mark.metal
+
 on_xla = functools.partial(jaxattn.dot_product_attention, implementation="xla")
 INTEGER_DTYPES = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
 
@@ -147,7 +149,7 @@ def test_precision(given, default, expected):
 
 def test_plain_call_adds_nothing_around_the_pass():
     equations = jax.make_jaxpr(functools.partial(jaxattn.dot_product_attention, is_causal=True))(*compare.inputs()).eqns
-    assert [equation.params.get("name") for equation in equations] == ["apply"]
+    assert [equation.params.get("name") for equation in equations] == ["_apply"]
 
 
 def test_repeated_eager_calls_compile_nothing(caplog):

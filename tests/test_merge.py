@@ -9,6 +9,8 @@ import jaxattn
 from tests import compare
 from tests.compare import normal
 
+pytestmark = pytest.mark.metal
+
 
 def halves(attend, query, key, value, middle, sinks=None):
     options = {"is_causal": True, "return_residual": True}
@@ -47,6 +49,14 @@ def test_empty_parts_are_not_read():
     assert (out.tolist(), lse.tolist()) == ([[3], [0]], [0.5, -np.inf])
     d_outs, d_lses = pullback((jnp.ones((2, 1)), jnp.array([1, -np.inf])))
     assert (d_outs.ravel().tolist(), d_lses.ravel().tolist()) == ([1, 0, 0, 0], [1, 0, 0, 0])
+
+
+def test_a_part_with_an_infinite_sink_takes_all_the_weight():
+    outs, lses = jnp.array([[3.0], [0.0]]), jnp.array([0.5, np.inf])
+    (out, lse), pullback = jax.vjp(jaxattn.merge_attention, outs, lses)
+    assert (out.tolist(), lse.tolist()) == ([0], np.inf)
+    d_outs, d_lses = pullback((jnp.ones(1), jnp.zeros(())))
+    assert (d_outs.ravel().tolist(), d_lses.tolist()) == ([0, 1], [0, 0])
 
 
 def test_no_parts():

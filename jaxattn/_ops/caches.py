@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn._ops import arguments, indices
+from jaxattn._ops import arguments, indices, layouts
 from jaxattn._ops.arguments import BadType, BadValue
 from jaxattn._ops.operands import Operands
 from jaxattn._problems import MAX_OFFSET, accumulator_dtype
@@ -18,11 +18,16 @@ def cache(name: str, x: Any, partner: str, dtype: np.dtype, *, may_be_narrow: bo
     """A cache whose values meet those of the argument `partner`, which has `dtype`."""
     x = arguments.array(name, x)
     if may_be_narrow and x.dtype.name in NARROW_DTYPES:
-        return jnp.asarray(x)
+        return arguments.on_device(x)
     if x.dtype.name not in arguments.FLOAT_DTYPES or jax.dtypes.canonicalize_dtype(x.dtype) != dtype:
         others = f", or {' or '.join(NARROW_DTYPES)}" if may_be_narrow else ""
         raise BadType(f"{name} must have the dtype of {partner}, {dtype}{others}, but is {x.dtype}.")
-    return jnp.asarray(x)
+    return arguments.on_device(x)
+
+
+def layout(is_paged: bool, *token: str) -> str:
+    """A cache's axes as messages write them, given those of one token."""
+    return f"[{', '.join((*(('pages', 'page_size') if is_paged else ('B', 'S')), *token))}]"
 
 
 def per_sequence(name: str, x: Any, batch: int) -> jax.Array:
@@ -55,9 +60,15 @@ def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
         raise BadValue(f"{name} must be {wanted}, but has shape {x.shape}.")
     if isinstance(x, jax.Array):
         return jnp.broadcast_to(x.astype(accumulator_dtype(dtype)), (kv_heads,))
-    if not np.isfinite(x).all():
-        raise BadValue(f"{name} must be finite, but is {x}.")
-    return jnp.asarray(np.broadcast_to(x, (kv_heads,)), accumulator_dtype(dtype))
+    if not (abs(x.astype(np.float64)) <= np.finfo(accumulator_dtype(dtype)).max).all():
+        raise BadValue(f"{name} must be finite in {accumulator_dtype(dtype)}, but is {x}.")
+    return arguments.on_device(np.broadcast_to(x, (kv_heads,)), accumulator_dtype(dtype))
+
+
+def require_scale(name: str, scale: Any, cache: jax.Array, advice: str) -> None:
+    """An int8 cache needs its scale. A float8 one does not, because each of its values has an exponent of its own."""
+    if scale is None and cache.dtype == np.int8:
+        raise BadValue(f"an int8 cache needs {name}=, the value of one integer step. {advice}")
 
 
 def positive_int(name: str, x: Any) -> int:
@@ -70,7 +81,7 @@ def positive_int(name: str, x: Any) -> int:
 
 def _int32(x: arguments.Array) -> jax.Array:
     """Saturates."""
-    return jnp.asarray(x if x.dtype == np.int32 else indices.clamp(x, -(2**30), 2**30 - 1))
+    return arguments.on_device(x if x.dtype == np.int32 else indices.clamp(x, -(2**30), 2**30 - 1))
 
 
 class CacheOperands(Operands):
@@ -97,8 +108,7 @@ class CacheOperands(Operands):
             raise BadValue(f"key_cache must have the query's head width, {self.head_dim}, but has {key.shape[-1]}.")
         if value.shape[:3] != key.shape[:3]:
             raise BadValue(f"value_cache must start with key_cache's axes, {key.shape[:3]}, but has {value.shape}.")
-        if self.heads % key.shape[2] if key.shape[2] else self.heads:
-            raise BadValue(f"{self.heads} query heads cannot share {key.shape[2]} key/value heads.")
+        layouts.check_head_groups(self.arrays["query"].shape, key.shape, layout(self.is_paged, "G", "D"))
         self._add_caches(key=key, value=value)
 
     def add_latent(self, query_pe: Any, latent: Any, key_pe: Any) -> None:
@@ -116,18 +126,25 @@ class CacheOperands(Operands):
         self.arrays["query_pe"] = query_pe
         self._add_caches(key=jnp.expand_dims(latent, 2), key_pe=jnp.expand_dims(key_pe, 2))
 
+    def add_cache_scales(self, key_scale: Any, value_scale: Any) -> None:
+        advice = "Pass the scale that update_cache was given, or 1.0 to read the integers as they are."
+        for operand, x in (("key", key_scale), ("value", value_scale)):
+            name = f"{operand}_scale"
+            require_scale(name, x, self.arrays[operand], advice)
+            self.add_head_scales(name, name, x)
+
     def add_head_scales(self, operand: str, name: str, x: Any) -> None:
         if x is not None:
             self.add_shared(operand, head_scales(name, x, self.arrays["key"].shape[-2], self.dtype))
 
     def _cache(self, name: str, x: Any, row: tuple[str, ...], *, may_be_narrow: bool = True) -> jax.Array:
         x = cache(name, x, "query", self.dtype, may_be_narrow=may_be_narrow)
-        layout = ", ".join((*(("pages", "page_size") if self.is_paged else ("B", "S")), *row))
+        axes = layout(self.is_paged, *row)
         if x.ndim != 2 + len(row):
-            raise BadValue(f"{name} must have shape [{layout}], but has {x.shape}.")
+            raise BadValue(f"{name} must have shape {axes}, but has {x.shape}.")
         if not self.is_paged and x.shape[:1] != self.batch:
             raise BadValue(
-                f"{name} must have shape [{layout}] with the query's B = {self.batch[0]}, but has {x.shape}. "
+                f"{name} must have shape {axes} with the query's B = {self.batch[0]}, but has {x.shape}. "
                 "A pool of pages needs page_table=."
             )
         return x

@@ -12,8 +12,10 @@ from jax.typing import ArrayLike
 from jaxattn._ops import arguments
 from jaxattn._ops.arguments import BadType, BadValue, describe
 from jaxattn._problems import accumulator_dtype
+from jaxattn._transforms import debugging
 
 
+@debugging.checked_op("merge_attention", "out", "lse")
 def merge_attention(
     outs: ArrayLike | Sequence[ArrayLike], lses: ArrayLike | Sequence[ArrayLike], *, axis: int = 0
 ) -> tuple[jax.Array, jax.Array]:
@@ -51,7 +53,7 @@ def merge_attention(
         if lse.shape != out.shape[:-1]:
             raise BadValue(
                 f"stacked, lses must have the shape of outs without its last axis, {out.shape[:-1]}, "
-                f"but has {lse.shape}."
+                f"but has {lse.shape}. A part's out is [..., T, H, Dv], and its lse [..., T, H]."
             )
     return _merge(out, lse, axis)
 
@@ -72,7 +74,8 @@ def _merge(outs: jax.Array, lses: jax.Array, axis: int) -> tuple[jax.Array, jax.
     lses = lses.astype(accumulator)
     peak = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)
     empty, no_keys = jnp.isneginf(lses), jnp.isneginf(peak).squeeze(axis)
-    shares = jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, lses - peak)))
+    # An infinite sink gives an infinite lse, which less itself would be NaN.
+    shares = jnp.where(empty, 0, jnp.exp(jnp.where(jnp.isinf(lses), 0, lses - peak)))
     # Dividing by the sum, not subtracting the merged lse, keeps the shares right beside a huge bias.
     total = jnp.where(no_keys, 1, shares.sum(axis))
     out = (shares[..., None] * jnp.where(empty[..., None], 0, outs.astype(accumulator))).sum(axis) / total[..., None]

@@ -1,5 +1,6 @@
 """Collects the arrays of an op that scores queries against keys, in the form that `jaxattn._problems` describes."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._ops import arguments, indices
+from jaxattn._ops import arguments, indices, layouts
 from jaxattn._ops.arguments import Array, BadType, BadValue, describe
 from jaxattn._problems import Arrays, accumulator_dtype
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Operands:
@@ -43,7 +46,7 @@ class Operands:
             raise BadType(f"bias must have a float dtype, but is {bias.dtype}.{hint}")
         if bias.dtype == np.float64 and self.dtype != np.float64:
             bias = _saturate_to_float32(bias)
-        self._add("bias", bias, (self.heads, self.q_len, self.kv_len), "[..., H, T, S]")
+        self._add_per_score("bias", bias)
 
     def add_mask(self, mask: Any) -> None:
         if mask is None:
@@ -54,8 +57,7 @@ class Operands:
                 f"mask must be bool or integer, but is {mask.dtype}. Pass values to add to the scores as bias=, "
                 "and zeros and ones as mask > 0."
             )
-        keep = mask if mask.dtype == bool else arguments.array("mask", mask != 0)
-        self._add("mask", keep, (self.heads, self.q_len, self.kv_len), "[..., H, T, S]")
+        self._add_per_score("mask", mask if mask.dtype == bool else mask.astype(bool))
 
     def add_scale(self, scale: Any) -> float | None:
         accumulator = accumulator_dtype(self.dtype)
@@ -86,7 +88,10 @@ class Operands:
         if isinstance(q_offset, str):
             if q_offset != "end":
                 raise BadValue(f"q_offset must be an int, an integer array or 'end', but is {q_offset!r}.")
-            q_offset = self.arrays.get("kv_lengths", self.kv_len) - self.arrays.get("q_lengths", self.q_len)
+            ends = self.arrays.get("kv_lengths", self.kv_len), self.arrays.get("q_lengths", self.q_len)
+            if any(isinstance(x, jax.Array) for x in ends):
+                ends = arguments.on_device(ends[0], np.int32), arguments.on_device(ends[1], np.int32)
+            q_offset = ends[0] - ends[1]
             offset = q_offset if isinstance(q_offset, int) else None
         if offset is None:
             offset = self._per_item(
@@ -96,7 +101,7 @@ class Operands:
         offset, window = indices.within_range(offset, window, longest, are_read)
         if isinstance(offset, int):
             return offset, window
-        self.arrays["q_offset"] = jnp.asarray(offset, np.int32)
+        self.arrays["q_offset"] = arguments.on_device(offset, np.int32)
         return None, window
 
     def add_segments(self, segment_ids: Any) -> None:
@@ -104,16 +109,20 @@ class Operands:
             return
         if not _is_pair(segment_ids):
             if self.q_len != self.kv_len:
+                hint = self._layout_hint(getattr(segment_ids, "shape", ())[-1:] == (self.heads,))
                 raise BadValue(
                     f"segment_ids must be a pair ([..., T], [..., S]) when T = {self.q_len} and S = {self.kv_len} "
-                    f"differ, but is {describe(segment_ids)}."
+                    f"differ, but is {describe(segment_ids)}.{hint}"
                 )
             segment_ids = (segment_ids, segment_ids)
         sides = []
         for ids, size, axes in zip(segment_ids, (self.q_len, self.kv_len), ("[..., T]", "[..., S]"), strict=True):
             ids = arguments.integers("segment_ids", ids)
             if ids.shape[-1:] != (size,):
-                raise BadValue(f"segment_ids must have shape {axes} = {(*self.batch, size)}, but has {ids.shape}.")
+                hint = self._layout_hint(ids.shape[-1:] == (self.heads,))
+                raise BadValue(
+                    f"segment_ids must have shape {axes} = {(*self.batch, size)}, but has {ids.shape}.{hint}"
+                )
             sides.append(arguments.aligned("segment_ids", ids, (*self.batch, size), axes))
         self.arrays["q_segments"], self.arrays["kv_segments"] = indices.segments(*sides)
 
@@ -122,7 +131,8 @@ class Operands:
             return
         sinks = arguments.floats("sinks", sinks)
         if sinks.shape != (self.heads,):
-            raise BadValue(f"sinks must have shape [H] = ({self.heads},), but has {sinks.shape}.")
+            hint = self._layout_hint(sinks.shape == (self.q_len,))
+            raise BadValue(f"sinks must have shape [H] = ({self.heads},), but has {sinks.shape}.{hint}")
         self.add_shared("sinks", sinks.astype(accumulator_dtype(self.dtype)))
 
     def add_dropout(self, rate: Any, rng: Any) -> float:
@@ -138,17 +148,24 @@ class Operands:
         self.arrays["batch_index"] = jnp.arange(math.prod(self.batch), dtype=np.int32).reshape(self.batch)
         self.add_shared("head_index", jnp.arange(self.heads, dtype=np.int32))
 
-    def _add(self, name: str, x: Array, core: tuple[int, ...], axes: str) -> None:
-        x = arguments.aligned(name, x, self.batch + core, axes)
-        self.arrays[name] = x if isinstance(x, jax.Array) else jnp.asarray(x)
+    def _add(self, name: str, x: Array, core: tuple[int, ...], axes: str, hint: str = "") -> None:
+        x = arguments.aligned(name, x, self.batch + core, axes, hint)
+        self.arrays[name] = arguments.on_device(x)
+
+    def _add_per_score(self, name: str, x: Array) -> None:
+        hint = layouts.scores_hint(name, x.shape, self.arrays["query"].shape, self.kv_len, self.arrays["key"].shape[-2])
+        self._add(name, x, (self.heads, self.q_len, self.kv_len), "[..., H, T, S]", hint)
+
+    def _layout_hint(self, fits_if_swapped: bool) -> str:
+        return layouts.heads_first_hint(self.arrays["query"].shape) if fits_if_swapped else ""
 
     def _per_item(self, name: str, x: Any) -> Array:
         return arguments.aligned(name, arguments.integers(name, x), self.batch, "the batch shape [...]")
 
 
 def _check_together(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
-    layouts = {"query": "[..., T, H, D]", "key": "[..., S, G, D]", "value": "[..., S, G, Dv]"}
-    for (name, layout), x in zip(layouts.items(), (query, key, value), strict=True):
+    axes = {"query": "[..., T, H, D]", "key": "[..., S, G, D]", "value": "[..., S, G, Dv]"}
+    for (name, layout), x in zip(axes.items(), (query, key, value), strict=True):
         if x.ndim < 3:
             raise BadValue(f"{name} must have shape {layout}, but has {x.shape}.")
         if x.dtype != query.dtype:
@@ -156,22 +173,27 @@ def _check_together(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         # As in jax.nn, leading axes of size 1 make no difference.
         if (1,) * query.ndim + x.shape[:-3] != (1,) * x.ndim + query.shape[:-3]:
             raise BadValue(f"{name} must have the query's batch shape, {query.shape[:-3]}, but has {x.shape[:-3]}.")
-    (heads, head_dim), kv_heads = query.shape[-2:], key.shape[-2]
-    if key.shape[-1] != head_dim:
+    if key.shape[-1] != (head_dim := query.shape[-1]):
         raise BadValue(f"key must have the query's head width, {head_dim}, but has {key.shape[-1]}.")
     if value.shape[-3:-1] != key.shape[-3:-1]:
-        raise BadValue(f"value must have the key's length and heads, {key.shape[-3:-1]}, but has {value.shape[-3:-1]}.")
-    if heads % kv_heads if kv_heads else heads:
-        raise BadValue(f"{heads} query heads cannot share {kv_heads} key/value heads; they must be a multiple.")
+        hint = layouts.HEADS_FIRST if value.shape[-2:-4:-1] == key.shape[-3:-1] else ""
+        raise BadValue(
+            f"value must have the key's length and heads, {key.shape[-3:-1]}, but has {value.shape[-3:-1]}.{hint}"
+        )
+    layouts.check_head_groups(query.shape, key.shape, axes["key"])
 
 
 def _saturate_to_float32(x: Array) -> Array:
     """A finite bias must stay finite, or it would mask."""
-    limit = float(np.finfo(np.float32).max)
     if isinstance(x, np.ndarray):
-        return np.where(np.isfinite(x), x.clip(-limit, limit), x).astype(np.float32)
+        return np.where(np.isfinite(x), x.clip(-_FLOAT32_MAX, _FLOAT32_MAX), x).astype(np.float32)
+    return _saturate_on_device(x)
+
+
+@functools.partial(jax.jit, inline=True)
+def _saturate_on_device(x: jax.Array) -> jax.Array:
     fixed = lax.stop_gradient(x)
-    return jnp.where(jnp.isfinite(x), fixed.clip(-limit, limit) + (x - fixed), x).astype(np.float32)
+    return jnp.where(jnp.isfinite(x), fixed.clip(-_FLOAT32_MAX, _FLOAT32_MAX) + (x - fixed), x).astype(np.float32)
 
 
 def _is_pair(ids: Any) -> bool:

@@ -6,10 +6,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxattn._ops import arguments, caches
+from jaxattn._ops import arguments, caches, layouts
 from jaxattn._ops.arguments import BadValue
+from jaxattn._transforms import debugging
 
 
+@debugging.checked_op("update_cache", "cache")
 def update_cache(
     cache: ArrayLike,
     new: ArrayLike,
@@ -30,9 +32,13 @@ def update_cache(
       lengths: `[B]`. Only the tokens `t < lengths[b]` are written.
       page_table: `[B, max_pages]`, as in `decode_attention`.
       scale: A scalar or `[G]`. The cache gets `new / scale`; a float8_e4m3fn or int8 one rounds and saturates it.
+        An int8 cache needs it: the largest magnitude to store, divided by 127.
 
     Returns:
       The cache after the writes.
+
+    Raises:
+      ValueError, TypeError: For a bad argument.
 
     Example:
       >>> cache = jnp.zeros((2, 4, 1, 1))
@@ -45,8 +51,11 @@ def update_cache(
             raise BadValue(f"new must have shape [B, T, G, D] or [B, T, D], but has {new.shape}.")
         cache, batch = caches.cache("cache", cache, "new", new.dtype), new.shape[0]
         if cache.shape[2:] != new.shape[2:]:
+            token = ("G", "D") if new.ndim == 4 else ("D",)
+            hint = layouts.HEADS_FIRST if cache.ndim == new.ndim == 4 and cache.shape[3] == new.shape[3] else ""
             raise BadValue(
-                f"cache must have two axes and then those of a token, {new.shape[2:]}, but has {cache.shape}."
+                f"cache must have shape {caches.layout(page_table is not None, *token)} to go with new, which is read "
+                f"as [B, T, {', '.join(token)}] = {new.shape}, but has {cache.shape}.{hint}"
             )
         if page_table is None and cache.shape[0] != batch:
             raise BadValue(
@@ -57,6 +66,8 @@ def update_cache(
         lengths = None if lengths is None else caches.per_sequence("lengths", lengths, batch)
         table = None if page_table is None else caches.page_table(page_table, batch)
         caches.capacity(cache, table)
+        advice = "Pass the largest magnitude to store divided by 127, or 1.0 if new holds whole numbers already."
+        caches.require_scale("scale", scale, cache, advice)
         if scale is not None:
             if isinstance(scale := arguments.array("scale", scale), np.ndarray) and not scale.all():
                 raise BadValue(f"scale must not be zero, since it divides new, but is {scale}.")
