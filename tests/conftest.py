@@ -1,6 +1,5 @@
 """Devices, and the fixtures that run one test on every implementation."""
 
-import contextlib
 import os
 import tempfile
 
@@ -17,7 +16,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("tests.compare", "tests.support")
 
-from tests import simulator, support  # noqa: E402
+from tests import support  # noqa: E402
 from tests.stress import near_misses  # noqa: E402
 
 # Even without a database, hypothesis would keep a cache in the working directory.
@@ -80,14 +79,7 @@ def implementation(request):
 
     Only tests with the marker `metal` get "metal".
     """
-    if request.param == "metal":
-        with support.on_metal():
-            yield request.param
-        return
-    simulated = support.is_simulated(request.param)
-    if simulated and not simulator.available():
-        pytest.skip("needs a CUDA device or the simulator")
-    with simulator.installed() if simulated else contextlib.nullcontext():
+    with support.running(request.param):
         yield request.param
 
 

@@ -55,7 +55,7 @@ def stored(sequences, lengths, page_size=None, first_keys=0):
 
 def expected(implementation, query, key, value, lengths, *, is_causal=True, key_scale=1, value_scale=1, **options):
     """The oracle's answer, given whole sequences."""
-    lengths = np.clip(np.asarray(lengths, np.int64), 0, key.shape[1])
+    lengths = np.clip(np.asarray(lengths, np.int64), 0, 2**30)
     key, value = (x.astype(np.float64) * np.reshape(s, (-1, 1)) for x, s in ((key, key_scale), (value, value_scale)))
     options = {name: x for name, x in options.items() if name != "num_splits"}
     if "score_mod" in options:
@@ -99,7 +99,7 @@ def check(
     value = cache((*rows, head_dim if value_dim is None else value_dim), value_dtype or dtype, seed + 3)
     window = options.get("local_window_size")
     left = window[0] if isinstance(window, tuple) else window
-    first_keys = 0 if left is None else np.clip(lengths, 0, rows[1]) - q_len - left
+    first_keys = 0 if left is None else np.clip(lengths, 0, 2**30) - q_len - left
     caches, table = stored([key, value], lengths, page_size, first_keys)
     common = {"page_table": table, "implementation": implementation, "return_residual": True}
     out, lse = call(jaxattn.decode_attention, query, *caches, np.array(lengths, np.int32), **common, **options)

@@ -81,8 +81,8 @@ class Attention:
             return np.asarray(default if x is None else x).astype(np.int64)[..., None, None, None]
 
         i, j = np.arange(q_len)[:, None], np.arange(kv_len)
-        q_lengths = per_item(query_seq_lengths, q_len).clip(0, q_len)
-        kv_lengths = per_item(key_value_seq_lengths, kv_len).clip(0, kv_len)
+        q_lengths = per_item(query_seq_lengths, q_len).clip(0, 2**30)
+        kv_lengths = per_item(key_value_seq_lengths, kv_len).clip(0, 2**30)
         p = i + (kv_lengths - q_lengths if isinstance(q_offset, str) else per_item(q_offset, 0))
         counters = (per_item(np.arange(np.prod(batch)).reshape(batch), 0), np.arange(heads)[:, None, None], p, j)
         self._real_rows = i < q_lengths

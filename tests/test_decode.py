@@ -69,13 +69,61 @@ def test_wide_integers_saturate(implementation):
     compare.assert_rounds_to(out, np.reshape([4.5, 2], (2, 1, 1, 1)))
 
 
-def test_wild_entries_in_use_are_clamped_to_the_pool(implementation):
-    query = compare.normal((1, 1, 4, 64), "bfloat16")
-    keys, values = (compare.normal((3, 40, 2, 64), "bfloat16", seed) for seed in (1, 2))
-    table = decoding.WILD_ENTRIES[None]
-    out = jaxattn.decode_attention(query, keys, values, page_table=table, implementation=implementation)
-    key, value = (pool[table.clip(0, 2)].reshape(1, 200, 2, 64) for pool in (keys, values))
-    decoding.expected(implementation, query, key, value, [200]).check_results(out=out)
+@pytest.mark.parametrize("window", [None, 3])
+def test_an_overrun_does_not_shift_the_queries(implementation, attend, window):
+    """The queries have positions 6 to 9, and the cache ends with key 7."""
+    arrays, lengths = compare.ramp(4, 8, "bfloat16"), np.array([10])
+    right = np.reshape([4, 4.5, 4.5, 4.5] if window is None else [5.5, 6.5, 7, 7.5], (4, 1, 1))
+    decoded = jaxattn.decode_attention(*arrays, lengths, local_window_size=window, implementation=implementation)
+    compare.assert_rounds_to(decoded, right)
+    options = {"key_value_seq_lengths": lengths, "local_window_size": window, "is_causal": True, "q_offset": "end"}
+    compare.assert_rounds_to(attend(*arrays, **options), right)
+
+
+def test_an_overrun_of_a_latent_cache(implementation):
+    latent = decoding.Latent([130, 128, 2**31 - 1], capacity=128, page_size=16, q_len=4)
+    latent.check(implementation)
+    latent.check_partials(implementation, 3)
+
+
+def test_a_missing_page_is_not_another_sequences(implementation):
+    pool = np.zeros((3, 4, 1, 64), "bfloat16")
+    pool[0] = 777
+    options = {"page_table": np.array([[2, -1]]), "implementation": implementation}
+    assert not jaxattn.decode_attention(pool[None, 1, :1], pool, pool, np.array([5]), **options).any()
+
+
+def with_holes(table, pages):
+    """The table with some entries outside the pool, and the second sequence's all; and which are left."""
+    is_kept = np.random.default_rng(0).random(table.shape) < 0.7
+    is_kept[1] = False
+    return np.where(is_kept, table, np.resize([*decoding.WILD_ENTRIES, pages], table.shape)).astype(np.int32), is_kept
+
+
+@pytest.mark.parametrize("page_size", [1, 5, 16])
+def test_pages_outside_the_pool_are_hidden(implementation, page_size):
+    lengths, query = np.array([230, 100, 7]), compare.normal((3, 2, 4, 64), "bfloat16")
+    key, value = (compare.normal((3, 240, 2, 64), "bfloat16", seed) for seed in (1, 2))
+    pools, table = decoding.stored([key, value], lengths, page_size)
+    table, is_kept = with_holes(table + 1, len(pools[0]) + 1)
+    pools = [np.concatenate([np.full_like(x[:1], np.nan), x]) for x in pools]
+    options = {"implementation": implementation, "score_mod": lambda s, b, h, i, j: s / 2 + 1}
+    out, lse = decoding.call(
+        jaxattn.decode_attention, query, *pools, lengths, page_table=table, **options, return_residual=True
+    )
+    mask = is_kept.repeat(page_size, 1)[:, None, None]
+    decoding.expected(
+        implementation, query, key, value, lengths, mask=mask, score_mod=options["score_mod"]
+    ).check_results(out=out, lse=lse)
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_latent_pages_outside_the_pool_are_hidden(implementation, page_size):
+    latent = decoding.Latent([230, 100, 7], capacity=240, page_size=page_size, q_len=2)
+    table, is_kept = with_holes(latent.options["page_table"], len(latent.arrays[2]))
+    options = latent.options | {"page_table": table, "implementation": implementation, "return_residual": True}
+    out, lse = decoding.call(jaxattn.mla_decode, *latent.arrays, **options)
+    latent.expected(implementation, mask=is_kept.repeat(page_size, 1)[:, None, None]).check_results(out=out, lse=lse)
 
 
 @pytest.mark.parametrize(

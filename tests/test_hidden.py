@@ -154,6 +154,59 @@ def test_a_bias_of_minus_infinity_hides_where_a_modifier_is_undefined(implementa
     compare.check(implementation, query, key, value, bias=np.where(is_past, 0, -np.inf).astype(np.float32), **options)
 
 
+def decay(w, i, j):
+    return w * jnp.log1p(i - j)
+
+
+UNDEFINED_AHEAD = {
+    "plain": decay,
+    "jit": jax.jit(decay),
+    "quotient": lambda w, i, j: w / jnp.where(j <= i, i - j + 1, 0),
+    "power": lambda w, i, j: (i - j + 1.0) ** w,
+    "cond": lambda w, i, j: jax.lax.cond(j % 2 == 0, decay, lambda w, i, j: w * jnp.sqrt(i - j + 0.5), w, i, j),
+    "loop": lambda w, i, j: jax.lax.fori_loop(0, 2, lambda k, total: total + decay(w, i + k, j), 0.0),
+    "vectors": lambda w, i, j: jnp.stack([w, w * w]) @ jnp.log1p(jnp.stack([i - j, 2 * (i - j)])),
+}
+
+
+@pytest.mark.parametrize(
+    ("kernels", "form", "hiding"),
+    [
+        *(("xla", form, "is_causal") for form in UNDEFINED_AHEAD),
+        *((kernels, "plain", hiding) for kernels in ("cuda", "cuda_sm80") for hiding in ("is_causal", "bias")),
+        ("xla", "plain", "bias"),
+        ("xla", "plain", "decoding"),
+    ],
+)
+def test_the_gradient_of_a_captured_array_ignores_hidden_pairs(kernels, form, hiding):
+    arrays = compare.inputs(batch=(1,), q_len=20, dtype=support.finest_dtype(kernels))
+    op = jaxattn.decode_attention if hiding == "decoding" else jaxattn.dot_product_attention
+    options = {"bias": np.where(np.tri(20), 0, -np.inf)} if hiding == "bias" else {"is_causal": True}
+
+    def loss(weights, earlier):
+        def modify(score, batch, head, i, j):
+            return score - UNDEFINED_AHEAD[form](weights[head], i, earlier(i, j))
+
+        return jnp.square(op(*arrays, score_mod=modify, **options, implementation=kernels).astype("float32")).sum()
+
+    with support.running(kernels):
+        found, right = (jax.grad(loss)(jnp.arange(1, 5) / 8, earlier) for earlier in (lambda i, j: j, jnp.minimum))
+    assert np.isfinite(right).all()
+    np.testing.assert_allclose(found, right, rtol=1e-4)
+
+
+def test_the_gradient_of_per_token_gates_ignores_hidden_tokens():
+    arrays, is_real = compare.inputs(batch=(1,), q_len=20), np.arange(20) < 15
+
+    def loss(gates):
+        options = {"score_mod": lambda s, b, h, i, j: s * gates[i] / gates[j], "mask": is_real[:, None] & is_real}
+        return jnp.square(jaxattn.dot_product_attention(*arrays, **options, implementation="xla")).sum()
+
+    found, right = (jax.grad(loss)(jnp.where(is_real, 1 + np.arange(20) / 9, padding)) for padding in (0, 1))
+    assert np.all(right[:15]) and np.isfinite(right).all()
+    np.testing.assert_array_equal(found, right)
+
+
 @pytest.mark.parametrize("way", ["mask", "bias"])
 @pytest.mark.parametrize("kernels", ["xla", "cuda"])
 def test_attention_with_weights(kernels, way):

@@ -78,7 +78,7 @@ FAULTS = {
         "out-of-bounds",
     ),
     "a store past the last key": (train, "flash_backward_kv.metal", r"key >= kv_len", "key > kv_len", "out-of-bounds"),
-    "a page that is not clamped": (decode, "vector.metal", r"p\.pages - 1", "p.pages", "out-of-bounds"),
+    "a page outside the pool": (decode, "vector.metal", r"page < p\.pages", "page <= p.pages", "out-of-bounds"),
     "past threadgroup memory": (
         prefill,
         "strips.h",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn._mods import hoisting, jaxprs, retyping, strictness
+from jaxattn._mods import hidden_pairs, hoisting, jaxprs, retyping, strictness
 from jaxattn._mods.fingerprint import fingerprint
 from jaxattn._mods.jaxprs import vary, varying_axes
 from jaxattn._problems import Arrays, Modifier
@@ -40,9 +40,13 @@ def trace(functions: Mapping[str, Signature], beside: Arrays) -> tuple[dict[str,
         axes |= found
 
 
-def evaluate(modifier: Modifier, *args: jax.Array) -> jax.Array:
-    """`args` are the captured arrays, then the scalars."""
-    (result,) = strictness.evaluate(retyping.for_arguments(modifier.jaxpr, args), args)
+def evaluate(modifier: Modifier, *args: jax.Array, is_visible: jax.Array | None = None) -> jax.Array:
+    """`args` are the captured arrays, then the scalars. Unless `is_visible`, a `score_mod`'s result is meaningless."""
+    program = retyping.for_arguments(modifier.jaxpr, args)
+    if is_visible is not None and any(jnp.issubdtype(x.dtype, jnp.floating) for x in args[: len(modifier.captured)]):
+        args = (is_visible, *args)
+        program = jax.make_jaxpr(functools.partial(hidden_pairs.guarded, program))(*args)
+    (result,) = strictness.evaluate(program, args)
     return result
 
 

@@ -70,13 +70,19 @@ def _parts(name: str, given: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _merge(outs: jax.Array, lses: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    return merge_stacked(outs, lses, 0.0, axis)[:2]
+
+
+def merge_stacked(outs: jax.Array, lses: jax.Array, rests: Any, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Gives `out`, `lse` and `lse_rest`, which `Attention` describes, from those of the parts."""
     accumulator = accumulator_dtype(outs.dtype)
     lses = lses.astype(accumulator)
     peak = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)
-    empty, no_keys = jnp.isneginf(lses), jnp.isneginf(peak).squeeze(axis)
+    empty = jnp.isneginf(lses)
     # An infinite sink gives an infinite lse, which less itself would be NaN.
-    shares = jnp.where(empty, 0, jnp.exp(jnp.where(jnp.isinf(lses), 0, lses - peak)))
+    shares = jnp.where(empty, 0, jnp.exp(jnp.where(jnp.isinf(lses), 0, lses - peak) + rests))
     # Dividing by the sum, not subtracting the merged lse, keeps the shares right beside a huge bias.
-    total = jnp.where(no_keys, 1, shares.sum(axis))
+    total, peak = jnp.where(empty.all(axis), 1, shares.sum(axis)), peak.squeeze(axis)
     out = (shares[..., None] * jnp.where(empty[..., None], 0, outs.astype(accumulator))).sum(axis) / total[..., None]
-    return out.astype(outs.dtype), peak.squeeze(axis) + jnp.log(total)
+    lse = peak + jnp.log(total)
+    return out.astype(outs.dtype), lse, lax.stop_gradient(jnp.where(jnp.isinf(lse), 0, (peak - lse) + jnp.log(total)))

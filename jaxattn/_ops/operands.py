@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxattn._ops import arguments, indices, layouts
 from jaxattn._ops.arguments import Array, BadType, BadValue, describe
-from jaxattn._problems import Arrays, accumulator_dtype
+from jaxattn._problems import MAX_LENGTH, Arrays, accumulator_dtype
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -28,6 +28,7 @@ class Operands:
         self.q_len, self.heads, self.head_dim = query.shape[-3:]
         self.kv_len: int = key.shape[-3]
         self.dtype = np.dtype(query.dtype)
+        self._given_lengths: dict[str, Array] = {}
         self._add("key", key, key.shape[-3:], "[..., S, G, D]")
         self._add("value", value, value.shape[-3:], "[..., S, G, Dv]")
 
@@ -78,7 +79,8 @@ class Operands:
             ("kv_lengths", "key_value_seq_lengths", key_value_seq_lengths, self.kv_len),
         ):
             if x is not None:
-                self.arrays[operand] = indices.lengths(self._per_item(name, x), limit)
+                self._given_lengths[operand] = x = self._per_item(name, x)
+                self.arrays[operand] = indices.lengths(x, limit)
 
     def add_positions(
         self, q_offset: Any, window: indices.Window, *, are_read: bool = False
@@ -88,7 +90,9 @@ class Operands:
         if isinstance(q_offset, str):
             if q_offset != "end":
                 raise BadValue(f"q_offset must be an int, an integer array or 'end', but is {q_offset!r}.")
-            ends = self.arrays.get("kv_lengths", self.kv_len), self.arrays.get("q_lengths", self.q_len)
+            # A length past its array still places the queries, or an overrun would shift them.
+            given = {name: indices.lengths(x, MAX_LENGTH) for name, x in self._given_lengths.items()}
+            ends = given.get("kv_lengths", self.kv_len), given.get("q_lengths", self.q_len)
             if any(isinstance(x, jax.Array) for x in ends):
                 ends = arguments.on_device(ends[0], np.int32), arguments.on_device(ends[1], np.int32)
             q_offset = ends[0] - ends[1]

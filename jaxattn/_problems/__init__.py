@@ -5,7 +5,7 @@ followed by the axes that `Problem.axes` names. Any batch axis of any operand ma
 Results have the full batch shape; a gradient has the shape and dtype of its operand.
 """
 
-from jaxattn._problems.attention import MAX_OFFSET, Attention, AttentionWithWeights, Modifier, Scores
+from jaxattn._problems.attention import MAX_LENGTH, MAX_OFFSET, Attention, AttentionWithWeights, Modifier, Scores
 from jaxattn._problems.base import (
     IMPLEMENTATIONS,
     Arrays,
@@ -22,6 +22,7 @@ from jaxattn._problems.base import (
 
 __all__ = [
     "IMPLEMENTATIONS",
+    "MAX_LENGTH",
     "MAX_OFFSET",
     "Arrays",
     "Attention",

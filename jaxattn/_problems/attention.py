@@ -50,6 +50,8 @@ _ATTENTION_AXES: dict[str, Axes] = {
 
 MAX_OFFSET = 2**29
 """Offsets and window sides lie within this of zero, so that sums of them and of positions fit in int32."""
+MAX_LENGTH = 2**30
+"""A length that places queries is clamped to this, for the same reason."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

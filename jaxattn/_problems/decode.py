@@ -10,9 +10,6 @@ from jaxattn._problems.base import Axes, Shapes, accumulator_dtype
 CACHES = ("key", "key_pe", "value")
 """Without a `value`, the key is the value too. A pool of pages has batch axes like any operand, mostly of size 1."""
 
-MAX_LENGTH = 2**30
-"""Lengths are clamped to this, so that sums of positions and window sides fit in int32."""
-
 _AXES: dict[str, Axes] = {
     "query_pe": ("q_len", "heads", "rotary_dim"),
     "key_pe": ("kv_len", "kv_heads", "rotary_dim"),

@@ -12,8 +12,8 @@ from jaxattn._backends.cuda import scoring
 from jaxattn._backends.cuda.geometry import Geometry
 from jaxattn._backends.metal import entry_point, handler, options
 from jaxattn._plan import Plan, Pointer
-from jaxattn._problems import Arrays, Call, Shapes
-from jaxattn._problems.decode import CACHES, MAX_LENGTH, Decode
+from jaxattn._problems import MAX_LENGTH, Arrays, Call, Shapes
+from jaxattn._problems.decode import CACHES, Decode
 
 MOST_QUERIES = 4
 """Up to so many, `dot_product_attention` comes here: a flash tile would be mostly empty."""

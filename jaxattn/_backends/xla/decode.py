@@ -11,8 +11,8 @@ from jax import lax
 
 from jaxattn._backends.xla import attention
 from jaxattn._backends.xla.tiles import Grid, State, Tile
-from jaxattn._problems import Arrays, Attention, accumulator_dtype, derivative
-from jaxattn._problems.decode import CACHES, MAX_LENGTH, Decode
+from jaxattn._problems import MAX_LENGTH, Arrays, Attention, accumulator_dtype, derivative
+from jaxattn._problems.decode import CACHES, Decode
 
 _BLOCK_Q, _BLOCK_KV = 256, 256
 
@@ -108,7 +108,7 @@ class _CacheTile(Tile):
         if axis != "kv_len" or "page_table" not in self.grid.arrays:
             return rows
         page = self._pages()
-        return rows & (page >= 0) & (page < self.grid.caches["key"].shape[-4])
+        return (page >= 0) & (page < self.grid.caches["key"].shape[-4]) & rows
 
     def _positions(self) -> jax.Array:
         return self.along(self.indices("kv_len"), 0) + self.grid.per_item("first_key", 0, trailing=1)

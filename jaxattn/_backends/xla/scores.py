@@ -89,7 +89,7 @@ def from_products(tile: Tile, parts: Arrays, s: jax.Array) -> jax.Array:
         s = cap * jnp.tanh(s / cap)
     if (modifier := getattr(problem, "score_mod", None)) is not None:
         # Selecting the input too keeps the modifier's derivative at hidden scores, NaN perhaps, out of the gradients.
-        s = _modify(tile, modifier, parts, s if keep is None else jnp.where(keep, s, 0))
+        s = _modify(tile, modifier, parts, s if keep is None else jnp.where(keep, s, 0), keep=keep)
     if "bias" in parts:
         s = s + parts["bias"]
     if keep is not None:
@@ -170,18 +170,21 @@ def _captured(grid: Grid) -> tuple[str, ...]:
     return () if modifier is None else modifier.captured
 
 
-def _modify(tile: Tile, modifier: Modifier, arrays: Arrays, *score: jax.Array) -> jax.Array:
+def _modify(
+    tile: Tile, modifier: Modifier, arrays: Arrays, *score: jax.Array, keep: jax.Array | None = None
+) -> jax.Array:
     """Maps a modifier over the tile. Each argument is mapped only over the axes that it has."""
     rank = len(tile.grid.batch)
     captured = [jnp.expand_dims(arrays[name], range(rank, rank + 3)) for name in modifier.captured]
 
     def over(axes: int, *args: jax.Array) -> jax.Array:
         if axes == 0:
-            return tracing.evaluate(modifier, *args)
+            return tracing.evaluate(modifier, *args[1:], is_visible=None if keep is None else args[0])
         in_axes = [None if x.shape[0] == 1 else 0 for x in args]
         rest = [x[0] if axis is None else x for x, axis in zip(args, in_axes, strict=True)]
         inner = functools.partial(over, axes - 1)
         return jax.vmap(inner, in_axes)(*rest) if 0 in in_axes else inner(*rest)[None]
 
-    result = over(rank + 3, *captured, *score, *map(tile.grid.vary, counters(tile)))
+    is_visible = tile.grid.vary(jnp.ones((1,) * (rank + 3), bool) if keep is None else keep)
+    result = over(rank + 3, is_visible, *captured, *score, *map(tile.grid.vary, counters(tile)))
     return tile.grid.vary(result)

@@ -37,8 +37,8 @@ def _multiply(first: jax.Array, second: jax.Array, gives: str, precision: lax.Pr
         # The pairs are the right factor. XLA's CPU back end would transpose a left one, at the cost of three products.
         summed = (last - 2, last - 1)
         return lax.dot_general(second, first, ((summed, summed), (shared, shared)), precision=precision).mT
-    summed = (last - 1,) if gives == "pairs" else (last - 2,)
-    return lax.dot_general(first, second, (((last,), summed), (shared, shared)), precision=precision)
+    of_keys = last - 1 if gives == "pairs" else last - 2
+    return lax.dot_general(first, second, (((last,), (of_keys,)), (shared, shared)), precision=precision)
 
 
 def _evaluate(visible: jax.Array, first: jax.Array, second: jax.Array, *, gives: str, precision: Any) -> jax.Array:

@@ -74,6 +74,7 @@ def ring_attention(
             window=schedule.window,
             soft_cap=arguments.soft_cap(soft_cap),
             deterministic_grad=arguments.flag("deterministic_grad", deterministic_grad),
+            is_merged=True,
         )
         return_residual = arguments.flag("return_residual", return_residual)
     results = derivatives.apply(Ring(problem, schedule), operands.arrays)

@@ -36,7 +36,7 @@ def _apply(ring: Ring, finite_residuals: bool, operands: Arrays) -> Arrays:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _forward(ring: Ring, finite_residuals: bool, operands: Arrays) -> Arrays:
-    return passes.forward(ring, operands)
+    return _differentiable(passes.forward(ring, operands))
 
 
 def _jvp(
@@ -45,7 +45,14 @@ def _jvp(
     def linear(arrays: Arrays) -> Arrays:
         return dict(zip(_RESULTS, _tangent_p.bind(*arrays.values(), ring=ring, names=tuple(arrays)), strict=True))
 
-    return autodiff.with_tangents(linear, primals[0], passes.forward(ring, *primals), tangents[0], finite_residuals)
+    results, moved = autodiff.with_tangents(
+        linear, primals[0], passes.forward(ring, *primals), tangents[0], finite_residuals
+    )
+    return _differentiable(results), moved
+
+
+def _differentiable(results: Arrays) -> Arrays:
+    return {name: results[name] for name in _RESULTS}
 
 
 _forward.defjvp(_jvp, symbolic_zeros=True)
@@ -55,7 +62,7 @@ def _tangent(*args: jax.Array, ring: Ring, names: Names) -> list[jax.Array]:
     if (named := ring.problem.implementation) not in (None, "xla"):
         raise ValueError(f"ring_attention: implementation={named!r} cannot run this call: forward mode has no kernel.")
     arrays = dict(zip(names, args, strict=True))
-    operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in _RESULTS}
+    operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in (*_RESULTS, "lse_rest")}
     moves = {primal(name): x for name, x in arrays.items() if name != primal(name)}
     moving = {name: operands[name] for name in moves}
     _, moved = jax.jvp(lambda moving: passes.forward(ring, operands | moving), (moving,), (moves,))

@@ -13,13 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._ops.merge import merge_attention
+from jaxattn._backends.xla import gradients
+from jaxattn._ops.merge import merge_stacked
 from jaxattn._ops.ring.schedule import Schedule
 from jaxattn._problems import Arrays, Attention, accumulator_dtype, derivative, primal
 from jaxattn._transforms import autodiff, primitive, sharding
 
 State = TypeVar("State")
 Chunks = list[Arrays]
+_Running = tuple[jax.Array, jax.Array, jax.Array]
+"""`out`, `lse` and `lse_rest` over the keys so far, each with the queries before the heads."""
 
 _TRAVELLING = ("key", "value", "kv_segments")
 
@@ -32,19 +35,21 @@ class Ring:
 
 
 def forward(ring: Ring, operands: Arrays) -> Arrays:
-    """`out` and `lse`, laid out as the problem's."""
+    """`out`, `lse` and `lse_rest`, laid out as the problem's."""
     queries, keys = _cut(ring, operands)
     dtype, value_dim = operands["query"].dtype, operands["value"].shape[-1]
     accumulator = accumulator_dtype(dtype)
 
-    def begin(chunk: Arrays) -> tuple[jax.Array, jax.Array]:
+    def begin(chunk: Arrays) -> _Running:
         rows = jnp.zeros_like(chunk["query"], accumulator).sum(-1)  # Typed as the query is, within any mesh.
         sinks = operands["sinks"][..., None, :] if "sinks" in operands else -np.inf
-        return jnp.broadcast_to(rows[..., None], (*rows.shape, value_dim)), rows + sinks
+        return jnp.broadcast_to(rows[..., None], (*rows.shape, value_dim)), rows + sinks, rows
 
-    def absorb(running: tuple[jax.Array, jax.Array], block: Arrays) -> tuple[jax.Array, jax.Array]:
+    def absorb(running: _Running, block: Arrays) -> _Running:
         part = primitive.bind(autodiff.forward_call(ring.problem, block), block)
-        return merge_attention([running[0], part["out"].astype(accumulator)], [running[1], part["lse"].mT])
+        added = part["out"].astype(accumulator), part["lse"].mT, part["lse_rest"].mT
+        outs, lses, rests = map(jnp.stack, zip(running, added, strict=True))
+        return merge_stacked(outs, lses, rests, axis=0)
 
     def visit(step: Any, keys: Chunks, running: list[Any]) -> list[Any]:
         running = list(running)
@@ -54,7 +59,7 @@ def forward(ring: Ring, operands: Arrays) -> Arrays:
         return running
 
     merged = _go_round(ring.schedule, keys, visit, [begin(chunk) for chunk in queries])
-    return _join(ring, [{"out": out.astype(dtype), "lse": lse.mT} for out, lse in merged])
+    return _join(ring, [{"out": out.astype(dtype), "lse": lse.mT, "lse_rest": rest.mT} for out, lse, rest in merged])
 
 
 def backward(ring: Ring, saved: Arrays, cotangents: Arrays, wanted: Sequence[str]) -> Arrays:
@@ -88,13 +93,13 @@ def backward(ring: Ring, saved: Arrays, cotangents: Arrays, wanted: Sequence[str
                 side[i] = {name: x + terms[name].astype(accumulator) for name, x in side[i].items()}
         return staying, arriving
 
-    gradients = {"sinks": _sinks_gradient(saved, cotangents)} if "sinks" in wanted else {}
+    found = {"sinks": _sinks_gradient(saved, cotangents)} if "sinks" in wanted else {}
     if from_blocks:
         start = [zeros(chunk, accumulator) for chunk in queries], [zeros(chunk, accumulator) for chunk in keys]
         stayed, travelled = (_join(ring, side) for side in _go_round(schedule, keys, visit, start))
         stayed, travelled = ({name: x.astype(saved[name].dtype) for name, x in y.items()} for y in (stayed, travelled))
-        gradients |= stayed | schedule.shift(travelled, -schedule.steps[-1])
-    return gradients
+        found |= stayed | schedule.shift(travelled, -schedule.steps[-1])
+    return found
 
 
 def _go_round(schedule: Schedule, keys: Chunks, visit: Callable[[Any, Chunks, State], State], state: State) -> State:
@@ -125,10 +130,8 @@ def _if_visible(
 
 def _sinks_gradient(saved: Arrays, cotangents: Arrays) -> jax.Array:
     sinks, lse = saved["sinks"], saved["lse"]
-    delta = (cotangents["out"].astype(lse.dtype) * saved["out"].astype(lse.dtype)).sum(-1).mT
-    counts = ~jnp.isneginf(lse)
-    weights = jnp.exp(sinks[..., None] - jnp.where(counts, lse, 0))
-    terms = (weights * jnp.where(counts, cotangents.get("lse", 0) - delta, 0)).sum(-1)
+    delta = (cotangents["out"].astype(lse.dtype) * saved["out"].astype(lse.dtype)).sum(-1).mT - cotangents.get("lse", 0)
+    terms = gradients.of_sinks(saved, jnp.where(jnp.isneginf(lse), 0, delta))
     return terms.sum([i for i, size in enumerate(sinks.shape) if size == 1], keepdims=True)
 
 
