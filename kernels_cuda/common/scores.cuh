@@ -57,41 +57,36 @@ constexpr bool TESTS_ELEMENTS = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 // there, since unequal scores of that size are too far apart for the lower one to have any weight.
 class Reference {
  public:
-  DEVICE bool has_seen_key() const { return offset_ != NO_REFERENCE; }
+  DEVICE bool has_seen_key() const { return value_ != NO_REFERENCE; }
 
-  DEVICE float exponent(float value) const {
-    return MAY_BE_HUGE ? (value - offset_) * LOG2_E : fmaf(value, unit_, -offset_);
+  DEVICE float exponent(float value, const ScoreParams& p) const {
+    return MAY_BE_HUGE ? (value - value_) * LOG2_E : fmaf(value, unit(p), -offset(p));
   }
 
   // Whether the value's exponent is above `headroom`, apart from that rounding error.
-  DEVICE bool is_below(float value, float headroom) const {
-    return MAY_BE_HUGE ? value > fmaf(headroom, LN_2, offset_) : value * unit_ > offset_ + headroom;
+  DEVICE bool is_below(float value, float headroom, const ScoreParams& p) const {
+    return (value - value_) * p.unit_log2 > headroom;
   }
 
   // Moves to `value` if that is higher. Returns the factor for the weights so far.
   DEVICE float raise_to(float value, const ScoreParams& p) {
-    const float before = offset_;
-    if constexpr (MAY_BE_HUGE) {
-      offset_ = fmaxf(before, value);
-      return fast_exp2((before - offset_) * LOG2_E);
-    }
-    const u32 binade = bits_of(fmaxf(magnitude(value), 0x1p-99f)) & 0x7f800000;
-    const float unit = min(p.unit_log2, float_of((2u * 127 + 27 << 23) - binade));
-    const bool rises = value * unit_ > before, changes_unit = rises && unit != unit_;
-    offset_ = rises ? value * unit : before;
-    unit_ = rises ? unit : unit_;
-    return changes_unit ? 0.f : fast_exp2(before - offset_);
+    const float before = value_;
+    value_ = fmaxf(before, value);
+    return fast_exp2((before - value_) * (MAY_BE_HUGE ? LOG2_E : p.unit_log2));
   }
 
   DEVICE float score(const ScoreParams& p) const {
-    if constexpr (MAY_BE_HUGE) return offset_;
-    return unit_ == p.unit_log2 ? offset_ * LN_2
-                                : offset_ * float_of((2u * 127 << 23) - bits_of(unit_)) * (p.unit_log2 * LN_2);
+    return MAY_BE_HUGE ? value_ : unit(p) == p.unit_log2 ? offset(p) * LN_2 : value_ * (p.unit_log2 * LN_2);
   }
 
  private:
-  float offset_ = NO_REFERENCE;
-  float unit_ = 0x1p-100f;  // Small enough at first that any value rises above the offset.
+  // Positive floats are ordered as their bits are. The second is 2^27 over the value's binade.
+  DEVICE float unit(const ScoreParams& p) const {
+    return float_of(min(bits_of(p.unit_log2), (~bits_of(value_) & 0x7f800000) + (26u << 23)));
+  }
+  DEVICE float offset(const ScoreParams& p) const { return value_ * unit(p); }
+
+  float value_ = NO_REFERENCE;
 };
 
 // How a row of the forward pass ends.

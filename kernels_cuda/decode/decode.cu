@@ -88,19 +88,18 @@ class Row {
     }
   }
 
-  // Whether the mask or the bias hides the lane's c-th key of the step.
-  DEVICE bool is_masked(int c) const {
-    return (HAS_MASK && !keep_[c]) || (HAS_BIAS && to_float(bias_[c]) == minus_infinity());
-  }
-
   // Turns the products of the lane's row r into weights, and keeps its sums of values relative to the same reference.
+  // Returns a bit for each product that the mask or the bias hides, by its place in Products.
   template <typename IsPresent>
-  DEVICE void weigh(Products& s, int r, int first_key, IsPresent is_present, float key_scale, OutSlice& out) {
+  DEVICE u32 weigh(Products& s, int r, int first_key, IsPresent is_present, float key_scale, OutSlice& out) {
+    u32 masked = 0;
     float largest = minus_infinity();
 #pragma unroll
     for (int c = 0; c < KEYS; ++c) {
       const int key = first_key + key_of(c);
-      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) & (key < seen_.end) & !is_masked(c) & is_present(c);
+      const bool is_masked = (HAS_MASK && !keep_[c]) | (HAS_BIAS && to_float(bias_[c]) == minus_infinity());
+      masked |= u32(is_masked) << index_of(r, c);
+      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) & (key < seen_.end) & !is_masked & is_present(c);
       float& x = s[index_of(r, c)];
       const float value = scores_.value(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
       x = is_seen ? value : minus_infinity();
@@ -118,6 +117,7 @@ class Row {
       x = weight(x, reference_);
       sum_ += x;
     }
+    return masked;
   }
 
   // Leaves the lane's row r for the same lane of the first team.
@@ -169,22 +169,6 @@ class Row {
   Bias bias_[KEYS];
   u8 keep_[KEYS];
 };
-
-// The tensor cores would multiply a masked key's value by zero, which lets NaN and infinity through.
-DEVICE void add_values(OutSlice& out, Products& weights, const Row (&rows)[2], ValueTile tile, u32 first_byte) {
-  if constexpr (HAS_MASK || HAS_BIAS) {
-    const auto is_masked = [&](int i) { return i / 2 % 2 < LANE_ROWS && rows[i / 2 % 2].is_masked(i / 4 * 2 + i % 2); };
-    bool any_masked = false;
-#pragma unroll
-    for (int i = 0; i < WARP_KV / 2; ++i) any_masked |= is_masked(i);
-    if (any_in_warp(any_masked) && !OutSlice::is_finite(tile, first_byte)) {
-#pragma unroll
-      for (int i = 0; i < WARP_KV / 2; ++i) weights[i] = is_masked(i) ? -1.f : weights[i];
-      return out.add_unless_negative(weights, tile, first_byte);
-    }
-  }
-  out.add(weights, tile, first_byte);
-}
 
 // Gives the first team the sums over all keys, by way of the memory that the stream is done with.
 DEVICE void join_teams(Row (&rows)[2], OutSlice& out, int team) {
@@ -252,13 +236,21 @@ KERNEL(THREADS, 1) decode(PARAMS(Params) p) {
       sum_slices(s, warp);
       const auto is_present = [&](int c) { return stream.is_present(step, own_keys + key_of(c & ~1), c % 2); };
       Products weights = {};
+      u32 masked = 0;
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        rows[r].weigh(s, r, key + own_keys, is_present, key_scale, out);
+        masked |= rows[r].weigh(s, r, key + own_keys, is_present, key_scale, out);
 #pragma unroll
         for (int c = 0; c < WARP_KV / 4; ++c) weights[index_of(r, c)] = s[index_of(r, c)];
       }
-      add_values(out, weights, rows, stage.value().starting_at(own_keys), slot * ValueTile::SLICE_BYTES);
+      // The tensor cores multiply a masked key's value by zero, which would let NaN and infinity through.
+      const ValueTile values = stage.value().starting_at(own_keys);
+      const u32 first_byte = slot * ValueTile::SLICE_BYTES;
+      if ((HAS_MASK || HAS_BIAS) && any_in_warp(masked) && !OutSlice::is_finite(values, first_byte)) {
+        out.add_unmasked(weights, masked, values, first_byte);
+      } else {
+        out.add(weights, values, first_byte);
+      }
     }
     join_teams(rows, out, team);
 

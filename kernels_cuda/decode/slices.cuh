@@ -166,7 +166,7 @@ class OutSlice {
                                                 : 0;
     constexpr u32 LOWEST = BITS & ~(BITS << 1), CARRIES = BITS << 1 & ~BITS;
     u32 sums = 0;
-#pragma unroll 8
+#pragma unroll 4
     for (int i = lane_index(); i < WARP_KV * ValueTile::SLICE_BYTES / 16; i += 32) {
       const auto chunk = load_shared<Vector<u32, 4>>(tile.at(u32(i) % WARP_KV, first_byte + u32(i) / WARP_KV * 16));
 #pragma unroll
@@ -175,19 +175,19 @@ class OutSlice {
     return !any_in_warp(sums & CARRIES);
   }
 
-  // As `add`, but slowly, one key at a time. A key whose weight is negative is left out.
-  DEVICE void add_unless_negative(const Products& weights, ValueTile tile, u32 first_byte) {
+  // As `add`, but slowly, one key at a time. A weight whose bit in `masked` is set is left out.
+  DEVICE void add_unmasked(const Products& weights, u32 masked, ValueTile tile, u32 first_byte) {
     const int in_quad = lane_index() % 4;
 #pragma unroll 1
     for (int key = 0; key < WARP_KV; ++key) {
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
+        const int place = key / 8 * 4 + 2 * r + key % 2, to_owner = in_quad ^ key / 2 % 4;
         float weight = 0;
 #pragma unroll
-        for (int c = 0; c < WARP_KV / 4; ++c)
-          weight = c == key / 8 * 2 + key % 2 ? weights[c / 2 * 4 + 2 * r + c % 2] : weight;
-        weight = shuffle_xor(weight, in_quad ^ key / 2 % 4);
-        if (weight < 0) continue;
+        for (int i = 0; i < WARP_KV / 2; ++i) weight = i == place ? weights[i] : weight;
+        weight = shuffle_xor(weight, to_owner);
+        if (shuffle_xor(masked, to_owner) >> place & 1) continue;
 #pragma unroll
         for (int i = 0; i < RUNS * RUN; ++i) {
           const int column = (i / RUN * 4 + in_quad) * RUN + i % RUN;

@@ -4,7 +4,7 @@
 struct Params {
   ScoreParams scores;
   TokenArray query, key, value, out;
-  float *lse, *lse_rest;  // [batch, heads, q_len]; the second may be null.
+  float *lse, *lse_rest;  // [batch, heads, q_len]; the second is null unless WRITES_LSE_REST.
   int batch, heads_per_kv;
 };
 
@@ -20,7 +20,7 @@ DEVICE void repair(const Params& p, Token own) {
     const Token other = {own.batch, key, own.head / p.heads_per_kv};
     const float product = query.dot(ScoreRow::load_factor(p.key, other));
     const float x = scores.value(product, bias_at(scores, own.index, key), own.index, key);
-    const float decay = reference.raise_to(x, p.scores), weight = fast_exp2(reference.exponent(x));
+    const float decay = reference.raise_to(x, p.scores), weight = fast_exp2(reference.exponent(x, p.scores));
     total = fmaf(total, decay, weight);
     out.add(scores.dropout_keeps(own.index, key) ? weight : 0.f, ValueRow::load(p.value, other), decay);
     return total == total;  // Nothing that follows could undo a NaN.
@@ -29,7 +29,7 @@ DEVICE void repair(const Params& p, Token own) {
   const RowResult result = scores.finish(reference, total);
   out.store(p.out, own, result.factor);
   if (lane_index() == 0) p.lse[own.per_query(p.scores)] = result.lse;
-  if (lane_index() == 0 && p.lse_rest) p.lse_rest[own.per_query(p.scores)] = result.lse_rest;
+  if (WRITES_LSE_REST && lane_index() == 0) p.lse_rest[own.per_query(p.scores)] = result.lse_rest;
 }
 
 KERNEL(THREADS, 1) jaxattn_repair_forward(PARAMS(Params) p) {

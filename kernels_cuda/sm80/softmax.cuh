@@ -6,7 +6,7 @@
 
 #include "sm80/score_patch.cuh"
 
-// Both are [batch, heads, q_len]. `lse_rest` may be null.
+// Both are [batch, heads, q_len]. `lse_rest` is null unless WRITES_LSE_REST.
 struct LseParams {
   float *lse, *lse_rest;
 };
@@ -31,7 +31,7 @@ class Softmax {
     pool_(largest, [](float a, float b) { return fmaxf(a, b); });
     bool outgrown = false;
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= reference_[r].is_below(largest[r], HEADROOM);
+    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= reference_[r].is_below(largest[r], HEADROOM, scores.p);
 
     if (any_in_warp(outgrown)) {
       float factor[LANE_ROWS];
@@ -44,7 +44,7 @@ class Softmax {
     }
 
     s.for_each([&](float& x, int r, int c) {
-      x = fast_exp2(reference_[r].exponent(x));
+      x = fast_exp2(reference_[r].exponent(x, scores.p));
       sum_[r] += x;
       if (!patch.dropout_keeps(r, c)) x = 0;
     });
@@ -63,7 +63,7 @@ class Softmax {
       factor[r] = result.factor;
       if (!writes || lane_column() != 0 || 8 * r >= lse.count) continue;
       *lse.row(8 * r) = result.lse;
-      if (p.lse_rest) p.lse_rest[lse.row(8 * r) - p.lse] = result.lse_rest;
+      if (WRITES_LSE_REST) p.lse_rest[lse.row(8 * r) - p.lse] = result.lse_rest;
     }
     out.for_each([&](float& x, int r, int) { x *= factor[r]; });
   }

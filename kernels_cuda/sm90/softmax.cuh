@@ -35,8 +35,8 @@ struct Softmax {
   }
 
   template <int N>
-  DEVICE float weight(const float (&s)[N], int i) const {
-    return fast_exp2(reference[i / 2 % 2].exponent(s[i]));
+  DEVICE float weight(const float (&s)[N], int i, const Scores& scores) const {
+    return fast_exp2(reference[i / 2 % 2].exponent(s[i], scores.p));
   }
 
   DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
@@ -72,7 +72,7 @@ DEVICE void write_lse(float* lse, float* lse_rest, u64 head_start, int first_row
   const int lane = lane_index(), query = first_row + lane / 4 + lane % 2 * 8;
   if (lane % 4 < 2 && query < q_len) {
     lse[head_start + query] = lane % 2 ? rows[1].lse : rows[0].lse;
-    if (lse_rest) lse_rest[head_start + query] = lane % 2 ? rows[1].lse_rest : rows[0].lse_rest;
+    if (WRITES_LSE_REST) lse_rest[head_start + query] = lane % 2 ? rows[1].lse_rest : rows[0].lse_rest;
   }
   sync_warp();
 }

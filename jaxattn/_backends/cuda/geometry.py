@@ -72,9 +72,8 @@ class Geometry:
         return Pointer(name) if name in self.inputs else None
 
     def results(self, always_with_rest: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
-        """CUDA's backward kernels read `lse_rest` only where scores `may_be_huge`, so most calls skip it."""
         out = jax.ShapeDtypeStruct((self.batch, self.q_len, self.heads, self.value_dim), self.dtype)
-        has_rest = self.scoring.may_be_huge or self.problem.is_merged or always_with_rest
+        has_rest = always_with_rest or self.scoring.writes_lse_rest
         return {"out": out, "lse": self._per_row()} | ({"lse_rest": self._per_row()} if has_rest else {})
 
     def gradients(self) -> dict[str, jax.ShapeDtypeStruct]:

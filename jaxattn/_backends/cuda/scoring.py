@@ -108,6 +108,11 @@ class Scoring:
         return "bias" in self.inputs or self.problem.score_mod is not None
 
     @property
+    def writes_lse_rest(self) -> bool:
+        """The backward kernels read it only where scores `may_be_huge`."""
+        return self.may_be_huge or self.problem.is_merged
+
+    @property
     def scales_first(self) -> bool:
         return self.problem.scale is None or not _FOLDED_SCALES[0] <= self.problem.scale <= _FOLDED_SCALES[1]
 
@@ -150,6 +155,7 @@ class Scoring:
             "HAS_SEGMENTS": "q_segments" in inputs,
             "Segment": np.dtype(inputs["q_segments"].dtype if "q_segments" in inputs else np.int32),
             "SCALES_FIRST": self.scales_first,
+            "WRITES_LSE_REST": self.writes_lse_rest,
             "HAS_SOFT_CAP": problem.soft_cap is not None,
             "HAS_SINKS": "sinks" in inputs,
             "HAS_DROPOUT": problem.dropout_rate > 0,

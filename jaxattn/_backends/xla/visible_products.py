@@ -19,6 +19,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 _ROLES = ("pairs", "rows", "keys")
+_LARGEST_FACTOR = float(jnp.finfo(jnp.bfloat16).max)
+"""A float32 above this would become infinite when a GPU or a TPU rounds it for a product."""
 
 
 def product(visible: jax.Array | None, precision: lax.Precision, **factors: jax.Array) -> jax.Array:
@@ -49,6 +51,8 @@ def _evaluate(visible: jax.Array, first: jax.Array, second: jax.Array, *, gives:
         is_finite = jnp.isfinite(second).all(-1, keepdims=True)
         counts = is_finite if gives == "keys" else is_finite.mT[..., None, :, :]
         pairs = jnp.where(visible, jnp.where(counts, first, jnp.nan), 0)
+        if second.dtype == jnp.float32 and precision != lax.Precision.HIGHEST:
+            second = jnp.clip(second, -_LARGEST_FACTOR, _LARGEST_FACTOR)
         return _multiply(pairs, jnp.where(is_finite, second, 0), gives, precision)
 
 
