@@ -91,6 +91,7 @@ def squared_distance(p, j):
 
 # Masks whose float arithmetic lands exactly on a threshold, each with the same mask in NumPy's integers or floats.
 F32, BF16 = np.float32, jnp.bfloat16
+QUOTIENT = 6  # Its place in the list.
 ON_THE_EDGE = [
     (lambda p, j: squared_distance(p, j) ** 0.5 < 5, lambda p, j: squared_distance(p, j) < 25),
     (lambda p, j: lax.rsqrt(1.0 * p + j) >= 0.125, lambda p, j: p + j <= 64),
@@ -111,11 +112,11 @@ ON_THE_EDGE = [
 
 
 def test_float_arithmetic_decides_a_mask_exactly(implementation, finest):
-    """Each head has one mask. XLA's quotients and roots are approximate on a GPU, so there it gets only the rest."""
+    """Each head has one mask. jax.numpy's own quotients are approximate on a GPU, so there it gets only the rest."""
     is_approximate = implementation == "xla" and support.has_gpu()
-    cases = ON_THE_EDGE[7:] if is_approximate else ON_THE_EDGE
+    cases = [case for i, case in enumerate(ON_THE_EDGE) if not (is_approximate and i == QUOTIENT)]
     keeps = np.stack([exact(*np.indices((256, 256))) for _, exact in cases])
-    assert is_approximate or keeps[0].sum() == 13552
+    assert keeps[0].sum() == 13552
 
     def mask_mod(b, h, p, j):
         return lax.select_n(h, *(mask(p, j) for mask, _ in cases))

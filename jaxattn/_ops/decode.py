@@ -44,10 +44,10 @@ def decode_attention(
       key_cache: `[B, S, G, D]`, or `[pages, page_size, G, D]` with a `page_table`. In the query's dtype, float8_e4m3fn
         or int8.
       value_cache: Likewise, of width `Dv`.
-      lengths: `[B]`: the tokens in use, new ones included; clamped to `0 .. S`. By default `S`. What lies past a length
-        may hold anything.
-      page_table: `[B, max_pages]`. Token `j` lies in page `page_table[b, j // page_size]`, which is clamped to the
-        pool. `S` is `max_pages * page_size`.
+      lengths: `[B]`: the tokens in use, new ones included. By default `S`. What lies past a length may hold anything.
+        A length above `S` still places the queries.
+      page_table: `[B, max_pages]`. Token `j` lies in page `page_table[b, j // page_size]`, and is hidden if the
+        pool has no such page. `S` is `max_pages * page_size`.
       bias: Added to the scores; broadcasts to `[B, H, T, S]`.
       mask: Bool or integer; nonzero keeps. Broadcasts to `[B, H, T, S]`.
       scale: A number or a traced scalar. By default `D ** -0.5`.

@@ -3,8 +3,8 @@
 //   product --scale, soft cap, score_mod, bias--> value --minus a reference--> exponent --exp2--> weight
 //
 // A score is its value times a positive unit, which the exponent's multiply-add applies for free: with no options the
-// value is the product itself and the unit is the scale. A bias or a score_mod may be so large that this would round
-// the differences between scores away, so with MAY_BE_HUGE the unit is 1 and the subtraction comes first.
+// value is the product itself and the unit is the scale. A bias, a score_mod or a huge cap may be so large that this
+// would round the differences between scores away, so with MAY_BE_HUGE the unit is 1 and the subtraction comes first.
 //
 // Constants: those of mask.cuh and route.cuh, and all that jaxattn/_backends/cuda/scoring.py defines.
 #pragma once
@@ -43,7 +43,6 @@ struct ScoreParams {
   float dropout_gain;  // 1 / (1 - rate)
 };
 
-constexpr bool MAY_BE_HUGE = HAS_BIAS || HAS_SCORE_MOD;
 constexpr bool CHANGES_PRODUCTS = MAY_BE_HUGE || HAS_SOFT_CAP || SCALES_FIRST;
 // The weights are exp(scale q.k - lse), and none is dropped.
 constexpr bool PLAIN_WEIGHTS = !CHANGES_PRODUCTS && !HAS_DROPOUT;
@@ -57,36 +56,53 @@ constexpr bool TESTS_ELEMENTS = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 // there, since unequal scores of that size are too far apart for the lower one to have any weight.
 class Reference {
  public:
-  DEVICE bool has_seen_key() const { return value_ != NO_REFERENCE; }
+  DEVICE bool has_seen_key() const { return offset_ != NO_REFERENCE; }
 
-  DEVICE float exponent(float value, const ScoreParams& p) const {
-    return MAY_BE_HUGE ? (value - value_) * LOG2_E : fmaf(value, unit(p), -offset(p));
+  DEVICE float exponent(float value) const {
+    return MAY_BE_HUGE ? (value - offset_) * LOG2_E : fmaf(value, unit_, -offset_);
   }
 
-  // Whether the value's exponent is above `headroom`, apart from that rounding error.
-  DEVICE bool is_below(float value, float headroom, const ScoreParams& p) const {
-    return (value - value_) * p.unit_log2 > headroom;
+  // Whether the value's exponent is above `headroom`, give or take that rounding error.
+  DEVICE bool is_below(float value, float headroom) const {
+    return MAY_BE_HUGE ? exponent(value) > headroom : value * unit_ > offset_ + headroom;
   }
 
   // Moves to `value` if that is higher. Returns the factor for the weights so far.
   DEVICE float raise_to(float value, const ScoreParams& p) {
-    const float before = value_;
-    value_ = fmaxf(before, value);
-    return fast_exp2((before - value_) * (MAY_BE_HUGE ? LOG2_E : p.unit_log2));
+    const float before = offset_;
+    if constexpr (MAY_BE_HUGE) {
+      offset_ = fmaxf(before, value);
+      return fast_exp2((before - offset_) * LOG2_E);
+    }
+    if constexpr (HAS_SOFT_CAP) {  // It keeps the offset small.
+      offset_ = fmaxf(before, value * p.unit_log2);
+      unit_ = p.unit_log2;
+      return fast_exp2(before - offset_);
+    }
+    const float unit = unit_for(value, p);
+    const bool rises = value * unit_ > before, changes_unit = rises && unit != unit_;
+    offset_ = rises ? value * unit : before;
+    unit_ = rises ? unit : unit_;
+    return changes_unit ? 0.f : fast_exp2(before - offset_);
   }
 
   DEVICE float score(const ScoreParams& p) const {
-    return MAY_BE_HUGE ? value_ : unit(p) == p.unit_log2 ? offset(p) * LN_2 : value_ * (p.unit_log2 * LN_2);
+    if (MAY_BE_HUGE || HAS_SOFT_CAP) return MAY_BE_HUGE ? offset_ : offset_ * LN_2;
+    const float ratio = float_of((2u * 127 << 23) - bits_of(unit_)) * p.unit_log2;  // If the unit is a power of two.
+    return offset_ * ((unit_ == p.unit_log2 ? 1.f : ratio) * LN_2);
   }
 
  private:
-  // Positive floats are ordered as their bits are. The second is 2^27 over the value's binade.
-  DEVICE float unit(const ScoreParams& p) const {
-    return float_of(min(bits_of(p.unit_log2), (~bits_of(value_) & 0x7f800000) + (26u << 23)));
+  // The lesser of `unit_log2` and 2^27 over the value's binade.
+  static DEVICE float unit_for(float value, const ScoreParams& p) {
+    const u32 inverse = ~bits_of(value) & 0x7f800000;
+    // Two ways to one number. With the other way, ptxas makes that dtype's portable kernel 2 to 4% slower.
+    if (sizeof(Element) == 4) return float_of(min(bits_of(p.unit_log2), inverse + (26u << 23)));
+    return fminf(p.unit_log2, float_of(inverse) * 0x1p26f);
   }
-  DEVICE float offset(const ScoreParams& p) const { return value_ * unit(p); }
 
-  float value_ = NO_REFERENCE;
+  float offset_ = NO_REFERENCE;
+  float unit_ = 0x1p-100f;  // Small enough at first that any value rises above the offset.
 };
 
 // How a row of the forward pass ends.
@@ -186,7 +202,7 @@ class Scores {
   // `total` is the row's sum of weights before dropout.
   DEVICE RowResult finish(const Reference& reference, float total) const {
     const float logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
-    if (total == 0.f) return {0.f, logit, 0.f};
+    const bool is_empty = total == 0.f;  // A branch here would hold up the scaling of the output.
     float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = reference.score(p);
     if constexpr (HAS_SINKS) {
       const float sink = min_or_nan(logit, LARGEST_FLOAT);
@@ -196,14 +212,16 @@ class Scores {
       peak = raised;
     }
     const float log_total = fast_log2(total), lse = fmaf(log_total, LN_2, peak);
-    return {factor * fast_reciprocal(total), HAS_SINKS ? max_or_nan(lse, logit) : lse,
-            fmaf(log_total, LN_2, peak - lse)};
+    factor *= fast_reciprocal(total);
+    const float rest = fmaf(log_total, LN_2, peak - lse), whole = HAS_SINKS ? max_or_nan(lse, logit) : lse;
+    return {is_empty ? 0.f : factor, is_empty ? logit : whole, is_empty ? 0.f : rest};
   }
 
-  // The backward pass's weight of a value. A huge one may come out an ulp higher than it did in the forward pass.
-  DEVICE float weight(float value, const RowTerms& row) const {
-    return fast_exp2(MAY_BE_HUGE ? min_or_nan(fmaf(value - row.reference, LOG2_E, -row.rest), 0.f)
-                                 : fmaf(value, p.unit_log2, -row.reference));
+  // The exponent of a value's weight in the backward pass. A huge value may come out an ulp higher than it did in the
+  // forward pass.
+  DEVICE float exponent(float value, const RowTerms& row) const {
+    return MAY_BE_HUGE ? min_or_nan(fmaf(value - row.reference, LOG2_E, -row.rest), 0.f)
+                       : fmaf(value, p.unit_log2, -row.reference);
   }
 
   // ---------------------------------------------------------------- a fragment of N scores
@@ -237,9 +255,8 @@ class Scores {
       const int query = corner.query(i), key = corner.key(i);
       const RowTerms row = terms(i);
       float slope;
-      const float x = value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope);
-      const float unless_hidden = this->weight(x, row);
-      const float weight = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : unless_hidden;
+      const float x = exponent(value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
+      const float weight = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : fast_exp2(x);
       weights[i] = dropped(weight, query, key);
       s[i] = !WITH_SLOPE || ((HAS_SCORE_MOD || HAS_SOFT_CAP) && weight == 0.f) ? weight : weight * slope;
     }

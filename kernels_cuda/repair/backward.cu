@@ -42,7 +42,7 @@ struct Pair {
   DEVICE Pair(const Scores& scores, const Query& q, const Key& k, int query, int key) {
     float slope;
     const float x = scores.value<true>(q.query.dot(k.key), bias_at(scores, query, key), query, key, slope);
-    const float whole = min_or_nan(scores.weight(x, q.terms), 1.f);
+    const float whole = fast_exp2(min_or_nan(scores.exponent(x, q.terms), 0.f));
     weight = scores.dropped(whole, query, key);
     d_score = (whole == 0.f ? 0.f : whole * slope) * (scores.dropped(q.d_out.dot(k.value), query, key) - q.terms.delta);
   }

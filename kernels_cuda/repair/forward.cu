@@ -20,7 +20,7 @@ DEVICE void repair(const Params& p, Token own) {
     const Token other = {own.batch, key, own.head / p.heads_per_kv};
     const float product = query.dot(ScoreRow::load_factor(p.key, other));
     const float x = scores.value(product, bias_at(scores, own.index, key), own.index, key);
-    const float decay = reference.raise_to(x, p.scores), weight = fast_exp2(reference.exponent(x, p.scores));
+    const float decay = reference.raise_to(x, p.scores), weight = fast_exp2(reference.exponent(x));
     total = fmaf(total, decay, weight);
     out.add(scores.dropout_keeps(own.index, key) ? weight : 0.f, ValueRow::load(p.value, other), decay);
     return total == total;  // Nothing that follows could undo a NaN.

@@ -49,7 +49,7 @@ class ScorePatch {
     } else {
       hide(s);
       s.for_each([&](float& x, int r, int c) {
-        x = scores.weight(x, terms(r, c));
+        x = fast_exp2(scores.exponent(x, terms(r, c)));
         weights(r, c) = dropped(x, r, c);
       });
     }

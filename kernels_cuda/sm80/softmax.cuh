@@ -31,7 +31,7 @@ class Softmax {
     pool_(largest, [](float a, float b) { return fmaxf(a, b); });
     bool outgrown = false;
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= reference_[r].is_below(largest[r], HEADROOM, scores.p);
+    for (int r = 0; r < LANE_ROWS; ++r) outgrown |= reference_[r].is_below(largest[r], HEADROOM);
 
     if (any_in_warp(outgrown)) {
       float factor[LANE_ROWS];
@@ -44,7 +44,7 @@ class Softmax {
     }
 
     s.for_each([&](float& x, int r, int c) {
-      x = fast_exp2(reference_[r].exponent(x, scores.p));
+      x = fast_exp2(reference_[r].exponent(x));
       sum_[r] += x;
       if (!patch.dropout_keeps(r, c)) x = 0;
     });

@@ -216,7 +216,7 @@ struct Consumer {
     float unused[2];
     softmax.search(s, scores, unused);
 #pragma unroll
-    for (int i = 0; i < BLOCK_KV / 2; ++i) s[i] = softmax.weight(s, i, scores);
+    for (int i = 0; i < BLOCK_KV / 2; ++i) s[i] = softmax.weight(s, i);
     if (CHAINED) {
       values.finish_first(s);
       finish_values();
@@ -228,7 +228,7 @@ struct Consumer {
   DEVICE void step(int stop) {
     const Scores scores = scores_of(work);
     const Corner<false> corner = compute_scores<true>(scores, stop);
-    auto weight = [&](int i) { return softmax.weight(s, i, scores); };
+    auto weight = [&](int i) { return softmax.weight(s, i); };
     float factor[2] = {1.f, 1.f}, added[2];
     if (softmax.searching) softmax.search(s, scores, factor);
 

@@ -35,8 +35,8 @@ struct Softmax {
   }
 
   template <int N>
-  DEVICE float weight(const float (&s)[N], int i, const Scores& scores) const {
-    return fast_exp2(reference[i / 2 % 2].exponent(s[i], scores.p));
+  DEVICE float weight(const float (&s)[N], int i) const {
+    return fast_exp2(reference[i / 2 % 2].exponent(s[i]));
   }
 
   DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }

@@ -69,9 +69,9 @@ def run(
 
 
 def without_unread_rest(call: Call, arrays: Arrays) -> tuple[Call, Arrays]:
-    """Leaves `lse_rest` out of a backward pass whose kernels would not read it; see `Geometry.results`."""
+    """Leaves `lse_rest` out of a backward pass whose kernels would not read it."""
     assert isinstance(call.problem, Attention)
-    if "bias" in arrays or call.problem.score_mod is not None:
+    if scoring.may_be_huge(call.problem, arrays):
         return call, arrays
     inputs = tuple(name for name in call.inputs if name != "lse_rest")
     return dataclasses.replace(call, inputs=inputs), {name: arrays[name] for name in inputs}

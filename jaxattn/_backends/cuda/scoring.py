@@ -18,6 +18,7 @@ _CAPTURED_SLOTS = 16
 _BIAS_DTYPES = ("bfloat16", "float16", "float32")
 # A scale in this range is folded into the exponents, and Hopper's backward pass divides by it.
 _FOLDED_SCALES = (1e-12, 1e12)
+_LARGEST_FOLDED_CAP = 2**16
 
 
 def shared_operands(problem: Attention) -> tuple[str, ...]:
@@ -35,6 +36,11 @@ def fold_shared(name: str, x: jax.Array, batch: tuple[int, ...]) -> Arrays:
         numbers = jnp.arange(math.prod(own), dtype=np.int32).reshape(own)
         folded[f"{name}_items"] = jnp.broadcast_to(numbers, batch).reshape(-1)
     return folded
+
+
+def may_be_huge(problem: Attention, inputs: Shapes) -> bool:
+    """Whether an option can make scores so large that the kernels must subtract before they scale."""
+    return "bias" in inputs or problem.score_mod is not None or (problem.soft_cap or 0) > _LARGEST_FOLDED_CAP
 
 
 def decline(problem: Attention) -> str | None:
@@ -105,7 +111,7 @@ class Scoring:
 
     @property
     def may_be_huge(self) -> bool:
-        return "bias" in self.inputs or self.problem.score_mod is not None
+        return may_be_huge(self.problem, self.inputs)
 
     @property
     def writes_lse_rest(self) -> bool:
@@ -155,6 +161,7 @@ class Scoring:
             "HAS_SEGMENTS": "q_segments" in inputs,
             "Segment": np.dtype(inputs["q_segments"].dtype if "q_segments" in inputs else np.int32),
             "SCALES_FIRST": self.scales_first,
+            "MAY_BE_HUGE": self.may_be_huge,
             "WRITES_LSE_REST": self.writes_lse_rest,
             "HAS_SOFT_CAP": problem.soft_cap is not None,
             "HAS_SINKS": "sinks" in inputs,

@@ -114,7 +114,7 @@ struct Scorer {
     for (int k = 0; k < BLOCK / 16; ++k) {
       u32 packed[4];
       float added[2];
-      round_and_sum(packed, added, [&](int i) { return softmax.weight(s, 8 * k + i, scores); });
+      round_and_sum(packed, added, [&](int i) { return softmax.weight(s, 8 * k + i); });
       drop(packed, scores, {corner.warp_row, corner.warp_column + 16 * k});
       store_matrices(slot.weights() + fragment(k), packed);
 #pragma unroll
