@@ -41,7 +41,8 @@ def decode():
     table = np.array([[2, 3, 0, 1]], np.int32)
     out = jaxattn.decode_attention(query, *pools, [390], page_table=table, implementation="metal")
     sequences = (pool[table.clip(0, 2)].reshape(1, 400, 1, 64) for pool in pools)
-    decoding.expected("metal", query, *sequences, [390]).check_results(out=out)
+    in_pool = np.repeat(table[0] < 3, 100)
+    decoding.expected("metal", query, *sequences, [390], mask=in_pool).check_results(out=out)
     return out
 
 

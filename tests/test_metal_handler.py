@@ -66,13 +66,13 @@ def fresh_kernels(monkeypatch, label):
 def test_xla_s_own_buffers_are_not_copied():
     with metal.installed(guards=False) as mac:
         sent = sent_during(mac, lambda: assert_right(jax.jit(attend)(*ARRAYS)))
-    assert sent[WRAP] == 5
+    assert sent[WRAP] == 6
     assert ALLOCATE not in sent
 
 
 def test_buffers_that_metal_will_not_wrap_are_copied():
     with metal.installed(failing=WRAP) as mac:
-        assert sent_during(mac, lambda: assert_right(attend(*ARRAYS)))[ALLOCATE] == 5
+        assert sent_during(mac, lambda: assert_right(attend(*ARRAYS)))[ALLOCATE] == 6
 
 
 def forward_plan(**changes):
@@ -88,7 +88,7 @@ def test_a_misaligned_buffer_is_copied():
     query[...] = ARRAYS[0]
     with metal.installed(guards=False) as mac:
         sent = sent_during(mac, lambda: assert_right(handler.run_now(plan, inputs | {"query": query})["out"]))
-    assert (sent[WRAP], sent[ALLOCATE]) == (4, 1)
+    assert (sent[WRAP], sent[ALLOCATE]) == (5, 1)
 
 
 def test_threads_compile_a_kernel_once_and_new_lengths_none(monkeypatch):
