@@ -108,6 +108,7 @@ class _CacheTile(Tile):
         if axis != "kv_len" or "page_table" not in self.grid.arrays:
             return rows
         page = self._pages()
+        assert rows is not None  # Keys always have lengths here.
         return (page >= 0) & (page < self.grid.caches["key"].shape[-4]) & rows
 
     def _positions(self) -> jax.Array:
