@@ -92,6 +92,7 @@ DEVICE auto max(A a, B b) {
   return y > x || x != x ? y : x;
 }
 DEVICE float fmaxf(float a, float b) { return max(a, b); }
+DEVICE float fminf(float a, float b) { return min(a, b); }
 DEVICE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE double fmax(double a, double b) { return max(a, b); }
 DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
