@@ -14,7 +14,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-pytest.register_assert_rewrite("tests.compare", "tests.support")
+pytest.register_assert_rewrite("tests.support.compare", "tests.support")
 
 from tests import support  # noqa: E402
 from tests.stress import near_misses  # noqa: E402

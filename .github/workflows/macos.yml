@@ -34,7 +34,7 @@ jobs:
       - name: Compile every variant with Apple's compiler
         run: |
           xcrun -sdk macosx metal --version
-          python -m pytest --numprocesses auto tests/test_metal_compile.py
+          python -m pytest --numprocesses auto tests/compile/test_metal.py
 
       # The runner's GPU is a virtual one. Each step below has something to say even if those before it failed.
       - name: Check against float64
@@ -43,4 +43,4 @@ jobs:
 
       - name: Run the test suite on Metal
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
-        run: python -m pytest --numprocesses auto -k metal --ignore tests/test_metal_compile.py
+        run: python -m pytest --numprocesses auto -k metal --ignore tests/compile/test_metal.py

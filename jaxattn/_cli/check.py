@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 import jaxattn
-from jaxattn._backends.metal import families as metal
-from jaxattn._backends.target import Target
+from jaxattn._backends import platforms
+from jaxattn._backends.common.target import Target
 from jaxattn._cli import console, machine
 from jaxattn._cli.check_cases import CASES, Case
 from jaxattn._problems import IMPLEMENTATIONS
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     target = machine.target()
     obstacles = machine.obstacles(target)
     kernels = ["cuda", "cuda_sm80"] if machine.should_have_kernels(target) else []
-    kernels += list(metal.BY_NAME) if target.name == "metal" else []
+    kernels += list(platforms.METAL_VARIANTS) if target.name == "metal" else []
     expected = list(dict.fromkeys(args.implementation or [*kernels, "xla"]))
     implementations = [name for name in expected if obstacles[name] is None]
     misses = [f"{name} cannot run: {obstacles[name]}" for name in expected if obstacles[name] is not None]
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcome:
-    if implementation in metal.BY_NAME and not case.has_metal_kernels:
+    if implementation in platforms.METAL_VARIANTS and not case.has_metal_kernels:
         return _NO_KERNEL
     operands, cotangents = case.inputs(fmt.dtype)
     program = jax.jit(functools.partial(case.run, precision=fmt.precision, implementation=implementation))

@@ -8,7 +8,7 @@ import textwrap
 
 import jax
 
-from jaxattn._backends.cuda import cache, handler, nvrtc
+from jaxattn._backends.cuda.runtime import cache, handler, nvrtc
 from jaxattn._cli import console, machine
 
 

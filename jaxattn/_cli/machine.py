@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 import jaxattn
-from jaxattn._backends.cuda import device, families, nvrtc
-from jaxattn._backends.metal import families as metal
-from jaxattn._backends.metal import handler, self_test
-from jaxattn._backends.target import Target
-from jaxattn._transforms import dispatch
+from jaxattn._backends import platforms
+from jaxattn._backends.common.target import Target
+from jaxattn._backends.cuda.runtime import nvrtc
+from jaxattn._backends.metal import self_test
+from jaxattn._backends.metal.runtime import handler
 
 # For programs that are not timed. Tuning products on the GPU takes longer than all the rest of a compilation.
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
@@ -22,35 +22,32 @@ _OTHER_PACKAGES = r"jax-cuda\d+-plugin|cuda-bindings|nvidia-cudnn-cu\d+"
 
 def target() -> Target:
     """What calls on JAX's default device are lowered for."""
-    backend = jax.default_backend()
-    return dispatch.target_for("cuda" if backend == "gpu" and device.present_gpu() else backend)
+    return platforms.default_target()
 
 
 def should_have_kernels(target: Target) -> bool:
     """Whether the hardware suits the CUDA kernels, whatever the state of the installation."""
-    return target.gpu is not None and target.gpu.arch in families.PORTABLE.archs
+    return platforms.PORTABLE.obstacle(target) is None
 
 
 def obstacles(target: Target) -> dict[str, str | None]:
     """For each implementation, why it cannot run here, or None."""
     if target.gpu is None:
         cuda: str | None = f"it needs an NVIDIA GPU, and JAX's default device is a {jax.default_backend().upper()}"
-    elif not should_have_kernels(target):
-        cuda = f"{families.PORTABLE.needs}, and the GPU is {target.name}"
     else:
-        cuda = target.fault
-    on_metal = {name: _metal_obstacle(family, target) for name, family in metal.BY_NAME.items()}
+        cuda = platforms.PORTABLE.obstacle(target) or target.fault
+    on_metal = {name: _metal_obstacle(variant, target) for name, variant in platforms.METAL_VARIANTS.items()}
     return {"cuda": cuda, "cuda_sm80": cuda, **on_metal, "xla": None}
 
 
-def _metal_obstacle(family: metal.Family, target: Target) -> str | None:
+def _metal_obstacle(variant: str, target: Target) -> str | None:
     if target.name != "metal":
         return "it needs the CPU platform of a Mac with Apple silicon"
-    return target.fault or self_test.fault(family.arm)
+    return target.fault or self_test.fault(variant)
 
 
 def has_hopper_kernels(target: Target) -> bool:
-    return target.gpu is not None and target.gpu.arch in families.HOPPER.archs
+    return platforms.HOPPER.obstacle(target) is None
 
 
 def device_name() -> str:

@@ -1,6 +1,6 @@
 """Turns a modifier into C functions of scalars, for a kernel to include.
 
-The code is a list of constants, each one operation or one call into common/scalar.cuh or common/strict.cuh: no branch,
+The code is a list of constants, each one operation or one call into modifiers/scalar.cuh or modifiers/strict.cuh: no branch,
 loop, pointer or lambda. It reads the modifier's n-th captured array through
 `captured.template read<T>(first_slot + n, index)`, where `T` is the array's storage type and `index` is row-major and
 in bounds whatever the arguments are.
@@ -92,7 +92,7 @@ def _strict_steps(result: Scalar, *slope: Scalar) -> set[Scalar]:
 
 
 def _with_header(text: str) -> str:
-    return f'#include "common/{"strict" if "strict::" in text else "scalar"}.cuh"\n{text}'
+    return f'#include "modifiers/{"strict" if "strict::" in text else "scalar"}.cuh"\n{text}'
 
 
 def _function(

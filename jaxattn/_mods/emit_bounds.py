@@ -1,4 +1,4 @@
-"""C that bounds a `mask_mod` over a whole block, by interval arithmetic; see kernels_cuda/common/bounds.cuh.
+"""C that bounds a `mask_mod` over a whole block, by interval arithmetic; see kernels_cuda/modifiers/bounds.cuh.
 
 It follows bools and integers of up to 32 bits through the usual operations. Any other step may be anything in its type.
 """
@@ -40,7 +40,7 @@ def function(name: str, parameters: Sequence[Scalar], result: Scalar) -> str:
             lines.append(f"  const Bounds {names[x]} = {_expression(x, names)};\n")
     declared = ", ".join(f"Bounds {x.template}" for x in parameters)
     signature = f"template <typename Captured>\nDEVICE Bounds {name}(const Captured& captured, {declared})"
-    return f'#include "common/bounds.cuh"\n\n{signature} {{\n{"".join(lines)}  return {names[result]};\n}}\n'
+    return f'#include "modifiers/bounds.cuh"\n\n{signature} {{\n{"".join(lines)}  return {names[result]};\n}}\n'
 
 
 def _expression(x: Scalar, names: dict[Scalar, str]) -> str:

@@ -34,7 +34,7 @@ _ON_INTEGERS = {
     "shift_right_logical": lambda x, count: x >> count if x >= 0 and 0 <= count < 8 * x.itemsize else None,
     "shift_right_arithmetic": lambda x, count: x >> count if x.dtype.kind == "i" and count >= 0 else None,
 }
-# These are computed in float64 and then rounded, which gives what kernels_cuda/common/strict.cuh does.
+# These are computed in float64 and then rounded, which gives what kernels_cuda/modifiers/strict.cuh does.
 _ON_FLOATS = {
     **_ARITHMETIC,
     **{name: getattr(np, name) for name in ("floor", "ceil", "sqrt", "cbrt", "exp", "exp2", "expm1")},

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._problems import IMPLEMENTATIONS
+from jaxattn._problems import IMPLEMENTATIONS, Implementation
 
 Array = jax.Array | np.ndarray
 Shape = tuple[int, ...]
@@ -149,7 +149,7 @@ def soft_cap(given: Any) -> float | None:
     return cap
 
 
-def implementation(name: Any) -> str | None:
+def implementation(name: Any) -> Implementation | None:
     if name is None or (isinstance(name, str) and name in IMPLEMENTATIONS):
         return name
     hint = " For jaxattn's own GPU kernels, pass 'cuda'." if isinstance(name, str) and name == "cudnn" else ""

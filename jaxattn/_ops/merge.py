@@ -74,7 +74,7 @@ def _merge(outs: jax.Array, lses: jax.Array, axis: int) -> tuple[jax.Array, jax.
 
 
 def merge_stacked(outs: jax.Array, lses: jax.Array, rests: Any, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Gives `out`, `lse` and `lse_rest`, which `Attention` describes, from those of the parts."""
+    """Gives `out`, `lse` and `lse_lo`, which `Attention` describes, from those of the parts."""
     accumulator = accumulator_dtype(outs.dtype)
     lses = lses.astype(accumulator)
     peak = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)

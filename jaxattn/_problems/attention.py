@@ -44,7 +44,7 @@ _ATTENTION_AXES: dict[str, Axes] = {
     "dropout_seed": ("seed",),  # Two uint32.
     "out": ("q_len", "heads", "value_dim"),
     "lse": ("heads", "q_len"),
-    "lse_rest": ("heads", "q_len"),
+    "lse_lo": ("heads", "q_len"),
     "weights": ("heads", "q_len", "kv_len"),
 }
 
@@ -73,8 +73,8 @@ class Scores(Problem):
 class Attention(Scores):
     """`dot_product_attention`.
 
-    Beside huge scores, `lse` loses the logarithm of the row's sum to rounding. So there is a third result, `lse_rest`,
-    that holds what was lost: a weight is `exp((score - lse) - lse_rest)`. A back end may give zeros for it unless the
+    Beside huge scores, `lse` loses the logarithm of the row's sum to rounding. So there is a third result, `lse_lo`,
+    that holds what was lost: a weight is `exp((score - lse) - lse_lo)`. A back end may give zeros for it unless the
     call has a bias or a `score_mod`, or `is_merged`.
     """
 
@@ -92,7 +92,6 @@ class Attention(Scores):
 
     @property
     def captured(self) -> tuple[str, ...]:
-        """The names of the modifiers' arrays."""
         return tuple(name for mod in (self.score_mod, self.mask_mod) if mod is not None for name in mod.captured)
 
     def axes(self, name: str) -> Axes:
@@ -104,7 +103,7 @@ class Attention(Scores):
 
     def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
         dtype = np.dtype(operands["query"].dtype)
-        return {"out": dtype, **dict.fromkeys(("lse", "lse_rest"), accumulator_dtype(dtype))}
+        return {"out": dtype, **dict.fromkeys(("lse", "lse_lo"), accumulator_dtype(dtype))}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

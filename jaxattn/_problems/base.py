@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol, get_args
 
 import jax
 import numpy as np
@@ -11,7 +11,9 @@ import numpy as np
 Axes = tuple[str, ...]
 Arrays = dict[str, jax.Array]
 
-IMPLEMENTATIONS = ("cuda", "cuda_sm80", "metal", "metal_scalar", "xla")
+Implementation = Literal["cuda", "cuda_sm80", "metal", "metal_scalar", "xla"]
+"""The values of `implementation`."""
+IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation)
 
 
 class Shaped(Protocol):
@@ -47,9 +49,14 @@ class Problem:
     xla_can_partition: ClassVar[bool] = True
     """Whether XLA divides the op's `jax.numpy` form along those axes by itself. If not, it is shown how."""
 
-    implementation: str | None
+    implementation: Implementation | None
     precision: jax.lax.Precision
     """Of float32 products. On a GPU anything but HIGHEST is TF32."""
+
+    @property
+    def captured(self) -> tuple[str, ...]:
+        """The names of the operands that a `score_mod` or `mask_mod` captures."""
+        return ()
 
     def axes(self, name: str) -> Axes:
         """The axes of an operand or result that follow the batch axes."""
@@ -89,6 +96,18 @@ class Call:
     outputs: tuple[str, ...]
     mapped: int = 0
     """How many of the leading batch axes `vmap` added. A gradient is never summed over those."""
+
+    @property
+    def features(self) -> set[str]:
+        """The names of all that a kernel must support to run the call.
+
+        These are its operands and results, and each field of the problem that is not at its default. Captured arrays
+        count as part of their modifier.
+        """
+        problem = self.problem
+        arrays = {primal(name) for name in (*self.inputs, *self.outputs)}.difference(problem.captured)
+        options = {field.name for field in dataclasses.fields(problem) if getattr(problem, field.name) != field.default}
+        return arrays | options - {"implementation"}
 
     def axes(self, name: str) -> Axes:
         return self.problem.axes(primal(name))

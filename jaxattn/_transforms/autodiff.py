@@ -48,7 +48,7 @@ def with_tangents(
 
 def _named_for_remat(results: dict[str, Any]) -> dict[str, Any]:
     """Call it inside a derivative rule, so that the residuals are the very values that a policy saves."""
-    return {name: checkpoint_name(x, f"jaxattn_{name.removesuffix('_rest')}") for name, x in results.items()}
+    return {name: checkpoint_name(x, f"jaxattn_{name.removesuffix('_lo')}") for name, x in results.items()}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

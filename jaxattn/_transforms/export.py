@@ -2,15 +2,14 @@
 
 import jax
 
-from jaxattn._backends.cuda import handler as cuda
-from jaxattn._backends.metal import handler as metal
+from jaxattn._backends import platforms
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """What to pass as `disabled_checks=` to `jax.export.export`, which otherwise refuses every library's custom calls.
 
-    An exported program holds its compiled kernels. Running it needs `import jaxattn`, of the same release, and the kind
-    of GPU that it was exported for.
+    An exported program holds its compiled kernels. It runs after `import jaxattn`, in the release that exported it
+    and in every later one, on the kind of GPU that it was exported for.
 
     Example:
       >>> x = jnp.ones((16, 2, 64))
@@ -18,4 +17,4 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
       >>> exported.call(x, x, x).shape
       (16, 2, 64)
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in (*cuda.TARGETS, *metal.TARGETS)]
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in platforms.CUSTOM_CALLS]

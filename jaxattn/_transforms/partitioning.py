@@ -7,7 +7,6 @@ Only then are shards' shapes known and kernels planned.
 import dataclasses
 import functools
 import hashlib
-import pathlib
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,8 +17,8 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxattn._backends.cuda import sources
-from jaxattn._backends.target import Target
+from jaxattn._backends.common import sources
+from jaxattn._backends.common.target import Target
 from jaxattn._problems import Arrays, Call
 from jaxattn._transforms import sharding
 
@@ -161,10 +160,4 @@ def _digest(call: Call, target: Target) -> np.ndarray:
     The persistent cache's key is taken before the callback runs. Without this it would hold neither the options nor
     the kernels, and one call could be given another's executable.
     """
-    return np.frombuffer(hashlib.sha256(f"{call} {target} {_source_digest()}".encode()).digest(), np.uint32)
-
-
-@functools.cache
-def _source_digest() -> str:
-    paths = [*sorted(pathlib.Path(__file__).parents[1].rglob("*.py")), *sorted(sources.directory().rglob("*.cu*"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    return np.frombuffer(hashlib.sha256(f"{call} {target} {sources.digest()}".encode()).digest(), np.uint32)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxattn._backends import xla
+from jaxattn._backends import platforms
 from jaxattn._problems import Arrays, Call, Mode, derivative, primal
 from jaxattn._transforms import debugging, dispatch, partitioning, sharding
 
@@ -52,8 +52,8 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *args: Any, call: C
     avals: dict[str, Any] = dict(zip(call.inputs, context.avals_in, strict=True))
     spread: Callable[..., Arrays] = sharding.on_explicit_axes
     if partitioning.has_auto_axes(context, avals):
-        target = dispatch.target_for(platform)
-        has_kernels = any(decision.kernels for _, decision in dispatch.parts(call, avals, target))
+        target = platforms.target_for(platform)
+        has_kernels = any(decision.entry.kernel for _, decision in dispatch.parts(call, avals, target))
         if has_kernels or not partitioning.can_leave_to_xla(call, avals):
             if prepared := partitioning.prepare(context):
                 context, spread = prepared, functools.partial(partitioning.on_auto_axes, bind, target)
@@ -108,7 +108,7 @@ def jvp_rule(evaluate: Callable[..., list[jax.Array]]) -> Callable[..., Any]:
 
 def _on_jax_numpy(*args: jax.Array, call: Call) -> list[jax.Array]:
     """What the derivative of a pass itself is taken from. First derivatives never come here; higher ones do."""
-    return _evaluate(sharding.on_explicit_axes, xla.run, call, *args)
+    return _evaluate(sharding.on_explicit_axes, dispatch.run_fallback, call, *args)
 
 
 def backward_call(call: Call, saved: Arrays, cotangents: dict[str, Any], wanted: Sequence[str]) -> Arrays:

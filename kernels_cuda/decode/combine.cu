@@ -3,11 +3,11 @@
 // An item gets the blocks of all the workers that continue it, so the work is even however the items were cut. A team
 // of threads takes four columns of one row. Each member joins its share of the pieces, and the first then joins those
 // shares through shared memory. The order depends only on the number of pieces.
-#include "decode/results.cuh"
+#include "decode/epilogue.cuh"
 
 struct Params {
   Results results;
-  Divisor blocks_per_worker;
+  FastDivmod blocks_per_worker;
 };
 
 using Four = Vector<float, 4>;
@@ -134,7 +134,7 @@ DEVICE void combine_many(const Results& r, const Duty& duty, int block, i64 bloc
   }
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) decode_combine(PARAMS(Params) p) {
+KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_decode_combine(PARAMS(Params) p) {
   const int worker = floor_div(block_index(), p.blocks_per_worker);
   const Duty duty = p.results.duties[worker];
   if (duty.number == 0) return;

@@ -11,9 +11,9 @@ from unittest import mock
 
 import jax
 
-from jaxattn._backends.cuda import compiler, families, handler, sources
-from jaxattn._backends.target import Gpu, Target
-from jaxattn._transforms import dispatch
+from jaxattn._backends import registry
+from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._backends.cuda.runtime import compiler, handler, sources
 from tests.simulator import build, runtime
 
 __all__ = ["available", "installed", "reordered"]
@@ -35,7 +35,7 @@ class _Machine:
 # Part of the key of JAX's caches, so a function that was compiled for one machine is compiled again for another.
 _machine = jax.make_user_context(None)
 _lowering_for: contextvars.ContextVar[_Machine | None] = contextvars.ContextVar("lowering_for", default=None)
-_real_decide, _real_images = dispatch.decide, compiler.images
+_real_choose, _real_images = registry.choose, compiler.images
 
 
 def available() -> bool:
@@ -60,7 +60,7 @@ def installed(arch: int = 90, sm_count: int = 3, *, seed: int = 0, variant: obje
     outer = _machine.get_global()
     _machine.set_global(_Machine(Gpu(arch, sm_count), seed, variant))
     try:
-        with mock.patch.object(dispatch, "decide", _decide), mock.patch.object(compiler, "images", _images):
+        with mock.patch.object(registry, "choose", _choose), mock.patch.object(compiler, "images", _images):
             yield
     finally:
         _machine.set_global(outer)
@@ -82,31 +82,20 @@ def _register() -> None:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(runtime.library().SimulatorExecute), platform="cpu")
 
 
-@dataclasses.dataclass(frozen=True)
-class _SimulatedFamily:
-    family: families.Family
-    machine: _Machine
+def _choose(call, shapes, target):
+    if target.name != "cpu" or call.problem.implementation not in _SIMULATED:
+        return _real_choose(call, shapes, target)
+    machine = _machine.get_global()
+    decision = _real_choose(call, shapes, machine.target)
 
-    @property
-    def name(self) -> str:
-        return self.family.name
-
-    def run(self, call, arrays, target):
-        token = _lowering_for.set(self.machine)
+    def run(call, arrays, target):
+        token = _lowering_for.set(machine)
         try:
-            return self.family.run(call, arrays, self.machine.target)
+            return decision.entry.run(call, arrays, machine.target)
         finally:
             _lowering_for.reset(token)
 
-
-def _decide(call, shapes, target):
-    if target.name != "cpu" or call.problem.implementation not in _SIMULATED:
-        return _real_decide(call, shapes, target)
-    machine = _machine.get_global()
-    decision = _real_decide(call, shapes, machine.target)
-    if decision.kernels is None:
-        return decision
-    return dataclasses.replace(decision, kernels=_SimulatedFamily(decision.kernels, machine))
+    return dataclasses.replace(decision, entry=dataclasses.replace(decision.entry, run=run))
 
 
 def _images(kernels, arch):

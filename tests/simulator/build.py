@@ -15,7 +15,7 @@ import tempfile
 
 import jax
 
-from jaxattn._backends.cuda import sources
+from jaxattn._backends.cuda.runtime import sources
 
 HERE = pathlib.Path(__file__).resolve().parent
 FFI = HERE.parents[1] / "ffi"

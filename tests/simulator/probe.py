@@ -6,7 +6,7 @@ import struct
 import jax
 import numpy as np
 
-from jaxattn._backends.target import Gpu
+from jaxattn._backends.common.target import Gpu
 from jaxattn._plan import Kernel, Launch, Params, Plan, Pointer, TensorMap, Zero
 from tests.simulator import build, runtime
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxattn._backends.target import Gpu
+from jaxattn._backends.common.target import Gpu
 from tests.simulator import build
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxattn import gguf
-from tests import compare, compare_mla, decoding, quants, rings
+from tests.support import compare, compare_mla, decoding, quants, rings
 
 _WIDTHS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
 _OPTIONS = (

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxattn
-from tests import compare, support
+from tests import support
+from tests.support import compare
 
 pytestmark = pytest.mark.gpu
 ELEMENTS = 2**31

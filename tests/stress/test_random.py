@@ -5,9 +5,10 @@ import contextlib
 import jax
 import pytest
 
-from tests import compare, simulator, support
+from tests import simulator, support
 from tests.stress import near_misses, random_calls
 from tests.stress.dice import Dice
+from tests.support import compare
 
 _OPS = (
     *("attention", "decode", "attention", "latent_decode", "attention", "mla", "attention", "sparse"),

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxattn._backends.cuda import compiler, handler, sources
-from tests import compare, simulator, support
+from jaxattn._backends.cuda.runtime import compiler, handler, sources
+from tests import simulator, support
 from tests.stress.workloads import WORKLOADS, Workload
+from tests.support import compare
 
 _NEIGHBOUR = """
 import jax, jax.numpy as jnp

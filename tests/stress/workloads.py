@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxattn
 from jaxattn import gguf
-from tests import compare, compare_mla, decoding, quants
+from tests.support import compare, compare_mla, decoding, quants
 
 DTYPE = "bfloat16"
 

@@ -6,12 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxattn._backends.common.sinks import sink_gradient
 from jaxattn._backends.xla import dropout, gradients, scores
 from jaxattn._backends.xla.tiles import Grid, Tile
-from jaxattn._problems import Arrays, Attention
+from jaxattn._problems import Arrays, Attention, derivative
 
 _Running = tuple[jax.Array, jax.Array, jax.Array]
 """For each row: its greatest score so far, and its sums of weights and of weighted values, relative to that."""
+
+
+def forward(problem: Attention, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
+    return forward_on(Grid(problem, arrays, batch, *blocks(arrays["query"].shape[-3])))
+
+
+def backward(problem: Attention, arrays: Arrays, batch: tuple[int, ...], wanted: Sequence[str]) -> Arrays:
+    sums = _backward(Grid(problem, arrays, batch, *blocks(arrays["query"].shape[-3])), wanted)
+    return {derivative(name): x.astype(arrays[name].dtype) for name, x in sums.items()}
 
 
 def blocks(q_len: int) -> tuple[int | None, int | None]:
@@ -22,7 +32,7 @@ def blocks(q_len: int) -> tuple[int | None, int | None]:
     return side, side * max(side // max(q_len, 16), 1)
 
 
-def forward(grid: Grid) -> Arrays:
+def forward_on(grid: Grid) -> Arrays:
     def attend(tile: Tile, running: _Running) -> _Running:
         return scores.unless_hidden(tile, lambda: _absorb(tile, running), lambda: running)
 
@@ -32,11 +42,11 @@ def forward(grid: Grid) -> Arrays:
 
     out = grid.zeros(grid.q_len, grid.heads, grid.value_dim, dtype=grid.dtype)
     lse = grid.zeros(grid.heads, grid.q_len)
-    empty = {"out": out, "lse": lse, "lse_rest": lse}
+    empty = {"out": out, "lse": lse, "lse_lo": lse}
     return grid.over_rows(visit, {name: empty[name] for name in grid.problem.result_dtypes(grid.arrays)})
 
 
-def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
+def _backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
     delta = _delta(Tile(grid, {}))
     from_tiles = [name for name in wanted if name != "sinks"]
 
@@ -50,7 +60,7 @@ def backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
     sums = grid.over_rows(lambda rows, sums: grid.over_keys(rows, visit, sums), gradients.zeros(grid, from_tiles))
     if "sinks" in wanted:
         sinks = grid.arrays["sinks"]
-        terms = gradients.of_sinks(grid.arrays, delta)
+        terms = sink_gradient(grid.arrays, delta)
         sums["sinks"] = terms.sum([i for i, size in enumerate(sinks.shape) if size == 1], keepdims=True)
     return sums
 
@@ -90,7 +100,7 @@ def _finish(grid: Grid, running: _Running) -> Arrays:
     return {
         "out": jnp.swapaxes(jnp.where(no_keys[..., None], 0, mixed / total[..., None]), -3, -2),
         "lse": lse,
-        "lse_rest": rest,
+        "lse_lo": rest,
     }
 
 
@@ -121,7 +131,7 @@ def _terms(tile: Tile, delta: jax.Array, wanted: Sequence[str]) -> Arrays:
 
 def _weights(tile: Tile, s: jax.Array) -> jax.Array:
     s = s - _finite(tile.take("lse"))[..., None]
-    s = s - tile.take("lse_rest")[..., None] if "lse_rest" in tile.grid.arrays else s
+    s = s - tile.take("lse_lo")[..., None] if "lse_lo" in tile.grid.arrays else s
     # A huge score may come out an ulp higher than it did in the forward pass.
     return jnp.exp(s - lax.stop_gradient(jnp.maximum(s, 0)))
 

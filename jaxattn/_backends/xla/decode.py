@@ -18,7 +18,7 @@ _BLOCK_Q, _BLOCK_KV = 256, 256
 
 
 def forward(problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
-    results = attention.forward(_CacheGrid(problem, arrays, batch))
+    results = attention.forward_on(_CacheGrid(problem, arrays, batch))
     out = _scaled(results["out"], arrays.get("value_scale"))
     return {"out": out.astype(problem.result_dtypes(arrays)["out"]), "lse": jnp.swapaxes(results["lse"], -1, -2)}
 

@@ -2,7 +2,7 @@
 
 The first three are mixed once for each head, into two words, and the query's position once for each row, into one of
 them. A weight then costs two multiplications, two shifts and a
-few additions and XORs in uint32, in any order of traversal, and kernels_cuda/common/dropout.cuh gives the same bits.
+few additions and XORs in uint32, in any order of traversal, and kernels_cuda/attention/dropout.cuh gives the same bits.
 """
 
 from typing import Any

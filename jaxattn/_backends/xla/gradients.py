@@ -53,16 +53,5 @@ def over_queries(tile: Tile, name: str, weights: jax.Array, rows: jax.Array) -> 
     return pullback(jnp.broadcast_to(jnp.swapaxes(rows, -3, -2), mixed.shape))[0]
 
 
-def of_sinks(saved: Arrays, delta: jax.Array) -> jax.Array:
-    """`[..., H]`, given `sinks`, `lse` and any `lse_rest`, and each row's `delta [..., H, T]`.
-
-    A sink is a key with no value, so its score's gradient is its weight times minus delta.
-    """
-    sinks, lse = saved["sinks"][..., None], saved["lse"]
-    is_infinite = jnp.isinf(sinks) & (sinks == lse)
-    exponents = jnp.where(is_infinite, 0, sinks - lse) - saved.get("lse_rest", 0)
-    return -(jnp.exp(exponents) * delta).sum(-1)
-
-
 def add(tile: Tile, sums: Arrays, terms: Arrays) -> Arrays:
     return {name: tile.add(name, x, terms[name]) for name, x in sums.items()}

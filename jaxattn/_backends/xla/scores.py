@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._backends.xla import visible_products
+from jaxattn._backends.xla import visible_matmul
 from jaxattn._backends.xla.factors import never_a_scalar
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._mods import tracing
@@ -44,9 +44,7 @@ def _per_kv_head(tile: Tile, keys: jax.Array, **other: jax.Array) -> jax.Array:
         role: grid.vary(jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :])) for role, x in factors.items()
     }
     keep = visible(tile) if _has_pattern(grid) or "bias" in grid.arrays else None
-    return visible_products.product(
-        None if keep is None else grid.vary(_by_group(grid, keep)), grid.precision, **factors
-    )
+    return visible_matmul.product(None if keep is None else grid.vary(_by_group(grid, keep)), grid.precision, **factors)
 
 
 def _has_pattern(grid: Grid) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxattn._backends.metal import handler as metal
+from jaxattn._backends.metal.runtime import handler as metal
 
 _CALLS = 6
 _REST_SECONDS = 0.05

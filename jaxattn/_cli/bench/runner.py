@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn._backends.metal import families as metal
+from jaxattn._backends import platforms
 from jaxattn._cli import console, machine
 from jaxattn._cli.bench import clocks, programs, report
 from jaxattn._cli.bench.cases import Case, Gauge, Race
@@ -55,9 +55,11 @@ class _Runner:
         self._device = jax.local_devices(backend="cpu" if race.on_cpu else None)[0]
         self._has_cupti = not race.on_cpu and machine.target().gpu is not None
         self._has_errors = mode == TRAIN and workload.exact is not None
-        clock = "kernels" if self._has_cupti else "GPU / wall" if workload.ours.name in metal.BY_NAME else "wall"
+        clock = (
+            "kernels" if self._has_cupti else "GPU / wall" if workload.ours.name in platforms.METAL_VARIANTS else "wall"
+        )
         self.row = Timing(race.name, clock, *workload.work(mode), Side(workload.ours.name), Side(workload.peer.name))
-        if self._device == jax.local_devices()[0] and workload.ours.name not in metal.BY_NAME:
+        if self._device == jax.local_devices()[0] and workload.ours.name not in platforms.METAL_VARIANTS:
             self.row.demand = Demand(workload.operations(mode), workload.operands[0].dtype, workload.moved_bytes(mode))
         self._sides = [
             (self.row.ours, programs.timed(workload, workload.ours, mode, self._device)),
@@ -98,7 +100,7 @@ class _Runner:
             for _ in range(rounds):
                 for side, program in self._standing():
                     with _noting_failure(side):
-                        clock = clocks.metal_times if side.name in metal.BY_NAME else usual
+                        clock = clocks.metal_times if side.name in platforms.METAL_VARIANTS else usual
                         samples[id(side)] += clock(library[program], self._with_extras(library, program, args))
             for side, _ in self._standing():
                 side.seconds = statistics.median(samples[id(side)])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn
-from jaxattn._backends.cuda import handler
+from jaxattn._backends.cuda.runtime import handler
 from jaxattn._cli.bench.workload import FORWARD, TRAIN, Contender
 
 _LAUNCHES = 1000

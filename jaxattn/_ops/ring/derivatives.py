@@ -62,7 +62,7 @@ def _tangent(*args: jax.Array, ring: Ring, names: Names) -> list[jax.Array]:
     if (named := ring.problem.implementation) not in (None, "xla"):
         raise ValueError(f"ring_attention: implementation={named!r} cannot run this call: forward mode has no kernel.")
     arrays = dict(zip(names, args, strict=True))
-    operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in (*_RESULTS, "lse_rest")}
+    operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in (*_RESULTS, "lse_lo")}
     moves = {primal(name): x for name, x in arrays.items() if name != primal(name)}
     moving = {name: operands[name] for name in moves}
     _, moved = jax.jvp(lambda moving: passes.forward(ring, operands | moving), (moving,), (moves,))

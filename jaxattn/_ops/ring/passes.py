@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._backends.xla import gradients
+from jaxattn._backends.common.sinks import sink_gradient
 from jaxattn._ops.merge import merge_stacked
 from jaxattn._ops.ring.schedule import Schedule
 from jaxattn._problems import Arrays, Attention, accumulator_dtype, derivative, primal
@@ -22,7 +22,7 @@ from jaxattn._transforms import autodiff, primitive, sharding
 State = TypeVar("State")
 Chunks = list[Arrays]
 _Running = tuple[jax.Array, jax.Array, jax.Array]
-"""`out`, `lse` and `lse_rest` over the keys so far, each with the queries before the heads."""
+"""`out`, `lse` and `lse_lo` over the keys so far, each with the queries before the heads."""
 
 _TRAVELLING = ("key", "value", "kv_segments")
 
@@ -35,7 +35,7 @@ class Ring:
 
 
 def forward(ring: Ring, operands: Arrays) -> Arrays:
-    """`out`, `lse` and `lse_rest`, laid out as the problem's."""
+    """`out`, `lse` and `lse_lo`, laid out as the problem's."""
     queries, keys = _cut(ring, operands)
     dtype, value_dim = operands["query"].dtype, operands["value"].shape[-1]
     accumulator = accumulator_dtype(dtype)
@@ -47,7 +47,7 @@ def forward(ring: Ring, operands: Arrays) -> Arrays:
 
     def absorb(running: _Running, block: Arrays) -> _Running:
         part = primitive.bind(autodiff.forward_call(ring.problem, block), block)
-        added = part["out"].astype(accumulator), part["lse"].mT, part["lse_rest"].mT
+        added = part["out"].astype(accumulator), part["lse"].mT, part["lse_lo"].mT
         outs, lses, rests = map(jnp.stack, zip(running, added, strict=True))
         return merge_stacked(outs, lses, rests, axis=0)
 
@@ -59,7 +59,7 @@ def forward(ring: Ring, operands: Arrays) -> Arrays:
         return running
 
     merged = _go_round(ring.schedule, keys, visit, [begin(chunk) for chunk in queries])
-    return _join(ring, [{"out": out.astype(dtype), "lse": lse.mT, "lse_rest": rest.mT} for out, lse, rest in merged])
+    return _join(ring, [{"out": out.astype(dtype), "lse": lse.mT, "lse_lo": rest.mT} for out, lse, rest in merged])
 
 
 def backward(ring: Ring, saved: Arrays, cotangents: Arrays, wanted: Sequence[str]) -> Arrays:
@@ -131,7 +131,7 @@ def _if_visible(
 def _sinks_gradient(saved: Arrays, cotangents: Arrays) -> jax.Array:
     sinks, lse = saved["sinks"], saved["lse"]
     delta = (cotangents["out"].astype(lse.dtype) * saved["out"].astype(lse.dtype)).sum(-1).mT - cotangents.get("lse", 0)
-    terms = gradients.of_sinks(saved, jnp.where(jnp.isneginf(lse), 0, delta))
+    terms = sink_gradient(saved, jnp.where(jnp.isneginf(lse), 0, delta))
     return terms.sum([i for i, size in enumerate(sinks.shape) if size == 1], keepdims=True)
 
 

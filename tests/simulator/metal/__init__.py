@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from jaxattn._backends.metal import handler
+from jaxattn._backends.metal.runtime import handler
 from tests.simulator.metal import runtime
 from tests.simulator.metal.build import obstacle
 

@@ -1,0 +1,1 @@
+"""What back ends share. They never import each other."""

@@ -1,0 +1,24 @@
+"""What surrounds a flash-attention plan on CUDA and on Metal."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from jaxattn._backends.common import batch, score_options
+from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.common.sinks import sink_gradient
+from jaxattn._problems import Arrays, Attention, Call, Mode
+
+_PADDED = ("query", "key", "value", "out", "d_out")
+
+
+def run_folded(call: Call, arrays: Arrays, execute: Callable[[FlashGeometry, Arrays], Arrays]) -> Arrays:
+    """Has `execute` run the kernels on folded inputs with aligned head dims, and adds the outputs that need none."""
+    assert isinstance(call.problem, Attention)
+    inputs = batch.fold(call, arrays, broadcast=score_options.broadcast_operands(call.problem), padded=_PADDED)
+    outputs = execute(FlashGeometry.of(call.problem, inputs), inputs)
+    if call.mode is Mode.FORWARD:
+        outputs.setdefault("lse_lo", jnp.zeros_like(outputs["lse"]))
+    elif "d_sinks" in call.outputs:
+        outputs["d_sinks"] = sink_gradient(inputs, outputs["deltas"])
+    return batch.unfold(call, arrays, outputs)

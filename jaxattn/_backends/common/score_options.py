@@ -1,0 +1,211 @@
+"""The host's side of attention/mask.cuh and attention/scores.cuh: a call's options as constants and parameters."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxattn._backends.common.constants import Constants
+from jaxattn._mods import emit
+from jaxattn._plan import Pointer
+from jaxattn._problems import Attention, Scores, Shapes
+
+_CAPTURED_SLOTS = 16
+# A scale in this range is folded into the exponents, and Hopper's backward pass divides by it.
+_FOLDED_SCALES = (1e-12, 1e12)
+_LARGEST_FOLDED_CAP = 2**16
+
+
+def broadcast_operands(problem: Attention) -> tuple[str, ...]:
+    """The operands that may be large, and so are never broadcast over the batch."""
+    return ("bias", "mask", *problem.captured)
+
+
+def has_unbounded_scores(problem: Attention, inputs: Shapes) -> bool:
+    """Whether an option can make scores so large that the kernels must subtract before they scale."""
+    return "bias" in inputs or problem.score_mod is not None or (problem.soft_cap or 0) > _LARGEST_FOLDED_CAP
+
+
+def decline(problem: Attention) -> str | None:
+    if (count := len(problem.captured)) > _CAPTURED_SLOTS:
+        return f"the kernels take modifiers that capture up to {_CAPTURED_SLOTS} arrays, not {count}"
+    for name in ("score_mod", "mask_mod"):
+        try:
+            _code(problem, name)
+        except emit.Unsupported as error:
+            return f"{name} uses what no kernel can do: {error}"
+    return None
+
+
+def _code(problem: Attention, name: str) -> emit.Code | None:
+    if name == "score_mod":
+        return emit.score_mod_code(problem.score_mod, 0) if problem.score_mod else None
+    modifier = problem.mask_mod
+    return emit.mask_mod_code(modifier, len(problem.captured) - len(modifier.captured)) if modifier else None
+
+
+def _modifier_code(problem: Attention) -> dict[str, emit.Code]:
+    return {name: code for name in ("score_mod", "mask_mod") if (code := _code(problem, name))}
+
+
+def mask_constants(problem: Scores, inputs: Shapes) -> Constants:
+    left, right = problem.window
+    has_lengths = "q_lengths" in inputs or "kv_lengths" in inputs
+    return {"HAS_LEFT_EDGE": left is not None, "HAS_RIGHT_EDGE": right is not None, "HAS_LENGTHS": has_lengths}
+
+
+def mask_params(problem: Scores, q_len: int, kv_len: int, per_item: Mapping[str, Pointer | None]) -> dict[str, Any]:
+    """`MaskParams`. `per_item` may hold `q_offsets`, `q_lengths` and `kv_lengths`."""
+    left, right = problem.window
+    sizes = {
+        "q_offset": problem.q_offset or 0,
+        "q_len": q_len,
+        "kv_len": kv_len,
+        "left": left or 0,
+        "right": right or 0,
+    }
+    return {"q_offsets": None, "q_lengths": None, "kv_lengths": None, **per_item, **sizes}
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreOptions:
+    """A call's options, given its inputs with one batch axis, which only `broadcast_operands` may broadcast."""
+
+    problem: Attention
+    inputs: Shapes
+    q_len: int
+    kv_len: int
+    heads: int
+    is_repaired: bool = False
+    """Whether the plan of a call with a pattern has a pre-pass, and with it the flag of attention/repair/flag.cuh."""
+
+    @property
+    def has_lengths(self) -> bool:
+        return "q_lengths" in self.inputs or "kv_lengths" in self.inputs
+
+    @property
+    def has_element_mask(self) -> bool:
+        return "mask" in self.inputs or "q_segments" in self.inputs or self.problem.mask_mod is not None
+
+    @property
+    def has_block_mask(self) -> bool:
+        """Whether a pre-pass must find the blocks to visit."""
+        return self.has_element_mask or "bias" in self.inputs
+
+    @property
+    def has_unbounded_scores(self) -> bool:
+        return has_unbounded_scores(self.problem, self.inputs)
+
+    @property
+    def writes_lse_lo(self) -> bool:
+        """The backward kernels read it only where scores `has_unbounded_scores`."""
+        return self.has_unbounded_scores or self.problem.is_merged
+
+    @property
+    def scales_first(self) -> bool:
+        return self.problem.scale is None or not _FOLDED_SCALES[0] <= self.problem.scale <= _FOLDED_SCALES[1]
+
+    @property
+    def plain_weights(self) -> bool:
+        """Whether the weights are `exp(scale * q·k - lse)`, with none dropped."""
+        return not (
+            self.has_unbounded_scores or self.scales_first or self.problem.soft_cap or self.problem.dropout_rate
+        )
+
+    @property
+    def bias_bytes(self) -> int:
+        """Of one element; 0 without a bias."""
+        return np.dtype(self.inputs["bias"].dtype).itemsize if "bias" in self.inputs else 0
+
+    @property
+    def mask_varies_by_batch(self) -> bool:
+        mod = self.problem.mask_mod
+        arrays = ["bias", "mask", "q_segments", "q_offset", "q_lengths", "kv_lengths", *(mod.captured if mod else ())]
+        return self._mask_mod_reads("batch") or any(self.inputs[n].shape[0] > 1 for n in arrays if n in self.inputs)
+
+    @property
+    def mask_varies_by_head(self) -> bool:
+        planes = [self.inputs[name] for name in ("bias", "mask") if name in self.inputs]
+        return self._mask_mod_reads("head") or any(x.shape[1] > 1 for x in planes)
+
+    @property
+    def shares_bias_across_batch(self) -> bool:
+        """Whether it pays to work on one head of all batch items together, so that their bias is read once."""
+        bias = self.inputs.get("bias")
+        return bias is not None and bias.shape[0] == 1 and min(bias.shape[1:]) > 1
+
+    def constants(self) -> Constants:
+        problem, inputs = self.problem, self.inputs
+        per_item = sum((inputs[name].shape[0] > 1) << slot for slot, name in enumerate(problem.captured))
+        return {
+            **mask_constants(problem, inputs),
+            "HAS_BLOCK_MASK": self.has_block_mask,
+            "HAS_BIAS": "bias" in inputs,
+            "Bias": np.dtype(inputs["bias"].dtype if "bias" in inputs else np.float32),
+            "HAS_MASK": "mask" in inputs,
+            "HAS_SEGMENTS": "q_segments" in inputs,
+            "Segment": np.dtype(inputs["q_segments"].dtype if "q_segments" in inputs else np.int32),
+            "SCALES_FIRST": self.scales_first,
+            "HAS_UNBOUNDED_SCORES": self.has_unbounded_scores,
+            "WRITES_LSE_LO": self.writes_lse_lo,
+            "HAS_SOFT_CAP": problem.soft_cap is not None,
+            "HAS_SINKS": "sinks" in inputs,
+            "HAS_DROPOUT": problem.dropout_rate > 0,
+            "SHARES_DROPOUT": problem.dropout_broadcast,
+            "HAS_SCORE_MOD": problem.score_mod is not None,
+            "HAS_MASK_MOD": problem.mask_mod is not None,
+            "CAPTURED_PER_BATCH": per_item,
+            **{name: code.text for name, code in _modifier_code(problem).items()},
+        }
+
+    def mask_mod_bounds(self) -> Constants:
+        """The code that the pre-pass needs beside `constants`."""
+        code = _code(self.problem, "mask_mod")
+        return {"mask_mod_bounds": code.bounds} if code else {}
+
+    def mask_params(self) -> dict[str, Any]:
+        per_item = {"q_offsets": self._pointer("q_offset")} | {n: self._pointer(n) for n in ("q_lengths", "kv_lengths")}
+        return mask_params(self.problem, self.q_len, self.kv_len, per_item)
+
+    def params(self) -> dict[str, Any]:
+        """`ScoreParams`."""
+        problem = self.problem
+        scale, cap, rate = problem.scale or 0.0, problem.soft_cap, problem.dropout_rate
+        unit = 1.0 if self.has_unbounded_scores else cap if cap else 1.0 if self.scales_first else scale
+        slots = [*problem.captured, *[""] * _CAPTURED_SLOTS][:_CAPTURED_SLOTS]
+        return {
+            "mask": self.mask_params(),
+            "bias": self._planes("bias"),
+            "keep": self._planes("mask"),
+            **{name: self._pointer(name) for name in ("q_segments", "kv_segments", "sinks")},
+            **{name: self._pointer(name) for name in ("batch_index", "head_index")},
+            "scales": self._pointer("scale"),
+            "dropout_seeds": self._pointer("dropout_seed"),
+            "captured": [self.items(name) for name in slots],
+            "repair_flag": Pointer("repair_flag") if self.is_repaired and self.has_block_mask else None,
+            "heads": self.heads,
+            "scale": scale,
+            "soft_cap": cap or 0.0,
+            "inverse_soft_cap": 1 / cap if cap else 0.0,
+            "unit_log2": unit * math.log2(math.e),
+            "dropout_threshold": min(round(rate * 2**32), 2**32 - 1),
+            "dropout_gain": 1 / (1 - rate),
+        }
+
+    def _mask_mod_reads(self, argument: str) -> bool:
+        return self.problem.mask_mod is not None and argument in _modifier_code(self.problem)["mask_mod"].reads
+
+    def _pointer(self, name: str) -> Pointer | None:
+        return Pointer(name) if name in self.inputs else None
+
+    def items(self, name: str) -> dict[str, Any]:
+        """An input as `BatchedArray`, whose data is null if the call has no such input."""
+        items, *core = self.inputs[name].shape if name in self.inputs else (1,)
+        stride = math.prod(core) if items > 1 else 0
+        return {"data": self._pointer(name), "indices": self._pointer(f"{name}_indices"), "stride": stride}
+
+    def _planes(self, name: str) -> dict[str, Any]:
+        heads, rows, columns = self.inputs[name].shape[1:] if name in self.inputs else (0, 0, 0)
+        return {"array": self.items(name), "heads": heads, "rows": rows, "columns": columns}

@@ -1,0 +1,1 @@
+"""The host's side of `kernels_cuda/arch`, which knows nothing of attention."""

@@ -1,0 +1,49 @@
+"""What the CUDA flash-attention planners share: the steps around a plan."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from jaxattn._backends.common import flash, score_options
+from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.common.support import Run
+from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._backends.cuda.attention import repair, score_gradient
+from jaxattn._backends.cuda.runtime import handler
+from jaxattn._plan import Plan
+from jaxattn._problems import Arrays, Attention, Call
+
+Planner = Callable[[FlashGeometry, Gpu], Plan]
+
+
+def running(planner: Planner) -> Run:
+    """The registry's `run` for a pass that is one plan."""
+    return lambda call, arrays, target: run(call, arrays, target, functools.partial(run_plan, planner))
+
+
+def run(call: Call, arrays: Arrays, target: Target, execute: Callable[[FlashGeometry, Arrays, Gpu], Arrays]) -> Arrays:
+    """Has `execute` run the pass on folded inputs. One more kernel gives dBias and dScale if it does not."""
+    gpu = target.cuda_gpu
+
+    def with_score_gradients(g: FlashGeometry, inputs: Arrays) -> Arrays:
+        outputs = execute(g, inputs, gpu)
+        for name, gradient in {"d_bias": score_gradient.of_bias, "d_scale": score_gradient.of_scale}.items():
+            if name in call.outputs and name not in outputs:
+                outputs[name] = gradient(g, inputs | {"deltas": outputs["deltas"]}, gpu)
+        return outputs
+
+    return flash.run_folded(*_without_unread_lse_lo(call, arrays), with_score_gradients)
+
+
+def run_plan(planner: Planner, g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
+    """Emits the custom call for a plan, followed by its repair kernel if it needs one."""
+    return handler.run(repair.appended_to(planner(g, gpu), g), inputs, gpu)
+
+
+def _without_unread_lse_lo(call: Call, arrays: Arrays) -> tuple[Call, Arrays]:
+    """Leaves `lse_lo` out of a backward pass whose kernels would not read it."""
+    assert isinstance(call.problem, Attention)
+    if score_options.has_unbounded_scores(call.problem, arrays):
+        return call, arrays
+    inputs = tuple(name for name in call.inputs if name != "lse_lo")
+    return dataclasses.replace(call, inputs=inputs), {name: arrays[name] for name in inputs}

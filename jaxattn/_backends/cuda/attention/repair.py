@@ -1,0 +1,56 @@
+"""Plans the kernels in repair/, which keep NaN and infinity from crossing the pairs that a pattern hides."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
+from jaxattn._plan import Plan, Pointer
+from jaxattn._problems import Shapes
+
+_FORWARD = EntryPoint("attention/repair/forward.cu")
+_BACKWARD = EntryPoint("attention/repair/backward.cu")
+_WARPS = 8
+_BLOCKS_PER_SM = 1
+"""The blocks nearly always exit at once, and more of them would take longer to do so."""
+
+
+def appended_to(plan: Plan, g: FlashGeometry) -> Plan:
+    """A flash kernel's plan, forward or backward, with its repair if the call needs one."""
+    if not g.options.has_block_mask:
+        return plan
+    buffers = {**plan.inputs, **plan.outputs}
+    arrays, pointers = ["query", "key", "value", "out"], {"lse": "lse", "lse_lo": "lse_lo"}
+    if is_backward := "d_out" in buffers:
+        arrays += ["d_out", "d_query", "d_key", "d_value"]
+        pointers |= {"d_lse": "d_lse", "d_scores": "bias_terms"}
+    params = {
+        "scores": g.options.params(),
+        **{name: _token_array(buffers, name) for name in arrays},
+        **{field: Pointer(name) if name in buffers else None for field, name in pointers.items()},
+        "batch": g.batch,
+        "heads_per_kv": g.heads_per_kv,
+    }
+    launch = (_BACKWARD if is_backward else _FORWARD).launch(
+        {**g.constants(), "TRUE_FLOAT32": g.is_true_float32},
+        params,
+        blocks=min(math.ceil(g.batch * max(g.q_len * g.heads, g.kv_len * g.kv_heads) / _WARPS), 2**30),
+        blocks_per_sm=_BLOCKS_PER_SM,
+        threads=32 * _WARPS,
+    )
+    return dataclasses.replace(plan, steps=[*plan.steps, launch])
+
+
+def _token_array(buffers: Shapes, name: str) -> dict[str, Any]:
+    """`TokenArray`."""
+    _, tokens, heads, width = buffers[name].shape
+    rotary = buffers.get(f"{name}_pe")
+    return {
+        "data": Pointer(name),
+        "rotary": None if rotary is None else Pointer(f"{name}_pe"),
+        "tokens": tokens,
+        "heads": heads,
+        "rotary_heads": 1 if rotary is None else rotary.shape[2],
+        "split": width,
+    }

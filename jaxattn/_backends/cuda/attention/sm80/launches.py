@@ -1,0 +1,58 @@
+"""Plans the three ordinary portable kernels, which keep whole rows in shared memory."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxattn._backends.common.batch import aligned_size
+from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.common.support import Decline
+from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._backends.cuda.attention.sm80.tiles import Pass, Tiles, choose, shared_bytes
+from jaxattn._backends.cuda.attention.sm80.work import Work
+from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
+from jaxattn._plan import Launch, Pointer
+from jaxattn._problems import Attention, Call, Shapes
+
+KERNELS = {kernel: EntryPoint(f"attention/sm80/{kernel.value}.cu") for kernel in Pass}
+
+
+def tiles(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles:
+    chosen = choose(kernel, g, gpu)
+    assert chosen is not None, "`limits` declines such calls"
+    return chosen
+
+
+def limits(*kernels: Pass) -> Decline:
+    """The registry's `limits` for a pass that launches these kernels."""
+
+    def decline(call: Call, shapes: Shapes, target: Target) -> str | None:
+        assert isinstance(call.problem, Attention)
+        sizes = {
+            "batch": math.prod(call.batch_shape(shapes)),
+            "head_dim": aligned_size(shapes["key"].shape[-1], shapes["key"].dtype),
+            "value_dim": aligned_size(shapes["value"].shape[-1], shapes["value"].dtype),
+        }
+        g = FlashGeometry.of(call.problem, shapes, **sizes)
+        fits = all(choose(kernel, g, target.cuda_gpu) for kernel in kernels)
+        return None if fits else "no tiles of whole rows fit the registers and shared memory"
+
+    return decline
+
+
+def forward(work: Work, lse: Mapping[str, Any]) -> list[Launch]:
+    return [_launch(Pass.FORWARD, work, ("out",), {"lse": lse})]
+
+
+def backward_q(work: Work, terms: Mapping[str, Any]) -> list[Launch]:
+    return [_launch(Pass.BACKWARD_Q, work, ("d_out", "d_query"), {"terms": terms})]
+
+
+def backward_kv(work: Work, terms: Mapping[str, Any]) -> list[Launch]:
+    parts = {name: work.parts.pointer(name) for name in ("d_key_partials", "d_value_partials")}
+    return [_launch(Pass.BACKWARD_KV, work, ("d_out", "d_key", "d_value"), {"terms": terms["saved"], **parts})]
+
+
+def _launch(kernel: Pass, work: Work, buffers: tuple[str, ...], params: Mapping[str, Any]) -> Launch:
+    pointers = {name: Pointer(name) for name in ("query", "key", "value", *buffers)}
+    return work.launch(KERNELS[kernel], {**pointers, **params}, shared_bytes(kernel, work.tiles, work.geometry))

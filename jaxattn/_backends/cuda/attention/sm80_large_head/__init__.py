@@ -1,0 +1,1 @@
+"""Flash attention with mma.sync, for head dims whose rows do not fit in shared memory."""

@@ -1,0 +1,1 @@
+"""Flash attention on Hopper, for head dims up to 256."""

@@ -1,0 +1,91 @@
+"""The gradient of a bias from the dS that attention/sm90/backward_fused.cu has anyway, which spares making the scores again."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.cuda.arch import sm90
+from jaxattn._backends.cuda.attention.block_list import BlockLists
+from jaxattn._backends.cuda.attention.sm90 import chunks
+from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
+from jaxattn._plan import Launch, Pointer, TensorMap
+
+NAME = "bias_terms"
+_ZERO = EntryPoint("attention/sm90/zero_skipped_ds.cu")
+_WARPS = 4
+_SCRATCH_BYTES = 1 << 30
+"""For the terms of a bias that batch items or heads share."""
+
+
+def can_be_stored(g: FlashGeometry) -> bool:
+    return _are_known(g) and (_is_whole(g) or _bytes(g, g.batch, g.kv_heads) <= _SCRATCH_BYTES)
+
+
+def round_size(g: FlashGeometry) -> chunks.Size | None:
+    """If only their size keeps the terms from being stored: the largest part of the call whose terms can be."""
+    if not _are_known(g) or can_be_stored(g) or any(name.endswith("_indices") for name in g.inputs):
+        return None
+    bias_batch, bias_heads = g.inputs["bias"].shape[:2]
+
+    def terms_summed(size: chunks.Size) -> int:
+        """For each element of the bias. The more, the fewer rounds must add to it."""
+        return (size.items if bias_batch == 1 else 1) * (size.kv_heads * g.heads_per_kv if bias_heads == 1 else 1)
+
+    # Smaller rounds might not fill the GPU.
+    pairs = itertools.product(_divisors(g.batch), _divisors(g.kv_heads))
+    sizes = [chunks.Size(*pair) for pair in pairs if _SCRATCH_BYTES / 4 <= _bytes(g, *pair) <= _SCRATCH_BYTES]
+    best = max(sizes, key=lambda size: (terms_summed(size), size.items * size.kv_heads), default=None)
+    return best if best and terms_summed(best) > 1 else None
+
+
+def _divisors(n: int) -> list[int]:
+    return sorted({x for d in range(1, math.isqrt(n) + 1) if n % d == 0 for x in (d, n // d)})
+
+
+def _bytes(g: FlashGeometry, items: int, kv_heads: int) -> int:
+    return 2 * items * kv_heads * g.heads_per_kv * g.q_len * g.kv_len
+
+
+def _is_whole(g: FlashGeometry) -> bool:
+    return g.inputs["bias"].shape == scratch(g)[NAME].shape
+
+
+def _are_known(g: FlashGeometry) -> bool:
+    """Whether the backward pass has the terms, in a form that serves."""
+    bias = g.inputs["bias"]
+    return (
+        g.problem.soft_cap is None  # With either, the kernel's dS is by the product and not by the score.
+        and g.problem.score_mod is None
+        and g.kv_len % 8 == 0  # TMA's rows start at multiples of 16 bytes.
+        and bias.shape[2:] == (g.q_len, g.kv_len)
+        # Small terms underflow in float16, which must not show in a sum of them or in a wider gradient.
+        and (g.dtype == jnp.bfloat16 or (_is_whole(g) and bias.dtype == g.dtype))
+    )
+
+
+def scratch(g: FlashGeometry) -> dict[str, jax.ShapeDtypeStruct]:
+    return {NAME: jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, g.kv_len), g.dtype)}
+
+
+def store_map(g: FlashGeometry) -> TensorMap:
+    sizes = (g.kv_len, g.q_len, g.heads, g.batch)
+    strides = tuple(2 * math.prod(sizes[:axis]) for axis in (1, 2, 3))
+    return TensorMap(NAME, 2, sizes, strides, (sm90.PANEL_COLUMNS, sm90.WARP_ROWS, 1, 1))
+
+
+def zero_unvisited(block_lists: BlockLists) -> Launch:
+    """It follows the pre-pass."""
+    g = block_lists.geometry
+    warps = g.batch * g.heads * math.ceil(g.q_len / block_lists.block_q) * math.ceil(g.kv_len / block_lists.block_kv)
+    params = {
+        "d_scores": Pointer(NAME),
+        "kinds": block_lists.kind_params(),
+        "warps": warps,
+        **{name: getattr(g, name) for name in ("heads", "q_len", "kv_len")},
+        **{name: getattr(block_lists, name) for name in ("heads_per_list", "block_q", "block_kv")},
+    }
+    constants = {**dict.fromkeys(("HAS_LEFT_EDGE", "HAS_RIGHT_EDGE", "HAS_LENGTHS"), False), "HAS_BLOCK_MASK": True}
+    return _ZERO.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)

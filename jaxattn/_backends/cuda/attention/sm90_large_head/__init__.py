@@ -1,0 +1,1 @@
+"""Flash attention on Hopper, for head dims above 256."""

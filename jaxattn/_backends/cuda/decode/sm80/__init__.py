@@ -1,0 +1,1 @@
+"""Split-KV decoding with mma.sync, for every GPU from Ampere on."""

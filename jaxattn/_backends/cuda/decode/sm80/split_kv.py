@@ -1,0 +1,68 @@
+"""The launch of decode/sm80/split_kv.cu."""
+
+import numpy as np
+
+from jaxattn._backends.common.constants import type_alias
+from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._backends.cuda.decode import geometry
+from jaxattn._backends.cuda.decode.fast_divmod import fast_divmod
+from jaxattn._backends.cuda.decode.geometry import DecodeGeometry
+from jaxattn._backends.cuda.decode.sm80 import tiles
+from jaxattn._backends.cuda.decode.split_kv_scheduler import Division
+from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
+from jaxattn._plan import Plan
+from jaxattn._problems import Arrays, Call
+
+KERNEL = EntryPoint("decode/sm80/split_kv.cu")
+
+
+def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
+    return geometry.run(call, arrays, target.cuda_gpu, plan)
+
+
+def plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
+    t = tiles.choose(g, gpu)
+    division = Division.choose(
+        g,
+        block_kv=t.block_kv,
+        blocks_per_worker=g.kv_heads // t.head_warps * t.row_tiles(g),
+        sm_count=gpu.sm_count,
+        two_fit=t.two_fit(g, gpu),
+    )
+    constants = {
+        "Element": g.dtype,
+        "Key": _cache_type("Key", g.key_dtype),
+        "Value": _cache_type("Value", g.value_dtype),
+        "HEAD_DIM": g.head_dim,
+        "ROTARY_DIM": g.rotary_dim,
+        "KEY_IS_VALUE": g.key_is_value,
+        "IS_PAGED": g.problem.is_paged,
+        "TRUE_FLOAT32": g.is_true_float32,
+        "KEY_WARPS": t.key_warps,
+        "HEAD_WARPS": t.head_warps,
+        "ROW_WARPS": t.row_warps,
+        "COLUMN_WARPS": t.column_warps,
+        "LANE_ROWS": t.lane_rows,
+        "STAGES": t.stages,
+        **g.options.constants(),
+        "HAS_SINKS": False,  # They join a row in results.cuh.
+        **division.constants(),
+    }
+    params = {
+        "query": g.items("query"),
+        "query_pe": g.items("query_pe"),
+        "key_scales": g.items("key_scale"),
+        "caches": g.caches(),
+        **division.params(),
+        "scores": g.options.params(),
+        "blocks_per_worker": fast_divmod(division.blocks_per_worker),
+        "row_tiles": fast_divmod(t.row_tiles(g)),
+    }
+    launch = KERNEL.launch(
+        constants, params, blocks=division.blocks, threads=32 * t.warps, shared_bytes=t.shared_bytes(g)
+    )
+    return division.plan(launch, gpu)
+
+
+def _cache_type(name: str, dtype: np.dtype) -> np.dtype | str:
+    return dtype if dtype.itemsize > 1 else f'#include "ptx/narrow.cuh"\n{type_alias(name, dtype)}'

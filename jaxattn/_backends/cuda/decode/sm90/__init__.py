@@ -1,0 +1,1 @@
+"""Split-KV decoding on Hopper."""

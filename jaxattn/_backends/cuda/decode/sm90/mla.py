@@ -1,0 +1,89 @@
+"""Plans decode/sm90/mla.cu, for `mla_decode` and `mla_decode_partials`."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._backends.cuda.arch import sm90
+from jaxattn._backends.cuda.attention.sm90_large_head.roles import BLOCK, THREADS, Roles
+from jaxattn._backends.cuda.decode import geometry
+from jaxattn._backends.cuda.decode.geometry import DecodeGeometry
+from jaxattn._backends.cuda.decode.split_kv_scheduler import Division
+from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
+from jaxattn._plan import Plan, TensorMap
+from jaxattn._problems import Arrays, Call, Shapes
+
+KERNEL = EntryPoint("decode/sm90/mla.cu")
+_LATENT_DIM, _ROTARY_DIM = 512, 64
+_MAX_TOKENS = 2**31 - 1 - 2 * BLOCK  # TMA's coordinates are int32.
+
+
+def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
+    if reason := geometry.limits(call, shapes, target):
+        return reason
+    latent, rotary = (shapes[name].shape[-1] if name in shapes else 0 for name in ("key", "key_pe"))
+    if (latent, rotary) != (_LATENT_DIM, _ROTARY_DIM):
+        return (
+            f"the Hopper kernel takes {_LATENT_DIM} latent and {_ROTARY_DIM} rotary columns, not {latent} and {rotary}"
+        )
+    if (tokens := max(math.prod(shapes[name].shape[:-1]) for name in ("key", "key_pe"))) > _MAX_TOKENS:
+        return f"the Hopper kernel takes caches of up to {_MAX_TOKENS} tokens, not {tokens}"
+    return None
+
+
+def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
+    return geometry.run(call, arrays, target.cuda_gpu, _plan)
+
+
+def _plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
+    row_tiles, box_rows = math.ceil(g.rows / BLOCK), _box_rows(g)
+    division = Division.choose(g, block_kv=BLOCK, blocks_per_worker=row_tiles, sm_count=gpu.sm_count, two_fit=False)
+    out_dtype = g.problem.result_dtypes(g.inputs)["out"]
+    division = dataclasses.replace(division, narrow_partials=out_dtype == jnp.bfloat16)
+    constants = {
+        "Element": g.dtype,
+        "HEAD_DIM": _LATENT_DIM + _ROTARY_DIM,
+        "IS_PAGED": g.problem.is_paged,
+        "BOX_ROWS": box_rows,
+        **Roles.of(_LATENT_DIM + _ROTARY_DIM, _LATENT_DIM, gpu).constants(),
+        **g.options.constants(),
+        **division.constants(),
+    }
+    is_rounded, has_narrow = out_dtype == g.dtype, division.narrow_partials and division.slots > 0
+    params = {
+        **{f"{name}_map": _row_map(g, name, g.inputs[name].shape, BLOCK) for name in ("query", "query_pe")},
+        **{f"{name}_map": _cache_map(g, name, box_rows) for name in ("key", "key_pe")},
+        "out_map": _row_map(g, "out", (g.batch, _LATENT_DIM), sm90.WARP_ROWS) if is_rounded else None,
+        "partial_map": _row_map(g, "partial_out", (division.slots, _LATENT_DIM), sm90.WARP_ROWS)
+        if has_narrow
+        else None,
+        **{name: g.items(name) for name in ("query", "query_pe")},
+        "caches": g.caches(),
+        **division.params(),
+        "scores": g.options.params(),
+        "row_tiles": row_tiles,
+        "tokens": math.prod(g.inputs["key"].shape[1:-1]),
+    }
+    launch = KERNEL.launch(constants, params, blocks=division.blocks, threads=THREADS, shared_bytes=gpu.shared_bytes)
+    return division.plan(launch, gpu)
+
+
+def _box_rows(g: DecodeGeometry) -> int:
+    """The most tokens that are sure to lie together, wherever a block starts."""
+    if not g.problem.is_paged:
+        return BLOCK
+    return math.gcd(BLOCK, g.inputs["key"].shape[2], g.problem.split_length or 0)
+
+
+def _row_map(g: DecodeGeometry, name: str, shape: tuple[int, ...], rows: int) -> TensorMap:
+    """Over an array in which each item has a row for every query and head."""
+    return sm90.panel_map(name, jax.ShapeDtypeStruct((shape[0], g.rows, 1, shape[-1]), g.dtype), rows)
+
+
+def _cache_map(g: DecodeGeometry, name: str, box_rows: int) -> TensorMap:
+    *tokens, width = g.inputs[name].shape
+    rows = jax.ShapeDtypeStruct((1, math.prod(tokens), 1, width), g.dtype)
+    return sm90.panel_map(name, rows, box_rows, stops_at_length=True)

@@ -1,0 +1,1 @@
+"""Plans `attention_with_weights`, whose kernels write out the whole matrix of probabilities."""

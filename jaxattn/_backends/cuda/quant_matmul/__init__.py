@@ -1,0 +1,1 @@
+"""Plans `gguf.matmul`."""

@@ -1,0 +1,47 @@
+"""Gets a kernel's cubin: from memory, from the disk cache or from NVRTC."""
+
+import concurrent.futures
+import functools
+import hashlib
+import json
+import threading
+from collections.abc import Sequence
+
+from absl import logging
+
+from jaxattn._backends.cuda.runtime import cache, nvrtc, sources
+from jaxattn._plan import Kernel
+
+_locks: dict[tuple[Kernel, int], threading.Lock] = {}
+
+
+def images(kernels: Sequence[Kernel], arch: int) -> dict[Kernel, bytes]:
+    """The cubins of a plan's kernels, built side by side."""
+
+    def image(kernel: Kernel) -> bytes:
+        with _locks.setdefault((kernel, arch), threading.Lock()):  # So that threads do not each build the same one.
+            return _cached_cubin(kernel, arch)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return dict(zip(kernels, pool.map(image, kernels), strict=True))
+
+
+def compile_kernel(kernel: Kernel, arch: int) -> nvrtc.Compiled:
+    """Compiles a kernel afresh, for its log."""
+    return nvrtc.compile_program(*sources.translation_unit(kernel), nvrtc.flags(arch))
+
+
+def cache_key(kernel: Kernel, arch: int) -> str:
+    ingredients = [*sources.translation_unit(kernel), nvrtc.flags(arch), nvrtc.version()]
+    return hashlib.sha256(json.dumps(ingredients).encode()).hexdigest()
+
+
+@functools.cache
+def _cached_cubin(kernel: Kernel, arch: int) -> bytes:
+    key = cache_key(kernel, arch)
+    if (cubin := cache.read(key)) is not None:
+        return cubin
+    compiled = compile_kernel(kernel, arch)
+    logging.vlog(1, "jaxattn compiled %s for sm_%d:\n%s", kernel.name, arch, compiled.log)
+    cache.write(key, compiled.cubin)
+    return compiled.cubin

@@ -1,0 +1,43 @@
+"""Finds out which GPU to lower for, and whether kernels can be built and launched."""
+
+import os
+import re
+
+import jax
+
+from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._backends.cuda.runtime import handler, nvrtc
+
+_ARCH_VARIABLE = "JAXATTN_CUDA_ARCH"
+# A100, H100 SXM and B200. Used only when lowering for a GPU that is not here.
+_TYPICAL_SM_COUNTS = {80: 108, 90: 132, 100: 148}
+
+
+def named_gpu(name: str) -> Gpu | None:
+    """The GPU that a name like "sm_90" stands for, or None for any other kind of name."""
+    match = re.fullmatch(r"sm_(\d{2,3})[af]?", name)
+    if match is None:
+        return None
+    arch = int(match[1])
+    return Gpu(arch, _TYPICAL_SM_COUNTS.get(arch, 80))
+
+
+def present_gpu() -> Gpu | None:
+    """The first local GPU. XLA too compiles for one kind of GPU in a process."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
+
+
+def current_target() -> Target:
+    """What lowering for the "cuda" platform means in this process."""
+    gpu = present_gpu()
+    if gpu is None and (name := os.environ.get(_ARCH_VARIABLE)):
+        gpu = named_gpu(name)
+        if gpu is None:
+            raise ValueError(f"{_ARCH_VARIABLE} must name a GPU architecture such as sm_90, but is {name!r}.")
+    if gpu is None:
+        return Target("cuda", fault=f"no NVIDIA GPU is present; to lower for one, set {_ARCH_VARIABLE}, e.g. to sm_90")
+    return Target(f"sm_{gpu.arch}", gpu, fault=handler.fault() or nvrtc.fault())

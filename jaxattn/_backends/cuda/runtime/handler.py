@@ -1,0 +1,60 @@
+"""Registers the C++ handler with XLA, and emits the custom call that runs a plan."""
+
+import importlib
+
+import jax
+from jax import lax
+
+from jaxattn._backends.common.target import Gpu
+from jaxattn._backends.cuda.runtime import compiler
+from jaxattn._plan import Plan
+from jaxattn._problems import Arrays
+
+# One handler serves them all; the names are for profiles. Exported programs refer to them, so none may go.
+TARGETS = (
+    "jaxattn_flash_forward",
+    "jaxattn_flash_backward",
+    "jaxattn_weights_forward",
+    "jaxattn_weights_backward",
+    "jaxattn_quantized_matvec",
+    "jaxattn_sparse_forward",
+    "jaxattn_sparse_backward",
+    "jaxattn_decode",
+)
+
+# XLA may pass these as slices in place, such as one layer's of a stacked KV cache. They are made of whole rows, so an
+# ordinary slice of one is aligned; the handler copies any other. Masks, ids and the like are often cut at any element.
+_READ_IN_PLACE = ("query", "query_pe", "key", "key_pe", "value", "out", "d_out", "weights")
+
+try:
+    _ffi = importlib.import_module("jaxattn._ffi")
+except ImportError as error:
+    _fault: str | None = f"jaxattn's compiled handler cannot be imported ({error}); install the package with pip"
+else:
+    _fault = None
+    jax.ffi.register_ffi_type("jaxattn_cuda_state", _ffi.cuda_state_type(), platform="CUDA")
+    for _target in TARGETS:
+        jax.ffi.register_ffi_target(_target, _ffi.cuda_handler(), platform="CUDA")
+
+
+def fault() -> str | None:
+    """Why nothing can be launched, or None."""
+    return _fault
+
+
+def totals() -> tuple[int, int]:
+    """Kernels enqueued so far, and the nanoseconds of host time that the handler took over them."""
+    return _ffi.cuda_totals()
+
+
+def run(plan: Plan, arrays: Arrays, gpu: Gpu) -> Arrays:
+    """Builds the plan's kernels and calls it on those of `arrays` that it names. Returns all its outputs."""
+    encoded = plan.encode(compiler.images(plan.kernels, gpu.arch))
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.outputs.values()]
+    call = jax.ffi.ffi_call(f"jaxattn_{plan.name}", results)
+    # A barrier keeps XLA from fusing a slice or a write into the call, and costs nothing where there is none. Fused, a
+    # result would be written straight into a larger array, which may hold the call's own operands.
+    operands = [
+        arrays[name] if name in _READ_IN_PLACE else lax.optimization_barrier(arrays[name]) for name in plan.inputs
+    ]
+    return dict(zip(plan.outputs, map(lax.optimization_barrier, call(*operands, plan=encoded)), strict=True))

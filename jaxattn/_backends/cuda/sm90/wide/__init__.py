@@ -1,1 +1,0 @@
-"""Hopper's kernels for heads wider than 256 columns."""

@@ -1,1 +1,0 @@
-"""Plans `sparse_mla_attention`: `portable` and `hopper` are the planners of the two families."""

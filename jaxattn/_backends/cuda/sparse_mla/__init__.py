@@ -1,0 +1,1 @@
+"""Plans `sparse_mla_attention`."""

@@ -1,0 +1,1 @@
+"""Assembles a kernel's source, and hands plans to the C++ handler."""

@@ -1,0 +1,85 @@
+"""Turns a kernel's constants and parameters into a step of a plan.
+
+Metal binds each buffer to an argument of its own, where CUDA has addresses in the parameter struct. So the `[[kernel]]`
+function is generated: it takes the struct's bytes as buffer 0 and the plan's n-th pointer as buffer n + 1, rebuilds the
+struct from them and calls the source's `run`. The compiler sees which pointers are null, and drops their code.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxattn._backends.common import structs
+from jaxattn._backends.common.constants import Constants, type_alias
+from jaxattn._backends.metal.runtime import sources
+from jaxattn._plan import Kernel, Launch, Params
+
+MAX_BUFFERS = 30
+"""That a kernel can have besides its parameters."""
+
+_PLACE = (
+    "uint group [[threadgroup_position_in_grid]]",
+    "uint simd_group [[simdgroup_index_in_threadgroup]]",
+    "uint lane [[thread_index_in_simdgroup]]",
+)
+
+
+def function_name(name: str) -> str:
+    """What a profile calls the kernel in `<name>.metal`."""
+    return f"jaxattn_metal_{name.replace('/', '_')}"
+
+
+def launch(
+    name: str,
+    constants: Constants,
+    params: Mapping[str, Any],
+    *,
+    groups: int,
+    threads: int,
+    shared_bytes: int = 0,
+) -> Launch:
+    """A step that runs `<name>.metal`, which sees `constants`, `THREADS` and `SHARED_BYTES`."""
+    source, entry = f"{name}.metal", function_name(name)
+    layout = _layout(source)
+    packed = layout.pack(params)
+    definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
+    prelude = '#include "common/base.h"\n' + "".join(_define(*item) for item in definitions.items())
+    kernel = Kernel(source, entry, prelude, _kernel_function(entry, layout, packed, threads, shared_bytes > 0))
+    return Launch(kernel, packed, groups, threads, shared_bytes)
+
+
+@functools.cache
+def _layout(source: str) -> structs.Layout:
+    return structs.layout(sources.flattened(f'#include "{source}"'), "Params")
+
+
+def _define(name: str, value: bool | int | np.dtype | str) -> str:
+    if isinstance(value, str):
+        return f"{sources.from_cuda(value)}\n"
+    if isinstance(value, np.dtype):
+        return type_alias(name, value)
+    return f"#define {name} {str(value).lower()}\n"
+
+
+def _kernel_function(name: str, layout: structs.Layout, params: Params, threads: int, has_shared: bool) -> str:
+    indices = {offset: index for index, offset in enumerate(params.pointers, 1)}
+    arguments = ["constant u32* words [[buffer(0)]]"]
+    statements = ["Params p;"]
+    for field in layout.fields:
+        word = field.offset // 4
+        if index := indices.get(field.offset):
+            value = f"buffer_{index}"
+            arguments.append(f"{field.declared}* {value} [[buffer({index})]]")
+        elif field.kind == "pointer":
+            value = "nullptr"
+        elif field.kind == "i64":
+            value = f"i64(u64(words[{word + 1}]) << 32 | u64(words[{word}]))"
+        else:
+            value = f"as_type<{field.kind}>(words[{word}])"
+        statements.append(f"p.{field.path} = {value};")
+    arguments += ["threadgroup float* shared [[threadgroup(0)]]"] * has_shared
+    statements.append(f"run(p, Place{{group, int(simd_group), int(lane), {'shared' if has_shared else 'nullptr'}}});")
+    signature = f"void {name}({', '.join((*arguments, *_PLACE))})"
+    return f"[[kernel, max_total_threads_per_threadgroup({threads})]] {signature} {{\n" + "\n".join(statements) + "\n}"

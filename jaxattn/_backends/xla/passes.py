@@ -1,0 +1,37 @@
+"""Makes an op's three passes from its forward and backward functions. The tangent is JAX's own derivative."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn._backends.common.support import Run
+from jaxattn._backends.common.target import Target
+from jaxattn._problems import Arrays, Call, Mode, derivative, primal
+
+Forward = Callable[[Any, Arrays, tuple[int, ...]], Arrays]
+"""From a problem, its operands and the batch shape to the results."""
+Backward = Callable[[Any, Arrays, tuple[int, ...], Sequence[str]], Arrays]
+"""Also takes the results and cotangents, and the operands whose gradients are wanted. Gives each `d_<operand>`."""
+
+
+def running(forward: Forward, backward: Backward) -> Run:
+    """The registry's `run` for all passes of an op."""
+
+    def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
+        batch = call.batch_shape(arrays)
+        # The program must not depend on the settings of whoever happens to lower it.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            if call.mode is Mode.FORWARD:
+                return forward(call.problem, arrays, batch)
+            if call.mode is Mode.BACKWARD:
+                return backward(call.problem, arrays, batch, [primal(name) for name in call.outputs])
+            primals, tangents = {}, {}
+            for name in map(primal, (name for name in call.inputs if name != primal(name))):
+                # Under vmap, either of the two may lack an axis that the other has.
+                primals[name], tangents[name] = jnp.broadcast_arrays(arrays[name], arrays[derivative(name)])
+            _, moved = jax.jvp(lambda moving: forward(call.problem, arrays | moving, batch), (primals,), (tangents,))
+            return {name: moved[primal(name)] for name in call.outputs}
+
+    return run

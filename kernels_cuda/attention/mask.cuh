@@ -1,0 +1,122 @@
+// The range of keys that a query sees: causality, windows and lengths. It is the first of a mask's three layers.
+//
+// Spans tell a kernel which blocks to visit at all, `is_partial` which of those need a closer look, and `apply` hides
+// single scores in them. Masks of any other shape add the layers in block_list.cuh and scores.cuh.
+//
+// Constants: HAS_LEFT_EDGE, HAS_RIGHT_EDGE (the window has that side; causality is a right edge at 0), HAS_LENGTHS.
+#pragma once
+
+#include "common/math.cuh"
+#include "constants.cuh"
+
+// Each pointer is to one value for each batch item. Where it is null, the field below it serves all.
+struct MaskParams {
+  const int *q_offsets, *q_lengths, *kv_lengths;
+  int q_offset, q_len, kv_len;  // q_len and kv_len are also the sizes of the arrays.
+  int left, right;              // The query at position p sees keys p - left to p + right.
+};
+
+// Rows or blocks from `begin` up to, but without, `end`.
+struct Span {
+  int begin, end;
+
+  DEVICE bool empty() const { return end <= begin; }
+  // The blocks of `size` rows that hold any of these rows; none, and then {0, 0}, if there are no rows.
+  DEVICE Span blocks(int size) const {
+    return empty() ? Span{0, 0} : Span{floor_div(begin, size), ceil_div(end, size)};
+  }
+};
+
+// What differs from one batch item to the next. Fields that the constants rule out are never read.
+struct SeqInfo {
+  int q_offset, q_len, kv_len;
+
+  DEVICE SeqInfo uniform() const {
+    return {warp_uniform(q_offset), HAS_LENGTHS ? warp_uniform(q_len) : 0, HAS_LENGTHS ? warp_uniform(kv_len) : 0};
+  }
+};
+
+// The mask of one batch item. Queries and keys are named by their rows in the arrays.
+struct Mask {
+  const MaskParams& p;
+  SeqInfo seq;
+
+  static DEVICE Mask of(const MaskParams& p, int batch) {
+    SeqInfo seq = {p.q_offsets ? p.q_offsets[batch] : p.q_offset, 0, 0};
+    if constexpr (HAS_LENGTHS) {
+      seq.q_len = p.q_lengths ? p.q_lengths[batch] : p.q_len;
+      seq.kv_len = p.kv_lengths ? p.kv_lengths[batch] : p.kv_len;
+    }
+    return {p, seq};
+  }
+
+  // Rows from these on are padding. They may hold NaN, which a weight of zero would let through, so a kernel must load
+  // zeros in their place.
+  DEVICE int q_len() const { return HAS_LENGTHS ? seq.q_len : p.q_len; }
+  DEVICE int kv_len() const { return HAS_LENGTHS ? seq.kv_len : p.kv_len; }
+  DEVICE int position(int query) const { return query + seq.q_offset; }
+
+  // The keys that any of these queries sees.
+  DEVICE Span keys_seen_by(Span queries) const {
+    const int end = min(queries.end, q_len());
+    if (end <= queries.begin) return {0, 0};
+    return {max(first_key(queries.begin), 0), min(end_key(end - 1), kv_len())};
+  }
+
+  // The queries that see any of these keys. A block of queries and one of keys are in both spans or in neither.
+  DEVICE Span queries_seeing(Span keys) const {
+    const int end = min(keys.end, kv_len());
+    if (end <= keys.begin) return {0, 0};
+    return {max(first_query(keys.begin), 0), min(end_query(end - 1), q_len())};
+  }
+
+  // Whether any of these keys may be hidden from any of these queries. Without HIDES_PADDED_QUERIES, rows past the last
+  // query count as queries, which is cheaper where their results are dropped.
+  template <bool HIDES_PADDED_QUERIES = HAS_LENGTHS>
+  DEVICE bool is_partial(Span queries, Span keys) const {
+    return keys.end > kv_len() || (HIDES_PADDED_QUERIES && queries.end > q_len()) ||
+           (HAS_RIGHT_EDGE && keys.end > end_key(queries.begin)) ||
+           (HAS_LEFT_EDGE && keys.begin < first_key(queries.end - 1));
+  }
+
+  // Sets hidden scores to minus infinity in a thread's share of a tensor-core accumulator, where s[i] lies
+  // 8 (i / 2 % 2) rows below and 8 (i / 4) + i % 2 columns to the right of s[0]. Here the rows are queries.
+  template <bool HIDES_PADDED_QUERIES = HAS_LENGTHS, int N>
+  DEVICE void apply(float (&s)[N], int query, int key) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = query + 8 * r;
+      const int end = HIDES_PADDED_QUERIES && row >= q_len() ? 0 : min(end_key(row), kv_len()) - key;
+      hide_outside<HAS_LEFT_EDGE, true>(s, r, first_key(row) - key, end);
+    }
+  }
+
+  // The same where the rows are keys.
+  template <bool HIDES_PADDED_QUERIES = HAS_LENGTHS, int N>
+  DEVICE void apply_transposed(float (&s)[N], int key, int query) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = key + 8 * r;
+      const int begin = row < kv_len() ? first_query(row) - query : 2 * N;
+      const int end = (HIDES_PADDED_QUERIES ? min(end_query(row), q_len()) : end_query(row)) - query;
+      hide_outside<true, HAS_LEFT_EDGE || HIDES_PADDED_QUERIES>(s, r, begin, end);
+    }
+  }
+
+ private:
+  DEVICE int first_key(int query) const { return HAS_LEFT_EDGE ? position(query) - p.left : 0; }
+  DEVICE int end_key(int query) const { return HAS_RIGHT_EDGE ? position(query) + p.right + 1 : kv_len(); }
+  DEVICE int first_query(int key) const { return HAS_RIGHT_EDGE ? key - seq.q_offset - p.right : 0; }
+  DEVICE int end_query(int key) const { return HAS_LEFT_EDGE ? key - seq.q_offset + p.left + 1 : q_len(); }
+
+  // The bounds are relative to the thread's first column, so that each test compares a register with a constant.
+  template <bool TEST_BEGIN, bool TEST_END, int N>
+  static DEVICE void hide_outside(float (&s)[N], int r, int begin, int end) {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const int column = i / 2 * 8 + i % 2;
+      const bool hidden = (TEST_BEGIN && column < begin) || (TEST_END && column >= end);
+      if (hidden) s[i / 2 * 4 + 2 * r + i % 2] = minus_infinity();
+    }
+  }
+};

@@ -1,0 +1,47 @@
+// The second half of the pre-pass for a pattern: lists each tile's blocks that are not empty, as
+// attention/block_list.cuh reads them.
+//
+// A warp takes one tile: a row or a column of the cells. Each lane has a run of them.
+#include "attention/block_kind.cuh"
+#include "constants.cuh"
+
+struct Params {
+  BlockKind* kinds;
+  BlockEntry* lists;  // [matrices, tiles, 1 + blocks]; may be null.
+  u32 list_count, tiles, blocks;
+  u32 tile_stride, block_stride;  // Within a matrix of cells.
+  int turns;                      // If 1 or -1, also notes in each cell its turn, counting up or down the blocks.
+};
+
+KERNEL(THREADS, 4) jaxattn_attention_prepass_list_blocks(PARAMS(Params) p) {
+  const u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
+  if (index >= p.list_count) return;
+  BlockKind* kinds = p.kinds + index / p.tiles * (p.tiles * p.blocks) + index % p.tiles * p.tile_stride;
+  const int run = ceil_div(p.blocks, 32), begin = lane_index() * run, end = min(begin + run, int(p.blocks));
+
+  int count = 0, before = 0;
+#pragma unroll 4
+  for (int block = begin; block < end; ++block) count += kinds[block * p.block_stride].bits & BlockKind::VISITED;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int others = shuffle_xor(count, distance);
+    if (lane_index() & distance) before += others;
+    count += others;
+  }
+
+  BlockEntry* list = p.lists ? p.lists + index * (1 + p.blocks) : nullptr;
+  if (list && lane_index() == 0) {
+    list[0] = {count, {0}};
+    if (count == 0) list[1] = {0, {BlockKind::PARTIAL}};
+  }
+  for (int block = begin; block < end; ++block) {
+    BlockKind& kind = kinds[block * p.block_stride];
+    if (!kind.bits) continue;
+    if (p.turns) {
+      const int turn = p.turns > 0 ? before : count - 1 - before;
+      kind.bits |= turn << BlockKind::TURN_SHIFT | (turn == count - 1) * BlockKind::LAST;
+    }
+    if (list) list[1 + before] = {block, kind};
+    ++before;
+  }
+}

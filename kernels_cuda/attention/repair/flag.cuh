@@ -1,0 +1,40 @@
+// How a flash kernel asks for its results to be repaired.
+//
+// A hidden pair enters the tensor cores with a weight of zero, and zero times NaN or infinity is NaN. So in a call with
+// a pattern, a kernel that writes something non-finite raises a flag, and the kernels in repair/ redo those rows
+// without the hidden pairs. The pre-pass clears the flag.
+//
+// Only a thread's first row and first column are tested. A bad element of a product's right factor spoils a whole
+// column of the result, and one of its left factor a whole row.
+//
+// Constants: HAS_BLOCK_MASK.
+#pragma once
+
+#include "constants.cuh"
+
+// `probe` is a sum of values that were each multiplied by zero.
+DEVICE void request_repair_unless_zero(u32* flag, float probe) {
+  if (probe != 0.f) *flag = 1;
+  sync_warp();
+}
+
+// For a thread's share of one accumulator, whose two rows are yet to be multiplied by `factors`.
+template <int N>
+DEVICE void check_for_repair(u32* flag, const float (&x)[N], const float (&factors)[2] = {1.f, 1.f}) {
+  if constexpr (HAS_BLOCK_MASK) {
+    float even = x[2] * factors[1] * 0.f, odd = factors[0] * 0.f;
+#pragma unroll
+    for (int i = 0; i < N; i += 4) even = fmaf(x[i], 0.f, even), odd = fmaf(x[i + 1], 0.f, odd);
+    request_repair_unless_zero(flag, even + odd);
+  }
+}
+
+// For accumulators that call fn(element, row, column) on each of a thread's elements.
+template <typename Accumulators>
+DEVICE void check_each_for_repair(u32* flag, Accumulators& x) {
+  if constexpr (HAS_BLOCK_MASK) {
+    float probe = 0.f;
+    x.for_each([&](float element, int r, int c) { probe = r == 0 || c == 0 ? fmaf(element, 0.f, probe) : probe; });
+    request_repair_unless_zero(flag, probe);
+  }
+}

@@ -1,0 +1,42 @@
+// Queries and keys whose last ROTARY_DIM columns lie in arrays of their own, as in latent attention. Those columns
+// start at a panel, so the two parts are joined by where TMA puts them.
+//
+// Constants: HEAD_DIM, which counts both parts; ROTARY_DIM, which may be 0; and SHARES_ROTARY_KEY.
+#pragma once
+
+#include "arch/sm90/mma.cuh"
+#include "attention/sm90/load_map.cuh"
+
+constexpr int FIRST_ROTARY_COLUMN = HEAD_DIM - ROTARY_DIM;
+static_assert(ROTARY_DIM == 0 || FIRST_ROTARY_COLUMN % PANEL_COLUMNS == 0, "the rotary columns must start at a panel");
+
+// Serves wherever arch/sm90/tile.cuh takes a map.
+template <typename Map>
+struct JoinedMap {
+  const Map &first, &rotary;
+  bool has_one_rotary_head = false;
+
+  DEVICE const Map& map_at(Coordinates c) const { return is_rotary(c) ? rotary : first; }
+  DEVICE Coordinates within(Coordinates c) const {
+    if (!is_rotary(c)) return c;
+    return {c.column - FIRST_ROTARY_COLUMN, c.row, has_one_rotary_head ? 0 : c.head, c.batch};
+  }
+
+ private:
+  static DEVICE bool is_rotary(Coordinates c) { return ROTARY_DIM > 0 && c.column >= FIRST_ROTARY_COLUMN; }
+};
+
+template <typename Map>
+DEVICE void tma_load(u32 to, JoinedMap<Map> m, Coordinates c, Barrier full) {
+  tma_load(to, m.map_at(c), m.within(c), full);
+}
+template <typename Map>
+DEVICE void tma_prefetch_l2(JoinedMap<Map> m, Coordinates c) {
+  tma_prefetch_l2(m.map_at(c), m.within(c));
+}
+DEVICE void tma_store(JoinedMap<TensorMap> m, Coordinates c, u32 from) { tma_store(m.map_at(c), m.within(c), from); }
+template <typename Map>
+DEVICE void prefetch_map(JoinedMap<Map> m) {
+  prefetch_map(m.first);
+  if (ROTARY_DIM > 0) prefetch_map(m.rotary);
+}

@@ -1,0 +1,77 @@
+// The running softmax of the two rows that a thread shares with its quad.
+//
+// Any real score of a row serves as its reference, as long as no weight overflows. So after a row's first block the
+// search for a maximum is left out, and a block is redone only if a weight comes out too large. That has a price when
+// one weight dominates its row: against the true maximum that weight is exactly 1, otherwise it is rounded. A block
+// that had to be redone is a sign of such rows, so the warp then searches every block for the rest of its tile.
+#pragma once
+
+#include "arch/sm90/mma.cuh"
+#include "attention/scores.cuh"
+
+struct Softmax {
+  static constexpr float SUM_LIMIT = 0x1p14f;  // Of a thread's weights in one block. It keeps each within float16.
+
+  RowMax reference[2];
+  float sum[2] = {};        // Over this thread's columns only.
+  bool tracks_max = false;  // A block had to be redone.
+  bool searching = true;    // Sharp, or some row has seen no key yet.
+
+  // Raises the references to cover `s`. Gives the factors for what has been accumulated so far.
+  template <int N>
+  DEVICE void search(const float (&s)[N], const Scores& scores, float (&factor)[2]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float even = s[2 * r], odd = s[2 * r + 1];
+#pragma unroll
+      for (int i = 4 + 2 * r; i < N; i += 4) {
+        even = fmaxf(even, s[i]);
+        odd = fmaxf(odd, s[i + 1]);
+      }
+      factor[r] = reference[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
+      sum[r] *= factor[r];
+    }
+    searching = any_in_warp(tracks_max || !reference[0].has_seen_key() || !reference[1].has_seen_key());
+  }
+
+  template <int N>
+  DEVICE float weight(const float (&s)[N], int i) const {
+    return fast_exp2(reference[i / 2 % 2].exponent(s[i]));
+  }
+
+  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
+};
+
+// Sums weight(0) to weight(2 N - 1) by row, and rounds them into an A operand.
+template <int N, typename Weight>
+DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Weight weight) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float a = weight(2 * i), b = weight(2 * i + 1);
+    packed[i] = pack<Element>(a, b);
+    sum[i % 2] = i < 2 ? a + b : sum[i % 2] + (a + b);
+  }
+  pin(packed);
+}
+
+// Clears the weights that dropout does not keep. It comes last, when the scores have left their registers.
+template <int N>
+DEVICE void drop(u32 (&packed)[N], const Scores& scores, FragmentOrigin<false> origin) {
+  if constexpr (HAS_DROPOUT) {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i) {
+      if (!scores.dropout_keeps(origin.query(i), origin.key(i))) packed[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
+    }
+    pin(packed);
+  }
+}
+
+// Writes the lse of a warp's rows, from `first_row` on. Row 0 of the head is at `head_start`.
+DEVICE void write_lse(float* lse, float* lse_lo, u64 head_start, int first_row, int q_len, const RowResult (&rows)[2]) {
+  const int lane = lane_index(), query = first_row + lane / 4 + lane % 2 * 8;
+  if (lane % 4 < 2 && query < q_len) {
+    lse[head_start + query] = lane % 2 ? rows[1].lse : rows[0].lse;
+    if (WRITES_LSE_LO) lse_lo[head_start + query] = lane % 2 ? rows[1].lse_lo : rows[0].lse_lo;
+  }
+  sync_warp();
+}

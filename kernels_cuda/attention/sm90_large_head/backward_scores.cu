@@ -1,0 +1,209 @@
+// P and dS of one chunk, for widths above 256. A tile is 128 queries by 256 keys; see backward.cuh.
+//
+// One accumulator holds S and then dP. What dP must be multiplied by waits in registers, rounded, and dS takes its
+// place there until the next tile's first product gives it time to leave.
+//
+// Barriers: those of backward.cuh. Named barrier 1 keeps the second warpgroup behind the first, so that the tensor
+// cores serve one while the other does arithmetic.
+//
+// Constants: HEAD_DIM, VALUE_DIM, and those of attention/scores.cuh.
+#include "attention/sm90/packed_stats.cuh"
+#include "attention/sm90_large_head/backward.cuh"
+#include "ptx/sm80.cuh"
+
+struct Params {
+  LoadMap query, key, d_out, value;
+  const Statistics* statistics;  // [batch, heads, padded_q_len]
+  u8 *weights, *d_scores;        // The scratch.
+  ScoreParams scores;
+  BlockListParams block_lists;
+  Chunk chunk;
+  TileSchedule schedule;  // Its heads are rows of tiles, and its tiles are shares of such a row: every n-th tile.
+  int padded_q_len, heads_per_kv;
+};
+
+struct alignas(16) Work {
+  bool exists;
+  int query, head, batch;
+  SeqInfo seq;
+  BlockEntry entry;
+};
+
+using Left = Operand<TILE_ROWS, Sum::OVER_COLUMNS, DEPTH>;
+using Right = Operand<TILE_COLUMNS, Sum::OVER_COLUMNS, DEPTH>;
+// A tile's arithmetic is done a panel at a time.
+constexpr int SLICES = panels_of(TILE_COLUMNS), SLICE_SCORES = accumulators(PANEL_COLUMNS);
+constexpr int LEAD_STEPS = 2;  // Of the first warpgroup. It saves 2% over none (H100, width 512, 8192 tokens).
+constexpr bool FACTORS_ARE_WEIGHTS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
+
+// ---------------------------------------------------------------- producer
+
+template <int WIDTH>
+DEVICE void load_product(Pipeline<Work>& pipeline, const LoadMap& left_map, Coordinates rows, const LoadMap& right_map,
+                         Coordinates columns) {
+#pragma unroll 1
+  for (int column = 0; column < WIDTH; column += DEPTH) {
+    rows.column = columns.column = column;
+    pipeline.fill(LEFT_BYTES + RIGHT_BYTES, [&](u32 left, u32 right, Barrier full) {
+      tma_load(left, left_map, rows, full);
+      tma_load(right, right_map, columns, full);
+    });
+  }
+}
+
+// Rows go by head, and then from the last queries to the first.
+DEVICE void load_share(const Params& p, Pipeline<Work>& pipeline, u32 index) {
+  const TileCoord coord = tile_coord_of(p.schedule, index);
+  const int heads_before = floor_div(coord.head, p.chunk.tiles), flat_head = p.chunk.first_head + heads_before;
+  const int tile = p.chunk.first_tile + (heads_before + 1) * p.chunk.tiles - 1 - coord.head, query = tile * TILE_ROWS;
+  const int batch = floor_div(flat_head, p.scores.heads), head = flat_head - batch * p.scores.heads;
+  const Mask mask = Mask::of(p.scores.mask, batch);
+  const Span range = mask.keys_seen_by({query, query + TILE_ROWS}).blocks(TILE_COLUMNS);
+  const BlockList block_list = BlockList::of(p.block_lists, batch, head, tile, range);
+  const SeqStart queries = query_start(mask, batch), keys = key_start(mask, batch);
+  const int kv_head = floor_div(head, p.heads_per_kv);
+#pragma unroll 1
+  for (int stop = block_list.indices.begin + coord.rank; stop < block_list.indices.end;
+       stop += p.schedule.tiles_per_head) {
+    const BlockEntry entry = block_list.at(p.block_lists, stop);
+    pipeline.announce({true, query, head, batch, mask.seq, entry});
+    const Coordinates rows = {0, queries.row + query, head, queries.batch};
+    const Coordinates columns = {0, keys.row + entry.block * TILE_COLUMNS, kv_head, keys.batch};
+    load_product<HEAD_DIM>(pipeline, p.query, rows, p.key, columns);
+    load_product<VALUE_DIM>(pipeline, p.d_out, rows, p.value, columns);
+  }
+}
+
+// ---------------------------------------------------------------- consumers
+
+struct Consumer {
+  using Slice = float[SLICE_SCORES];
+  using RoundedSlice = u32[SLICE_SCORES / 2];
+
+  const Params& p;
+  Pipeline<Work>& pipeline;
+  const int warp;  // Owns rows 16 warp to 16 warp + 15 of a tile.
+  float product[SLICES * SLICE_SCORES];
+  RoundedSlice held[SLICES];
+
+  DEVICE Consumer(const Params& p, Pipeline<Work>& pipeline, int warp) : p(p), pipeline(pipeline), warp(warp) {}
+
+  // Sends a slice of the warp's rows to the scratch. Slices use the two staging panels in turn.
+  DEVICE void send(u8* to, int slice, const RoundedSlice& packed) const {
+    constexpr int BYTES = WARP_ROWS * ROW_BYTES;
+    const u32 staging = pipeline.staging(warp) + slice % STAGING_PANELS * BYTES;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      store_matrices(staging + swizzled(lane_index() % 16, 2 * k + lane_index() / 16), packed + 4 * k);
+    }
+    fence_async_shared();
+    wait_stores_read();  // Frees the other panel.
+    sync_warp();
+    if (elect_one()) {
+      bulk_store(to + slice * SCRATCH_PANEL_BYTES, staging, BYTES);
+      commit_stores();
+    }
+    sync_warp();
+  }
+
+  // Also sends the held slices to `owed`, unless that is null, one after each step.
+  template <int WIDTH>
+  DEVICE void multiply(u8* owed) {
+    constexpr int STEPS = panels_of(WIDTH);
+    // In a shorter product, the first warpgroup could come to the barrier twice before the second had come once.
+    constexpr bool STAGGERS = STEPS > STAGES;
+    clear(product);
+    pin(product);
+    sync_named(1, 2 * WARPGROUP_THREADS, STAGGERS && warp >= 4);
+    // Unrolled, this would let ptxas move the arithmetic before it in among its wgmmas, and spill.
+#pragma unroll 1
+    for (int step = 0; step < STEPS; ++step) {
+      pipeline.step<Left, Right>(product, warp, step == 0);
+      arrive_named(1, 2 * WARPGROUP_THREADS, STAGGERS && step == LEAD_STEPS - 1 && warp < 4);
+#pragma unroll
+      for (int i = 0; i < SLICES; ++i) {
+        if (owed && step == min(i, STEPS - 1)) send(owed, i, held[i]);
+      }
+    }
+    pipeline.finish(product);
+  }
+
+  // The compiler must not relate one use to another, or it would keep what options derive from positions, and spill.
+  static DEVICE FragmentOrigin<false> origin_of(FragmentOrigin<false> first, int slice) {
+    return {opaque(first.warp_row), opaque(first.warp_column) + slice * PANEL_COLUMNS};
+  }
+
+  // From S to the factors for dS. Sends the weights to `to` if they are not the same.
+  DEVICE void weigh(const Scores& scores, FragmentOrigin<false> origin, BlockKind kind, const RowStats (&terms)[2],
+                    u8* to) {
+    BiasFragment<SLICE_SCORES, false> bias[SLICES];
+    constexpr int AHEAD = sizeof(Bias) == 2;  // There are no registers for two slices of float32.
+    if (AHEAD) scores.load_bias(bias[0], origin);
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      if (slice + AHEAD < SLICES) scores.load_bias(bias[slice + AHEAD], origin_of(origin, slice + AHEAD));
+      Slice factors, weights;
+#pragma unroll
+      for (int i = 0; i < SLICE_SCORES; ++i) factors[i] = product[slice * SLICE_SCORES + i];
+      scores.weigh(factors, weights, bias[slice], origin_of(origin, slice), kind,
+                   [&](int i) { return terms[i / 2 % 2]; });
+      round_into(held[slice], factors);
+      pin(held[slice]);
+      if constexpr (!FACTORS_ARE_WEIGHTS) {
+        RoundedSlice rounded;
+        round_into(rounded, weights);
+        send(to, slice, rounded);
+      }
+    }
+  }
+
+  DEVICE void compute_ds(const Scores& scores, FragmentOrigin<false> origin, const RowStats (&terms)[2]) {
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      const FragmentOrigin<false> at = origin_of(origin, slice);
+      Slice ds;
+#pragma unroll
+      for (int i = 0; i < SLICE_SCORES; ++i) {
+        const float dp = scores.dropped(product[slice * SLICE_SCORES + i], at.query(i), at.key(i));
+        ds[i] = unpack<Element>(held[slice][i / 2], i % 2) * (dp - terms[i / 2 % 2].delta);
+      }
+      round_into(held[slice], ds);
+      pin(held[slice]);
+    }
+  }
+
+  // Returns where dS belongs.
+  DEVICE u8* run_tile(const Work& work, u8* owed) {
+    const int batch = warp_uniform(work.batch), head = warp_uniform(work.head);
+    const int flat_head = batch * p.scores.heads + head;
+    const BlockEntry entry = work.entry.uniform();
+    const FragmentOrigin<false> origin = {warp_uniform(work.query) + WARP_ROWS * warp, entry.block * TILE_COLUMNS};
+    const u64 offset_bytes = scratch_offset_bytes(p.chunk, flat_head, origin.warp_row, origin.warp_column);
+    const Scores scores(p.scores, work.seq.uniform(), batch, head);
+    const Statistics* statistics = p.statistics + u64(flat_head) * p.padded_q_len + origin.row();
+    auto terms_of = [&](const Statistics* row) {
+      return PLAIN_WEIGHTS ? row->row_terms(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
+    };
+    const RowStats terms[2] = {terms_of(statistics), terms_of(statistics + 8)};
+
+    multiply<HEAD_DIM>(owed);
+    weigh(scores, origin, entry.kind, terms, p.weights + offset_bytes);
+    multiply<VALUE_DIM>(FACTORS_ARE_WEIGHTS ? p.weights + offset_bytes : nullptr);
+    compute_ds(scores, origin, terms);
+    return p.d_scores + offset_bytes;
+  }
+
+  DEVICE void run() {
+    u8* owed = nullptr;
+    for (Work work; work = pipeline.next_work(), warp_uniform(work.exists);) owed = run_tile(work, owed);
+    if (!owed) return;
+#pragma unroll
+    for (int i = 0; i < SLICES; ++i) send(owed, i, held[i]);
+  }
+};
+
+KERNEL(THREADS, 1) jaxattn_attention_sm90_large_head_backward_scores(PARAMS(Params) p) {
+  Pipeline<Work>::run(
+      p.chunk, tile_count(p.schedule), [&](auto& pipeline, u32 index) { load_share(p, pipeline, index); },
+      [&](auto& pipeline, int warp) { Consumer(p, pipeline, warp).run(); });
+}

@@ -1,0 +1,86 @@
+// Interval arithmetic, with which the pre-pass settles most blocks of a `mask_mod` without a look at any pair.
+//
+// Operands are bounds on bools or on integers of up to 32 bits. A result bounds the exact value, before any overflow.
+#pragma once
+
+#include "modifiers/scalar.cuh"
+
+struct Bounds {
+  i64 low, high;
+
+  DEVICE bool is_single() const { return low == high; }
+};
+
+namespace bounds {
+
+constexpr i64 BEYOND_ANY_TYPE = 1ll << 40;
+DEVICE Bounds unknown() { return {-BEYOND_ANY_TYPE, BEYOND_ANY_TYPE}; }
+
+// A value that may have left its type's range may have wrapped to anywhere in it.
+DEVICE Bounds within(Bounds x, Bounds type) { return x.low < type.low || x.high > type.high ? type : x; }
+
+DEVICE Bounds min(Bounds a, Bounds b) { return {::min(a.low, b.low), ::min(a.high, b.high)}; }
+DEVICE Bounds max(Bounds a, Bounds b) { return {::max(a.low, b.low), ::max(a.high, b.high)}; }
+DEVICE Bounds either(Bounds a, Bounds b) { return {::min(a.low, b.low), ::max(a.high, b.high)}; }
+DEVICE Bounds select(Bounds condition, Bounds a, Bounds b) {
+  return condition.low ? a : condition.high ? either(a, b) : b;
+}
+
+DEVICE Bounds negation(Bounds x) { return {!x.high, !x.low}; }
+DEVICE Bounds lt(Bounds a, Bounds b) { return {a.high < b.low, a.low < b.high}; }
+DEVICE Bounds eq(Bounds a, Bounds b) {
+  return {a.low == b.high && a.high == b.low, a.low <= b.high && b.low <= a.high};
+}
+
+DEVICE Bounds neg(Bounds x) { return {-x.high, -x.low}; }
+DEVICE Bounds abs(Bounds x) { return max(max(x, neg(x)), {0, 0}); }
+DEVICE Bounds sign(Bounds x) { return min(max(x, {-1, -1}), {1, 1}); }
+DEVICE Bounds add(Bounds a, Bounds b) { return {a.low + b.low, a.high + b.high}; }
+DEVICE Bounds sub(Bounds a, Bounds b) { return add(a, neg(b)); }
+
+DEVICE bool is_int(Bounds x) { return x.high == int(x.high); }
+DEVICE Bounds mul(Bounds a, Bounds b) {
+  const auto times = [&](i64 x) { return Bounds{::min(a.low * x, a.high * x), ::max(a.low * x, a.high * x)}; };
+  return is_int(a) && is_int(b) ? either(times(b.low), times(b.high)) : unknown();
+}
+
+// These three know only of one positive divisor or count.
+DEVICE bool divides(Bounds a, Bounds b) { return is_int(a) && is_int(b) && b.is_single() && b.low > 0; }
+DEVICE Bounds div(Bounds a, Bounds b) {
+  return divides(a, b) ? Bounds{int(a.low) / int(b.low), int(a.high) / int(b.low)} : unknown();
+}
+DEVICE Bounds rem(Bounds a, Bounds b) {
+  if (!divides(a, b)) return unknown();
+  const Bounds quotient = div(a, b);
+  if (quotient.is_single()) return sub(a, mul(quotient, b));
+  return {a.low < 0 ? 1 - b.low : 0, a.high > 0 ? b.low - 1 : 0};
+}
+DEVICE Bounds shift_right(Bounds a, Bounds b) {
+  return divides(a, b) && b.low < 32 ? Bounds{a.low >> b.low, a.high >> b.low} : unknown();
+}
+
+// Of a run of a captured array's `size` elements. All lanes of a warp take part.
+template <typename T, typename Captured>
+DEVICE Bounds read(const Captured& captured, int slot, i64 size, Bounds index) {
+  constexpr int LONGEST_RUN = 1024;
+  const Bounds run = min(max(index, {0, 0}), {size - 1, size - 1});
+  if (run.high - run.low >= LONGEST_RUN) return unknown();
+  using Word = decltype(+T());
+  const int last = run.high - run.low;
+  const auto at = [&](int i) -> Word {
+    return captured.template read<T>(slot, run.low + ::min(i + lane_index(), last));
+  };
+  Word low = scalar::highest<Word>, high = scalar::lowest<Word>;
+#pragma unroll 1
+  for (int first = 0; first <= last; first += 128) {
+#pragma unroll
+    for (int i = 0; i < 128; i += 32) low = ::min(low, at(first + i)), high = ::max(high, at(first + i));
+  }
+#pragma unroll
+  for (int mask = 16; mask > 0; mask /= 2) {
+    low = ::min(low, shuffle_xor(low, mask)), high = ::max(high, shuffle_xor(high, mask));
+  }
+  return {low, high};
+}
+
+}  // namespace bounds

@@ -1,0 +1,146 @@
+"""The ways that `dot_product_attention`'s planners have for particular calls. Each test sees that its way is taken."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxattn._backends.cuda.attention import score_gradient
+from jaxattn._backends.cuda.attention.sm90 import stored_ds
+from jaxattn._backends.cuda.runtime import handler
+from tests.backends.cuda.attention.test_sm90_large_head import gpu, hopper
+from tests.support import compare
+from tests.support.compare import normal
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    found, run = [], handler.run
+    monkeypatch.setattr(handler, "run", lambda plan, *rest: found.append(plan) or run(plan, *rest))
+    jax.clear_caches()
+    return found
+
+
+def launched(plans):
+    return {kernel.source for plan in plans for kernel in plan.kernels}
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="full"),
+        pytest.param({"is_causal": True, "q_offset": 700}, id="causal"),
+        pytest.param({"is_causal": True, "q_offset": ints(-2, 5000, 64), "sinks": normal(4)}, id="offsets"),
+        pytest.param({"is_causal": True, "q_offset": ints(-9, 1090, 30), "local_window_size": 70}, id="window"),
+        pytest.param({"key_value_seq_lengths": ints(0, 1030, 9), "query_seq_lengths": ints(3, 1, 0)}, id="lengths"),
+        pytest.param(
+            {"key_value_seq_lengths": ints(2, 1030, 500), "query_seq_lengths": ints(3, 1, 0), "sinks": normal(4)}
+            | {"is_causal": True, "q_offset": "end", "soft_cap": 3.0, "scale": np.array(0.2, np.float32)},
+            id="all",
+        ),
+    ],
+)
+def test_few_queries_decode(plans, options):
+    arrays = compare.inputs(batch=(3,), q_len=3, kv_len=1040, dtype="bfloat16")
+    with hopper(sm_count=5):
+        compare.check("cuda", *arrays, **options)
+    assert "decode/sm80/split_kv.cu" in launched(plans) and "attention/sm90/forward.cu" not in launched(plans)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("cuda_sm80", "float32"), gpu("cuda", "float16")])
+def test_one_query_with_an_odd_width_and_two_batch_axes(plans, name, dtype):
+    arrays = compare.inputs(batch=(2, 1), q_len=1, kv_len=1025, head_dim=19, value_dim=5, dtype=dtype)
+    with hopper():
+        compare.check(name, *arrays, is_causal=True, q_offset="end")
+    assert "decode/sm80/split_kv.cu" in launched(plans)
+
+
+@pytest.mark.parametrize(("width", "heads"), [(64, 1), (128, 2), (256, 1)])
+def test_few_key_tiles_cut_their_queries(plans, width, heads):
+    sizes = {"q_len": 1300, "kv_len": 140, "heads": heads, "kv_heads": 1, "head_dim": width}
+    with hopper(sm_count=132):
+        compare.check("cuda", *compare.inputs(batch=(1,), **sizes, dtype="bfloat16"))
+    assert plans[-1].outputs["d_key_partials"].shape[2] > heads
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("shape", [(2, 4, 270, 333), (2, 1, 1, 333), (270, 1)], ids=str)
+def test_masks_as_bits(plans, width, shape):
+    """The first mask has full, empty and partial blocks, which differ between the heads of a group."""
+    mask = np.random.default_rng(0).random(shape) < 0.7
+    if shape[1] == 4:
+        mask[:, :3, :128, 128:256], mask[:, 1:, 128:256, :128], mask[0, 0, 200, 7] = False, True, False
+    with hopper():
+        compare.check("cuda", *compare.inputs(q_len=270, kv_len=333, head_dim=width, dtype="bfloat16"), mask=mask)
+    assert "attention/prepass/pack_mask.cu" in launched(plans)
+
+
+def test_a_mask_that_some_batch_axes_share():
+    mask = np.random.default_rng(0).random((3, 1, 1, 70, 140)) < 0.5
+    with hopper():
+        compare.check("cuda", *compare.inputs(batch=(3, 2), q_len=70, kv_len=140, dtype="bfloat16"), mask=mask)
+
+
+def biased(shape, dtype, bias_dtype=None, **options):
+    arrays = compare.inputs(batch=(2, 2), q_len=150, kv_len=264, heads=2, kv_heads=1, dtype=dtype)
+    bias = normal((*shape, 150, 264), bias_dtype or dtype, 5)
+    bias[..., 64:, :128] = -np.inf
+    with hopper():
+        compare.check("cuda", *arrays, bias=bias, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "bias_dtype"),
+    [
+        *((shape, "bfloat16", None) for shape in [(2, 2, 2), (2,), (2, 2, 1), (2, 1, 1), ()]),
+        ((2,), "bfloat16", "float32"),
+        ((2, 2, 2), "float16", None),
+    ],
+    ids=str,
+)
+def test_bias_gradient_from_stored_terms(plans, shape, dtype, bias_dtype):
+    lengths = {"query_seq_lengths": ints([150, 3], [0, 90]), "key_value_seq_lengths": ints([264, 130], [9, 77])}
+    biased(shape, dtype, bias_dtype, **lengths, is_causal=True, q_offset=100)
+    assert score_gradient._KERNEL.source not in launched(plans)
+
+
+def limit_terms(monkeypatch, planes):
+    monkeypatch.setattr(stored_ds, "_SCRATCH_BYTES", 2 * planes * 150 * 264)
+
+
+@pytest.mark.parametrize(
+    ("shape", "planes", "in_a_round"),
+    [
+        pytest.param((4,), 8, (4, 2), id="heads"),
+        pytest.param((4,), 7, (2, 2), id="heads and items that share"),
+        pytest.param((4, 1), 9, (2, 4), id="items"),
+        pytest.param((4, 1), 3, (1, 2), id="items and heads that share"),
+        pytest.param((), 4, (1, 4), id="all share"),
+    ],
+)
+def test_too_many_terms_are_stored_in_rounds(plans, monkeypatch, shape, planes, in_a_round):
+    limit_terms(monkeypatch, planes)
+    arrays = compare.inputs(batch=(4,), q_len=150, kv_len=264, heads=4, kv_heads=2, dtype="bfloat16")
+    limits = ints(300, 40, 200, 100)
+    options = {
+        "bias": normal((*shape, 150, 264), "bfloat16", 5),
+        "mask": normal((4, 1, 1, 264), seed=6) > -1,
+        "mask_mod": lambda b, h, i, j: j - i < jax.numpy.asarray(limits)[b] - 9 * h,
+        "key_value_seq_lengths": ints(264, 130, 0, 77),
+        "sinks": normal(4),
+        "scale": np.array(0.2, np.float32),
+    }
+    with hopper():
+        compare.check("cuda", *arrays, **options)
+    assert {plan.outputs[stored_ds.NAME].shape[:2] for plan in plans if stored_ds.NAME in plan.outputs} == {in_a_round}
+
+
+@pytest.mark.parametrize(("shape", "planes"), [((2,), 1), ((2,), 3), ((2, 1, 2), 7)], ids=str)
+def test_stored_terms_are_bounded(plans, monkeypatch, shape, planes):
+    """No round is small enough; none would sum two terms; and the bias is shared along only one of two batch axes."""
+    limit_terms(monkeypatch, planes)
+    biased(shape, "bfloat16")
+    assert not any(stored_ds.NAME in plan.outputs for plan in plans)

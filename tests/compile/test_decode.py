@@ -1,0 +1,60 @@
+"""The decoding kernels compile for every target, without a GPU, and ptxas has no complaint."""
+
+import functools
+
+import jax.numpy as jnp
+import pytest
+
+import jaxattn
+from jaxattn._backends.cuda.runtime import nvrtc
+from tests.compile.test_attention_sm90 import assert_compiles_cleanly, kernels_of, shaped
+
+pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
+
+
+def decoding(heads, kv_heads, width, dtype="bfloat16", cache_dtype=None, *, q_len=1, batch=4, length=4096, **options):
+    def decode(query, key, value, lengths, bias):
+        extras = {}
+        if options.get("soft_cap"):
+            slopes = jnp.arange(heads, dtype=jnp.float32)
+            extras = {"bias": bias, "mask": bias > 0, "score_mod": lambda s, b, h, i, j: s + slopes[h] * (j - i)}
+        return jaxattn.decode_attention(query, key, value, lengths, implementation="cuda_sm80", **options, **extras)
+
+    cache = shaped(batch, length, kv_heads, width, dtype=cache_dtype or dtype)
+    query, bias = shaped(batch, q_len, heads, width, dtype=dtype), shaped(heads, q_len, length, dtype="float32")
+    return decode, (query, cache, cache, shaped(batch, dtype="int32"), bias)
+
+
+def latent(heads, dtype="bfloat16", **options):
+    queries = [shaped(4, 1, heads, width, dtype=dtype) for width in (512, 64)]
+    caches = [shaped(4, 4096, width, dtype=dtype) for width in (512, 64)]
+    return functools.partial(jaxattn.mla_decode, scale=0.1, implementation="cuda_sm80", **options), (*queries, *caches)
+
+
+CASES = {
+    "usual": ("sm_90", decoding(32, 8, 128)),
+    "float8": ("sm_80", decoding(32, 8, 128, cache_dtype="float8_e4m3fn")),
+    "float8 by instruction": ("sm_89", decoding(32, 2, 128, "float16", "float8_e4m3fn")),
+    "int8 and float32": ("sm_100", decoding(9, 3, 64, "float32", "int8", key_scale=0.1, value_scale=0.1)),
+    "every option": ("sm_90", decoding(64, 8, 128, q_len=4, soft_cap=30.0, local_window_size=1000)),
+    "odd width": ("sm_86", decoding(16, 2, 511, "float16")),
+    "widest float32": ("sm_120", decoding(32, 2, 512, "float32", precision="highest")),
+    "latent": ("sm_90", latent(16)),
+    "latent, many heads": ("sm_80", latent(128)),
+    "latent in float32": ("sm_86", latent(16, "float32")),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiles_cleanly(case):
+    target, (fn, args) = CASES[case]
+    assert_compiles_cleanly(fn, args, target)
+
+
+def test_a_new_length_or_batch_compiles_no_new_kernel():
+    def kernels(**sizes):
+        return set(kernels_of(*decoding(32, 8, 128, **sizes), "sm_90"))
+
+    first = kernels(batch=1, length=32768)
+    assert kernels(batch=300, length=3000) == first
+    assert kernels(batch=3, length=7, num_splits=2) < first

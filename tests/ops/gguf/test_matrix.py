@@ -1,0 +1,88 @@
+"""`QuantizedMatrix` and `dequantize`."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn.gguf import QuantizedMatrix, dequantize
+from tests.support.quants import BLOCKS, QTYPES, random_bytes, random_matrix
+
+
+def columns_of(qtype):
+    """Neither section of such a row is whole chunks."""
+    return 576 if BLOCKS[qtype][0] == 32 else 768
+
+
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_every_bit_of_every_weight_is_as_in_ggml(qtype):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType[qtype]
+    data = random_bytes(qtype, (65, columns_of(qtype)), deviation=None)
+    w = QuantizedMatrix.from_bytes(data, kind)
+    assert (w.shape, w.qtype) == ((65, columns_of(qtype)), qtype)
+    found = np.asarray(dequantize(w))
+    np.testing.assert_array_equal(found.view(np.uint32), gguf.dequantize(data, kind).view(np.uint32), strict=True)
+
+
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_any_bytes_come_back(qtype):
+    weights, size, _ = BLOCKS[qtype]
+    data = np.random.default_rng(0).integers(256, size=(65, columns_of(qtype) // weights * size), dtype=np.uint8)
+    np.testing.assert_array_equal(QuantizedMatrix.from_bytes(data, qtype.lower()).to_bytes(), data, strict=True)
+
+
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_the_device_layout_adds_little(qtype):
+    weights, size, _ = BLOCKS[qtype]
+    data = jax.ShapeDtypeStruct((1, 2048 // weights * size), np.uint8)
+    assert data.size <= jax.eval_shape(lambda x: QuantizedMatrix.from_bytes(x, qtype), data).nbytes < 1.02 * data.size
+
+
+def test_dequantize_rounds_once():
+    w, weights = random_matrix("Q4_K", 2, 20, 256)
+    np.testing.assert_array_equal(dequantize(w, jnp.bfloat16), weights.astype(np.float32).astype(jnp.bfloat16))
+
+
+def test_indexing():
+    w, weights = random_matrix("Q4_K", 2, 20, 256)
+    for index in (1, -1, (0, slice(3, 9)), (1, np.array([[4, 0], [19, 4]])), [1, 1, 0]):
+        np.testing.assert_array_equal(dequantize(w[index]), weights[index])
+    np.testing.assert_array_equal(jax.jit(lambda w, i: dequantize(w[i]))(w, 1), weights[1])
+    assert [expert.shape for expert in w] == [(20, 256)] * 2
+    for index in (2, (0, -21), (0, 0, 0), (..., 0), [0, 2], (0, np.array([[3], [2**32]]))):
+        with pytest.raises(IndexError, match=r"QuantizedMatrix\(Q4_K\[2, 20, 256\]\)"):
+            w[index]
+
+
+def test_is_a_pytree_and_pickles():
+    w, weights = random_matrix("Q4_K", 2, 20, 256)
+    stacked = jax.tree.map(lambda *rows: jnp.stack(rows), w[1], w[0])
+    np.testing.assert_array_equal(dequantize(pickle.loads(pickle.dumps(stacked))), weights[::-1])
+
+
+@pytest.mark.parametrize(
+    ("data", "qtype", "error", "message"),
+    [
+        (np.zeros((2, 145), np.uint8), "Q4_K", ValueError, r"blocks of 144 bytes \(256 weights\), but has 145 bytes"),
+        (np.zeros(144, np.uint8), "Q4_K", ValueError, r"\[N, row_bytes\].*\(144,\)"),
+        (np.zeros((2, 144), np.int8), "Q4_K", TypeError, "uint8, but is int8"),
+        (bytes(144), "Q4_K", TypeError, "np.frombuffer"),
+        (np.zeros((2, 144), np.uint8), "IQ4_NL", ValueError, "one of Q4_0, .*Q6_K, but is 'IQ4_NL'"),
+        (np.zeros((2, 144), np.uint8), "Q4_K_M", ValueError, "mixture of types"),
+        (np.zeros((2, 144), np.uint8), 12, TypeError, "a name or a gguf.GGMLQuantizationType"),
+    ],
+)
+def test_bad_bytes(data, qtype, error, message):
+    with pytest.raises(error, match=f"^QuantizedMatrix.from_bytes: .*{message}"):
+        QuantizedMatrix.from_bytes(data, qtype)
+
+
+def test_bad_arguments_of_dequantize():
+    w, weights = random_matrix("Q4_K", 2, 20, 256)
+    with pytest.raises(TypeError, match="w must be a QuantizedMatrix"):
+        dequantize(weights)
+    with pytest.raises(TypeError, match="dtype must be a floating-point type, but is int8"):
+        dequantize(w, np.int8)
