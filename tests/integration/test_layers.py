@@ -1,11 +1,15 @@
-"""Imports run downward, and the package imports quietly."""
+"""Imports and includes run downward, back ends stay apart, and the package imports quietly."""
 
 import ast
 import pathlib
+import re
 import subprocess
 import sys
 
+import pytest
+
 import jaxattn
+from tests.support import ROOT
 
 PACKAGE = pathlib.Path(jaxattn.__file__).parent
 # A module may import from its own layer and from those after it.
@@ -30,6 +34,40 @@ def test_imports_run_downward():
         importer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         imported = parts[1] if len(parts) > 1 and parts[1] in LAYERS else "__init__"
         assert LAYERS.index(importer) <= LAYERS.index(imported), f"{path} imports {'.'.join(parts)}"
+
+
+def backend_imports():
+    """Each import from `_backends`: the importer's path within the package, and the first name after `_backends`."""
+    for path, name in imports():
+        if name.startswith("jaxattn._backends."):
+            yield path.relative_to(PACKAGE).parts, name.split(".")[2]
+
+
+def test_back_ends_share_only_through_common():
+    found = {(path[1], name) for path, name in backend_imports() if path[0] == "_backends" and len(path) > 2}
+    assert {importer for importer, _ in found} == {"common", "cuda", "metal", "xla"}
+    assert not [(importer, name) for importer, name in found if name not in (importer, "common")]
+
+
+def test_upper_layers_know_back_ends_only_through_the_registry():
+    """The command line is exempt: it reports on each back end's installation."""
+    found = {name for path, name in backend_imports() if path[0] not in ("_backends", "_cli")}
+    assert found == {"registry", "platforms", "common"}
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"),
+    [
+        ("kernels_cuda/ptx", {"ptx"}),
+        ("kernels_cuda/common", {"ptx", "common"}),
+        ("kernels_cuda/arch", {"ptx", "common", "arch", "constants.cuh"}),
+        ("kernels_metal/arch", {"common", "arch"}),
+    ],
+)
+def test_tile_and_mma_layers_know_nothing_of_attention(folder, allowed):
+    text = "".join(path.read_text(encoding="utf-8") for path in (ROOT / folder).rglob("*.*"))
+    assert {path.split("/")[0] for path in re.findall(r'#include "(.+)"', text)} <= allowed
+    assert not re.findall(r"\b(?:HAS_[A-Z_]+|HEAD_DIM|VALUE_DIM|BLOCK_Q|BLOCK_KV)\b", text)
 
 
 def test_only_public_jax_and_no_tests_are_imported():

@@ -54,7 +54,12 @@ def test_calls_are_found_inside_other_transformations():
 
     choices = jaxattn.explain(jax.jit(model), shaped(2, 9, 2, 64), target="sm_90")
     assert [x.implementation for x in choices] == ["cuda", "xla"]
-    assert str(choices).splitlines()[1].split() == ["dot_product_attention", "forward", "cuda"]
+    assert str(choices).splitlines()[1].split() == [
+        "dot_product_attention",
+        "forward",
+        "cuda",
+        "jaxattn_attention_sm90_forward",
+    ]
     assert str(jaxattn.explain(jnp.sin, shaped(2))) == "no jaxattn calls"
 
 
@@ -67,6 +72,66 @@ def test_a_captured_arrays_gradient_is_reported_apart(implementation):
     choices = jaxattn.explain(gradient(attend), (shaped(1, 9, 2, 64), shaped(2, dtype="float32")), target="sm_90")
     assert [(x.backward, x.implementation) for x in choices] == [(False, "cuda"), (True, "cuda"), (True, "xla")]
     assert "captures" in choices[2].declined["cuda"]
+
+
+@pytest.mark.parametrize(
+    ("target", "head_dim", "kernels"),
+    [
+        ("sm_90", 128, ["attention_sm90_forward", "attention_sm90_backward_fused"]),
+        ("sm_90", 136, ["attention_sm90_forward", "attention_sm90_backward_dkv"]),
+        ("sm_90", 264, ["attention_sm90_large_head_forward", "attention_sm90_large_head_backward_gradients"]),
+        ("sm_86", 256, ["attention_sm80_forward", "attention_sm80_backward_dkv"]),
+        ("sm_86", 257, ["attention_sm80_large_head_forward", "attention_sm80_large_head_backward"]),
+        ("metal", 128, ["metal_attention_forward", "metal_attention_backward_dkv"]),
+        ("cpu", 128, [None, None]),
+    ],
+)
+def test_kernels_are_named(target, head_dim, kernels):
+    choices = jaxattn.explain(gradient(self_attention), shaped(1, 1024, 2, head_dim), target=target)
+    assert [x.kernel for x in choices] == [kernel and f"jaxattn_{kernel}" for kernel in kernels]
+
+
+def test_few_queries_show_the_decoding_kernel():
+    query, cache = shaped(2, 1, 8, 64), shaped(2, 4096, 2, 64)
+    (choice,) = jaxattn.explain(jaxattn.dot_product_attention, query, cache, cache, target="sm_90")
+    assert (choice.implementation, choice.kernel, choice.declined) == ("cuda", "jaxattn_decode_sm80_split_kv", {})
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("op", [jaxattn.decode_attention, jaxattn.attention_with_weights])
+def test_cuda_is_not_said_to_decline_an_op_that_it_runs(op, target):
+    (choice,) = jaxattn.explain(op, *[shaped(2, 8, 2, 64)] * 3, implementation="cuda", target=target)
+    assert (choice.implementation, choice.declined) == ("cuda_sm80", {})
+
+
+def test_an_empty_call_shows_that_no_kernel_runs():
+    (choice,) = jaxattn.explain(self_attention, shaped(0, 9, 2, 64), implementation="cuda", target="sm_90")
+    assert (choice.implementation, choice.kernel) == ("xla", None)
+    assert "empty" in choice.declined["cuda"]
+
+
+def test_tangents_are_labelled():
+    choices = jaxattn.explain(lambda x: jax.jvp(self_attention, (x,), (x,)), shaped(1, 9, 2, 64), target="sm_90")
+    assert [(x.tangent, x.backward, x.implementation) for x in choices] == [
+        (False, False, "cuda"),
+        (True, False, "xla"),
+    ]
+    assert [line.split()[1] for line in str(choices).splitlines()[1:3]] == ["forward", "tangent"]
+
+
+def test_keyword_arguments_go_to_the_function():
+    seen = {}
+
+    def attend(x, **options):
+        seen.update(options)
+        return self_attention(x, **options)
+
+    ids = shaped(1, 9, dtype="int32")
+    static = {"is_causal": True, "local_window_size": (3, None), "implementation": "cuda_sm80", "scale": None}
+    (choice,) = jaxattn.explain(attend, shaped(1, 9, 2, 64), segment_ids=(ids, ids), target="sm_90", **static)
+    assert choice.implementation == "cuda_sm80"
+    assert [jax.typeof(x).shape for x in seen.pop("segment_ids")] == [(1, 9)] * 2
+    assert seen == static
 
 
 def test_bad_requests():

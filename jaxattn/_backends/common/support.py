@@ -35,7 +35,10 @@ class Entry:
 
     family: Family
     kernel: str | None
-    """The name that a profile shows; of a pass with several kernels, that of the main one. None for `jax.numpy`."""
+    """The name that a profile shows, or None for `jax.numpy`.
+
+    A backward pass of several kernels goes by the one that gives dK and dV.
+    """
     run: Run
     _: dataclasses.KW_ONLY
     problems: tuple[type[Problem], ...]
