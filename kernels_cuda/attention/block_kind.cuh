@@ -1,20 +1,22 @@
-// The entries of the lists that the pre-pass for a pattern makes; see block_list.cuh.
+// Block kinds and the entries of block lists, as the block-mask pre-pass writes them; see block_list.cuh.
 #pragma once
 
 #include "common/math.cuh"
 
-// What the pre-pass knows of a block of queries by keys. Zero stands for an empty one.
+// Whether a block of queries by keys is empty (no bit is set), full (VISITED) or partial (VISITED and PARTIAL).
 struct BlockKind {
   static constexpr u32 VISITED = 1, PARTIAL = 2, LAST = 4, TURN_SHIFT = 3;
   u32 bits;
 
-  // Whether the pattern hides any of its scores.
+  // Whether the block mask may hide some of the block's scores, so that each one must be tested.
   DEVICE bool is_partial() const { return bits & PARTIAL; }
-  // Of the blocks that these queries visit: how many come before this one, and whether none follows.
+  // The block's place among the non-empty blocks of its queries: how many come before it, and whether it is the last.
+  // Hopper's fused backward kernel adds to dQ in this order. They are set only if the planner asks for `turns`.
   DEVICE int turn() const { return bits >> TURN_SHIFT; }
   DEVICE bool is_last() const { return bits & LAST; }
 };
 
+// One entry of a block list: a block's index along the streamed axis, and its kind.
 struct alignas(8) BlockEntry {
   int block;
   BlockKind kind;

@@ -1,26 +1,28 @@
-// The blocks that a tile visits: a mask's second layer.
+// The block list, which names the blocks that a tile visits. It is the second of the three layers of masking; see
+// mask.cuh.
 //
-// Where only ranges decide, they are a run of consecutive blocks. A dense mask, a bias, segments or a mask_mod make a
-// pattern; attention/prepass/classify_blocks.cu and attention/prepass/list_blocks.cu then run first and list, for each
-// tile, the blocks that are not empty.
+// With only causality, a sliding window or lengths, the list is a range of consecutive blocks and needs no memory. A
+// dense mask, a bias, segment ids or a mask_mod make a block mask. Then prepass/classify_blocks.cu and
+// prepass/list_blocks.cu run first, and list each tile's non-empty blocks, much as FlexAttention's BlockMask does.
 //
-// Constants: HAS_BLOCK_MASK.
+// Constants: HAS_BLOCK_MASK, and those of mask.cuh.
 #pragma once
 
 #include "attention/block_kind.cuh"
 #include "attention/mask.cuh"
 
+// Whether some tiles may visit more blocks than others.
 constexpr bool TILES_DIFFER = HAS_LEFT_EDGE || HAS_RIGHT_EDGE || HAS_LENGTHS || HAS_BLOCK_MASK;
 
-// A list is a BlockEntry whose `block` is their count, then the visits in ascending order. An empty list is followed by
-// a visit to block 0, for a kernel that cannot skip a tile.
+// A list starts with a BlockEntry whose `block` is the number of entries, and those follow in ascending order. An empty
+// list is followed by an entry for block 0, for a kernel that cannot skip a tile.
 struct BlockListParams {
   const BlockEntry* lists;
-  u32 batch_stride, head_stride, tile_stride;  // In visits; 0 where batch items or heads share their lists.
+  u32 batch_stride, head_stride, tile_stride;  // In entries; 0 where sequences or heads share their lists.
   int heads_per_list;
 };
 
-// For a kernel that has its own order, and only asks about each block.
+// The matrix of block kinds, for a kernel that has its own order of blocks and only looks up each one's kind.
 struct BlockKindParams {
   const BlockKind* kinds;
   u32 batch_stride, head_stride, row_stride;
@@ -31,12 +33,12 @@ DEVICE BlockKind block_kind_at(const BlockKindParams& p, int batch, int head, in
   return load_constant(p.kinds + (batch * p.batch_stride + head * p.head_stride + q_block * p.row_stride + kv_block));
 }
 
-// Plain data, so that a producer can pass it on.
+// One tile's block list. It is plain data, so that a producer can pass it to its consumers.
 struct BlockList {
-  Span indices;
-  u32 list;  // Where stop 0 is among the lists.
+  Span indices;  // The indices that `at` takes. Without a block mask they are the blocks themselves.
+  u32 list;      // The offset of the list's first entry in BlockListParams::lists.
 
-  // `range` is the run of blocks that the Mask allows. A list lies within it.
+  // `range` is the range of blocks that the Mask allows. A list from the pre-pass lies within it.
   static DEVICE BlockList of(const BlockListParams& p, int batch, int head, int tile, Span range) {
     if constexpr (!HAS_BLOCK_MASK) return {range, 0};
     const u32 list = batch * p.batch_stride + floor_div(head, p.heads_per_list) * p.head_stride + tile * p.tile_stride;
@@ -47,8 +49,8 @@ struct BlockList {
     return {{warp_uniform(indices.begin), warp_uniform(indices.end)}, HAS_BLOCK_MASK ? u32(warp_uniform(list)) : 0};
   }
 
-  DEVICE BlockEntry at(const BlockListParams& p, int stop) const {
-    if constexpr (!HAS_BLOCK_MASK) return {stop, {BlockKind::VISITED}};
-    return load_constant(p.lists + list + stop);
+  DEVICE BlockEntry at(const BlockListParams& p, int index) const {
+    if constexpr (!HAS_BLOCK_MASK) return {index, {BlockKind::VISITED}};
+    return load_constant(p.lists + list + index);
   }
 };

@@ -1,4 +1,5 @@
-// Which weights dropout keeps. It must agree bit for bit with jaxattn/_backends/xla/dropout.py, which explains it.
+// The hash that decides which probabilities dropout keeps. It must agree bit for bit with
+// jaxattn/_backends/xla/dropout.py, which explains it.
 #pragma once
 
 #include "ptx/base.cuh"
@@ -8,13 +9,13 @@ class DropoutPattern {
   DropoutPattern() = default;
   DEVICE DropoutPattern(u32 first_seed, u32 second_seed) : start_(first_seed), salt_(second_seed) {}
 
-  // Narrows the pattern to a batch item, and then to a head.
+  // Mixes a counter into the state. Call it with the batch index, and then with the head.
   DEVICE void absorb(u32 counter) {
     start_ = mix(start_ + counter * STRIDE, salt_);
     salt_ = mix(salt_ + STRIDE, start_);
   }
 
-  // Uniform bits. The compiler shares the first half between the weights of a row.
+  // Returns 32 uniform bits for a query and a key. The compiler computes the inner mix once for a whole row.
   DEVICE u32 draw(u32 q_pos, u32 kv_pos) const {
     return multiply_twice(mix(start_ + q_pos * STRIDE, salt_) + kv_pos * STRIDE, salt_);
   }

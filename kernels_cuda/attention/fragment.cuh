@@ -1,13 +1,14 @@
-// A thread's share of 16 rows of a tensor-core accumulator, which mma.sync and wgmma lay out alike.
+// Fragments of scores, and of a bias. A fragment is one thread's share of 16 rows of a tensor-core accumulator, which
+// mma.sync and wgmma lay out alike.
 #pragma once
 
 #include "common/broadcast.cuh"
 
-// Where a fragment lies among the scores. Its element i is 8 (i / 2 % 2) rows below and 8 (i / 4) + i % 2 columns to
+// A fragment's position in the score matrix. Its element i is 8 (i / 2 % 2) rows below and 8 (i / 4) + i % 2 columns to
 // the right of element 0. The rows are queries, or keys if TRANSPOSED.
 template <bool TRANSPOSED>
 struct FragmentOrigin {
-  int warp_row, warp_column;  // Of the warp's 16 rows; the same in all lanes.
+  int warp_row, warp_column;  // The top left of the warp's 16 rows, which is the same in all lanes.
 
   DEVICE int row(int i = 0) const { return warp_row + lane_index() / 4 + i / 2 % 2 * 8; }
   DEVICE int column(int i = 0) const { return warp_column + lane_index() % 4 * 2 + (i / 4 * 8 + i % 2); }
@@ -15,43 +16,43 @@ struct FragmentOrigin {
   DEVICE int key(int i) const { return TRANSPOSED ? row(i) : column(i); }
 };
 
-// The values of a plane that lie under a fragment of N elements. Loading is apart from use, so that a product can hide
-// its latency.
+// The elements of a HeadMatrix that match a fragment of N scores. `load` is separate from `at`, so that a GEMM between
+// them can hide the latency.
 template <typename T, int N, bool TRANSPOSED>
 class MatrixFragment {
-  // Neighbouring keys that a lane fetches at once. Four lanes that each fetch their own pair of 16-bit values would use
-  // half of a sector, so they fetch 16 bytes and then trade pairs.
-  // TRANSPOSED, the lanes of two neighbouring keys each fetch both keys for one of their two queries.
+  // RUN is the number of neighbouring keys that a lane loads at once. Four lanes that each loaded their own pair of
+  // 16-bit values would use half of a sector, so they load 16 bytes each and then exchange pairs. If TRANSPOSED, the
+  // lanes of two neighbouring keys each load both keys for one of their two queries.
   static constexpr int RUN = sizeof(T) != 2 ? (TRANSPOSED ? 1 : 2) : !TRANSPOSED && N % 16 == 0 ? 8 : 2;
   static constexpr int PER_WORD = RUN > 1 ? 4 / sizeof(T) : 1, RUN_WORDS = RUN / PER_WORD, RUNS = N / RUN;
   using Run = Vector<u32, RUN_WORDS>;
 
  public:
-  DEVICE void load(const HeadMatrix<T>& plane, FragmentOrigin<TRANSPOSED> origin) {
+  DEVICE void load(const HeadMatrix<T>& matrix, FragmentOrigin<TRANSPOSED> origin) {
     if constexpr (TRANSPOSED && RUN == 2) {
       const int odd = lane_index() / 4 % 2;
-      if (plane.columns % 2 == 0 && origin.warp_row + 16 <= plane.columns) {
+      if (matrix.columns % 2 == 0 && origin.warp_row + 16 <= matrix.columns) {
 #pragma unroll
         for (int j = 0; j < RUNS; ++j) {
           runs_[j] = load_constant(
-              reinterpret_cast<const Run*>(plane.row(origin.query(2 * j) + odd) + (origin.key(2 * j) - odd)));
+              reinterpret_cast<const Run*>(matrix.row(origin.query(2 * j) + odd) + (origin.key(2 * j) - odd)));
         }
       } else {
 #pragma unroll
         for (int j = 0; j < RUNS; ++j) {
           const int query = origin.query(2 * j) + odd, key = origin.key(2 * j) - odd;
-          runs_[j].at[0] = bits(plane.at(query, key)) | bits(plane.at(query, key + 1)) << 16;
+          runs_[j].at[0] = bits(matrix.at(query, key)) | bits(matrix.at(query, key + 1)) << 16;
         }
       }
     } else if constexpr (TRANSPOSED) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) runs_[i].at[0] = bits(plane.at(origin.query(i), origin.key(i)));
+      for (int i = 0; i < N; ++i) runs_[i].at[0] = bits(matrix.at(origin.query(i), origin.key(i)));
     } else {
       const int first = origin.warp_column + lane_index() % 4 * RUN;
-      if (plane.columns % RUN == 0 && origin.warp_column + 2 * N <= plane.columns) {
+      if (matrix.columns % RUN == 0 && origin.warp_column + 2 * N <= matrix.columns) {
 #pragma unroll
         for (int j = 0; j < RUNS; ++j) {
-          runs_[j] = load_constant(reinterpret_cast<const Run*>(plane.row(origin.row(2 * j)) + first) + j / 2 * 4);
+          runs_[j] = load_constant(reinterpret_cast<const Run*>(matrix.row(origin.row(2 * j)) + first) + j / 2 * 4);
         }
       } else {
 #pragma unroll
@@ -59,7 +60,7 @@ class MatrixFragment {
           runs_[j] = {};
 #pragma unroll
           for (int e = 0; e < RUN; ++e) {
-            const T x = plane.at(origin.row(2 * j), first + j / 2 * 4 * RUN + e);
+            const T x = matrix.at(origin.row(2 * j), first + j / 2 * 4 * RUN + e);
             runs_[j].at[e / PER_WORD] |= bits(x) << e % PER_WORD * 16;
           }
         }
@@ -67,7 +68,7 @@ class MatrixFragment {
     }
   }
 
-  // All lanes call this once, between `load` and `at`.
+  // Moves each loaded element to the lane that needs it. All lanes call this once, between `load` and `at`.
   DEVICE void arrange() {
     if constexpr (TRANSPOSED && RUN == 2) {
       const bool odd = lane_index() & 4;
@@ -80,10 +81,10 @@ class MatrixFragment {
 #pragma unroll
       for (int j = 0; j < RUNS; ++j) {
         u32(&w)[4] = runs_[j].at;
-        trade(w[0], w[1], 1);
-        trade(w[2], w[3], 1);
-        trade(w[0], w[2], 2);
-        trade(w[1], w[3], 2);
+        exchange(w[0], w[1], 1);
+        exchange(w[2], w[3], 1);
+        exchange(w[0], w[2], 2);
+        exchange(w[1], w[3], 2);
       }
     }
   }
@@ -110,7 +111,7 @@ class MatrixFragment {
   }
 
   // One step of transposing a quad's 4 x 4 words.
-  static DEVICE void trade(u32& low, u32& high, int distance) {
+  static DEVICE void exchange(u32& low, u32& high, int distance) {
     const bool upper = lane_index() & distance;
     const u32 received = shuffle_xor(upper ? low : high, distance);
     low = upper ? received : low;

@@ -1,25 +1,25 @@
-// Finishes dK and dV when a group of query heads was split over several blocks: sums their float32 parts, in order,
-// and rounds. A thread takes four columns of one row of one of the two.
+// Finishes dK and dV when a GQA group's query heads were split over several CTAs: sums the splits' float32 partials in
+// a fixed order, and rounds. A thread takes four columns of one row of dK or dV.
 //
 // Constants: Element, HEAD_DIM, VALUE_DIM.
 #include "constants.cuh"
 
 struct Params {
-  const float *key_parts, *value_parts;  // [rows, parts, width]
-  Element *d_key, *d_value;              // [rows, width]
+  const float *key_parts, *value_parts;  // [rows, splits, HEAD_DIM or VALUE_DIM]
+  Element *d_key, *d_value;              // [rows, HEAD_DIM or VALUE_DIM]
   u64 rows;
   int parts;
 };
 
-template <int WIDTH>
+template <int DIM>
 DEVICE void sum_four_columns(const float* from, Element* to, int parts, u64 index) {
   using Four = Vector<float, 4>;
-  const u64 row = index / (WIDTH / 4);
-  const Four* first = reinterpret_cast<const Four*>(from + row * parts * WIDTH) + index % (WIDTH / 4);
+  const u64 row = index / (DIM / 4);
+  const Four* first = reinterpret_cast<const Four*>(from + row * parts * DIM) + index % (DIM / 4);
   Four sum = {};
 #pragma unroll 4
-  for (int part = 0; part < parts; ++part) {
-    const Four x = first[part * (WIDTH / 4)];
+  for (int split = 0; split < parts; ++split) {
+    const Four x = first[split * (DIM / 4)];
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum.at[i] += x.at[i];
   }
@@ -33,10 +33,10 @@ DEVICE void sum_four_columns(const float* from, Element* to, int parts, u64 inde
 
 KERNEL(THREADS, 1) jaxattn_attention_gqa_split_sum(PARAMS(Params) p) {
   const u64 index = u64(block_index()) * THREADS + thread_index();
-  const u64 in_key = p.rows * (HEAD_DIM / 4), in_value = p.rows * (VALUE_DIM / 4);
-  if (index < in_key) {
+  const u64 key_threads = p.rows * (HEAD_DIM / 4), value_threads = p.rows * (VALUE_DIM / 4);
+  if (index < key_threads) {
     sum_four_columns<HEAD_DIM>(p.key_parts, p.d_key, p.parts, index);
-  } else if (index - in_key < in_value) {
-    sum_four_columns<VALUE_DIM>(p.value_parts, p.d_value, p.parts, index - in_key);
+  } else if (index - key_threads < value_threads) {
+    sum_four_columns<VALUE_DIM>(p.value_parts, p.d_value, p.parts, index - key_threads);
   }
 }

@@ -1,33 +1,35 @@
-// The range of keys that a query sees: causality, windows and lengths. It is the first of a mask's three layers.
+// The range of keys that a query sees, from causality, a sliding window and sequence lengths.
 //
-// Spans tell a kernel which blocks to visit at all, `is_partial` which of those need a closer look, and `apply` hides
-// single scores in them. Masks of any other shape add the layers in block_list.cuh and scores.cuh.
+// This is the first of three layers of masking. `keys_seen_by` and `queries_seeing` tell a kernel which blocks to
+// visit, `is_partial` which of those need masking, and `apply` hides single scores in them. A mask of any other shape
+// adds the second layer, which skips empty blocks (block_list.cuh), and the third, which tests each pair (scores.cuh).
 //
-// Constants: HAS_LEFT_EDGE, HAS_RIGHT_EDGE (the window has that side; causality is a right edge at 0), HAS_LENGTHS.
+// Constants: HAS_LEFT_BOUND and HAS_RIGHT_BOUND (the window is bounded on that side; causality is a right bound of 0),
+// HAS_LENGTHS.
 #pragma once
 
 #include "common/math.cuh"
 #include "constants.cuh"
 
-// Each pointer is to one value for each batch item. Where it is null, the field below it serves all.
+// Each pointer is to one value for each sequence. Where it is null, the matching scalar applies to all of them.
 struct MaskParams {
   const int *q_offsets, *q_lengths, *kv_lengths;
   int q_offset, q_len, kv_len;  // q_len and kv_len are also the sizes of the arrays.
   int left, right;              // The query at position p sees keys p - left to p + right.
 };
 
-// Rows or blocks from `begin` up to, but without, `end`.
+// The half-open range [begin, end) of rows or of blocks.
 struct Span {
   int begin, end;
 
   DEVICE bool empty() const { return end <= begin; }
-  // The blocks of `size` rows that hold any of these rows; none, and then {0, 0}, if there are no rows.
+  // The blocks of `size` rows that overlap this range of rows, or {0, 0} if it is empty.
   DEVICE Span blocks(int size) const {
     return empty() ? Span{0, 0} : Span{floor_div(begin, size), ceil_div(end, size)};
   }
 };
 
-// What differs from one batch item to the next. Fields that the constants rule out are never read.
+// One sequence's query offset and lengths. The lengths are read only with HAS_LENGTHS.
 struct SeqInfo {
   int q_offset, q_len, kv_len;
 
@@ -36,7 +38,7 @@ struct SeqInfo {
   }
 };
 
-// The mask of one batch item. Queries and keys are named by their rows in the arrays.
+// The mask of one sequence. Queries and keys are named by their rows in the arrays.
 struct Mask {
   const MaskParams& p;
   SeqInfo seq;
@@ -50,8 +52,8 @@ struct Mask {
     return {p, seq};
   }
 
-  // Rows from these on are padding. They may hold NaN, which a weight of zero would let through, so a kernel must load
-  // zeros in their place.
+  // The sequence's lengths. Later rows are padding and may hold NaN, which a probability of zero would let through, so
+  // a kernel must load zeros in their place.
   DEVICE int q_len() const { return HAS_LENGTHS ? seq.q_len : p.q_len; }
   DEVICE int kv_len() const { return HAS_LENGTHS ? seq.kv_len : p.kv_len; }
   DEVICE int position(int query) const { return query + seq.q_offset; }
@@ -63,7 +65,7 @@ struct Mask {
     return {max(first_key(queries.begin), 0), min(end_key(end - 1), kv_len())};
   }
 
-  // The queries that see any of these keys. A block of queries and one of keys are in both spans or in neither.
+  // The queries that see any of these keys. For any pair of blocks it agrees with `keys_seen_by` on whether they meet.
   DEVICE Span queries_seeing(Span keys) const {
     const int end = min(keys.end, kv_len());
     if (end <= keys.begin) return {0, 0};
@@ -79,8 +81,8 @@ struct Mask {
            (HAS_LEFT_EDGE && keys.begin < first_key(queries.end - 1));
   }
 
-  // Sets hidden scores to minus infinity in a thread's share of a tensor-core accumulator, where s[i] lies
-  // 8 (i / 2 % 2) rows below and 8 (i / 4) + i % 2 columns to the right of s[0]. Here the rows are queries.
+  // Sets the hidden scores of a fragment (fragment.cuh) whose rows are queries to minus infinity. s[0] is the score of
+  // `query` and `key`, and s[i] lies 8 (i / 2 % 2) rows below and 8 (i / 4) + i % 2 columns to the right of it.
   template <bool HIDES_PADDED_QUERIES = HAS_LENGTHS, int N>
   DEVICE void apply(float (&s)[N], int query, int key) const {
 #pragma unroll
@@ -91,7 +93,7 @@ struct Mask {
     }
   }
 
-  // The same where the rows are keys.
+  // Does the same for a fragment whose rows are keys.
   template <bool HIDES_PADDED_QUERIES = HAS_LENGTHS, int N>
   DEVICE void apply_transposed(float (&s)[N], int key, int query) const {
 #pragma unroll

@@ -1,8 +1,8 @@
-// A dense mask as bits, in the order of a tensor-core accumulator. A thread then reads two words in a step, where it
-// would read a byte for each score. attention/prepass/pack_mask.cu makes them, in the mask's own shape.
+// A dense mask packed into bits, in the order of a tensor-core accumulator. A thread then reads two words for a block,
+// instead of a byte for each score. prepass/pack_mask.cu packs the mask in its own shape, without broadcasting it.
 //
-// The rows are those of the reader's fragments: queries, or keys if it holds those. The array is
-// [items, heads, groups, rows] of Group, and is read as BroadcastTensor whose rows are the groups.
+// The rows are those of the reading kernel's fragments: queries, or keys if those are resident. The array is [batch,
+// heads, groups, rows] of MaskGroup, and is read as a BroadcastTensor whose rows are the groups.
 //
 // Constants: PACKS_MASK. With it HAS_MASK is false, so that scores.cuh leaves the mask alone.
 #pragma once
@@ -10,18 +10,21 @@
 #include "attention/fragment.cuh"
 #include "constants.cuh"
 
-// Bit 2 j + e of word c stands for column 8 j + 2 c + e. Columns past the last repeat it.
-using Group = Vector<u32, 4>;
+// The bits of 128 columns of one row. Bit 2 j + e of word c stands for column 8 j + 2 c + e. Columns past the mask's
+// last one repeat it.
+using MaskGroup = Vector<u32, 4>;
 constexpr int GROUP_COLUMNS = 128;
 
-// The lane's word of the group that holds a column, and the bit at which a column that is a multiple of 8 starts.
-DEVICE u32 lane_bits(const HeadMatrix<Group>& plane, int row, int column) {
-  const Group* group = plane.row(floor_div(column, GROUP_COLUMNS)) + min(row, plane.columns - 1);
+// Loads this lane's word of the group that holds `column`.
+DEVICE u32 lane_bits(const HeadMatrix<MaskGroup>& matrix, int row, int column) {
+  const MaskGroup* group = matrix.row(floor_div(column, GROUP_COLUMNS)) + min(row, matrix.columns - 1);
   return load_constant(group->at + lane_index() % 4);
 }
+// The bit of a word at which `column`, a multiple of 8, starts.
 DEVICE u32 first_bit(int column) { return u32(column) % GROUP_COLUMNS / 4; }
 
-// The bits under a fragment of N elements. Loading is apart from use, so that a product can hide its latency.
+// The mask bits that match a fragment of N scores. `load` is separate from `hide`, so that a GEMM between them can hide
+// the latency.
 template <int N>
 class MaskFragment {
   static_assert(!PACKS_MASK || GROUP_COLUMNS % (2 * N) == 0, "a fragment must lie within a group");
@@ -30,9 +33,9 @@ class MaskFragment {
   template <bool TRANSPOSED>
   DEVICE void load(const BroadcastTensor& packed, int batch, int head, FragmentOrigin<TRANSPOSED> origin) {
     if constexpr (PACKS_MASK) {
-      const HeadMatrix<Group> plane = head_matrix_of<Group>(packed, batch, head);
+      const HeadMatrix<MaskGroup> matrix = head_matrix_of<MaskGroup>(packed, batch, head);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) words_[r] = lane_bits(plane, origin.row(2 * r), origin.warp_column);
+      for (int r = 0; r < 2; ++r) words_[r] = lane_bits(matrix, origin.row(2 * r), origin.warp_column);
     }
   }
 

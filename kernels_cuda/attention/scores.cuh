@@ -1,23 +1,26 @@
-// From a product of a query and a key to a weight: the one place for every option that changes or hides a score.
+// Turns a raw score into a probability. This is the one place for every option that changes or hides a score.
 //
-//   product --scale, soft cap, score_mod, bias--> value --minus a reference--> exponent --exp2--> weight
+//   qk --scale, soft cap, score_mod, bias--> x --minus row_max or lse--> exponent --exp2--> P
 //
-// A score is its value times a positive unit, which the exponent's multiply-add applies for free: with no options the
-// value is the product itself and the unit is the scale. A bias, a score_mod or a huge cap may be so large that this
-// would round the differences between scores away, so with HAS_UNBOUNDED_SCORES the unit is 1 and the subtraction comes
-// first.
+// The true score is the transformed score x times a positive unit, which the exponent's multiply-add applies for free:
+// with no options, x is qk itself and the unit is the scale. A bias, a score_mod or a very large soft cap can make
+// scores so large that this would round their differences away. So with HAS_UNBOUNDED_SCORES the unit is 1, and the
+// subtraction comes first. With SCALES_FIRST the scale is traced or extreme, so it multiplies qk and is not the unit.
 //
-// Constants: those of mask.cuh and block_list.cuh, and all that jaxattn/_backends/common/score_options.py defines.
+// Constants: Element, and all that jaxattn/_backends/common/score_options.py defines.
 #pragma once
 
 #include "attention/block_list.cuh"
 #include "attention/dropout.cuh"
 #include "attention/fragment.cuh"
 #include "attention/repair/flag.cuh"
+#include "attention/row_max.cuh"
 #include "attention/row_stats.cuh"
+#include "attention/score_params.cuh"
 #include "modifiers/scalar.cuh"
 
-// The constants define these where the call has the modifier. `captured` is a Scores.
+// The generated constants.cuh defines these if the call has the modifier. `captured` is a Scores, and a slope is the
+// derivative of the result by `score`.
 template <typename Captured>
 float score_mod(const Captured& captured, float score, int batch, int head, int q_pos, int kv_pos);
 template <typename Captured>
@@ -26,98 +29,25 @@ float score_mod_with_slope(const Captured& captured, float score, int batch, int
 template <typename Captured>
 bool mask_mod(const Captured& captured, int batch, int head, int q_pos, int kv_pos);
 
-// A pointer is null unless the call has that option.
-struct ScoreParams {
-  MaskParams mask;
-  BroadcastTensor bias, keep;               // `keep` is the dense mask.
-  const Segment *q_segments, *kv_segments;  // [batch, q_len] and [batch, kv_len]
-  const float* scales;                      // [batch], in place of `scale`
-  const float* sinks;                       // [batch, heads]
-  const u32* dropout_seeds;                 // [batch, 2]
-  const int *batch_index, *head_index;      // [batch] and [batch, heads]: what modifiers and dropout call them.
-  BatchedArray captured[16];                // The modifiers' arrays.
-  u32* repair_flag;                         // With a pattern; see attention/repair/flag.cuh.
-  int heads;
-  float scale, soft_cap, inverse_soft_cap;
-  float unit_log2;  // The unit times log2(e).
-  u32 dropout_threshold;
-  float dropout_gain;  // 1 / (1 - rate)
-};
-
+// Whether x differs from qk.
 constexpr bool CHANGES_PRODUCTS = HAS_UNBOUNDED_SCORES || HAS_SOFT_CAP || SCALES_FIRST;
-// The weights are exp(scale q.k - lse), and none is dropped.
+// Whether P is just exp(scale qk - lse), without dropout.
 constexpr bool PLAIN_WEIGHTS = !CHANGES_PRODUCTS && !HAS_DROPOUT;
+// Whether a partial block needs a test of each pair, the third layer of masking; see mask.cuh.
 constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 
-// What the forward pass measures a row's weights against: one of its values, at or near the largest.
-//
-// An exponent is one multiply-add, value * unit - offset. The offset is a rounded product, so the reference's own
-// exponent is that rounding error in place of 0. Up to 2^28 it is at most 8, which all the row's weights share. A
-// larger reference gets a power of two as its unit instead, which makes the product exact. The wrong unit does no harm
-// there, since unequal scores of that size are too far apart for the lower one to have any weight.
-class RowMax {
- public:
-  DEVICE bool has_seen_key() const { return offset_ != NO_MAX; }
-
-  DEVICE float exponent(float value) const {
-    return HAS_UNBOUNDED_SCORES ? (value - offset_) * LOG2_E : fmaf(value, unit_, -offset_);
-  }
-
-  // Whether the value's exponent is above `headroom`, give or take that rounding error.
-  DEVICE bool is_below(float value, float headroom) const {
-    return HAS_UNBOUNDED_SCORES ? exponent(value) > headroom : value * unit_ > offset_ + headroom;
-  }
-
-  // Moves to `value` if that is higher. Returns the factor for the weights so far.
-  DEVICE float raise_to(float value, const ScoreParams& p) {
-    const float before = offset_;
-    if constexpr (HAS_UNBOUNDED_SCORES) {
-      offset_ = fmaxf(before, value);
-      return fast_exp2((before - offset_) * LOG2_E);
-    }
-    if constexpr (HAS_SOFT_CAP) {  // It keeps the offset small.
-      offset_ = fmaxf(before, value * p.unit_log2);
-      unit_ = p.unit_log2;
-      return fast_exp2(before - offset_);
-    }
-    const float unit = unit_for(value, p);
-    const bool rises = value * unit_ > before, changes_unit = rises && unit != unit_;
-    offset_ = rises ? value * unit : before;
-    unit_ = rises ? unit : unit_;
-    return changes_unit ? 0.f : fast_exp2(before - offset_);
-  }
-
-  DEVICE float score(const ScoreParams& p) const {
-    if (HAS_UNBOUNDED_SCORES || HAS_SOFT_CAP) return HAS_UNBOUNDED_SCORES ? offset_ : offset_ * LN_2;
-    const float ratio = float_of((2u * 127 << 23) - bits_of(unit_)) * p.unit_log2;  // If the unit is a power of two.
-    return offset_ * ((unit_ == p.unit_log2 ? 1.f : ratio) * LN_2);
-  }
-
- private:
-  // The lesser of `unit_log2` and 2^27 over the value's binade.
-  static DEVICE float unit_for(float value, const ScoreParams& p) {
-    const u32 inverse = ~bits_of(value) & 0x7f800000;
-    // Two ways to one number. With the other way, ptxas makes that dtype's portable kernel 2 to 4% slower.
-    if (sizeof(Element) == 4) return float_of(min(bits_of(p.unit_log2), inverse + (26u << 23)));
-    return fminf(p.unit_log2, float_of(inverse) * 0x1p26f);
-  }
-
-  float offset_ = NO_MAX;
-  float unit_ = 0x1p-100f;  // Small enough at first that any value rises above the offset.
-};
-
-// How a row of the forward pass ends.
+// The result of the online softmax for one row, which the forward pass's epilogue applies.
 struct RowResult {
-  float factor;  // For what has been accumulated; 0 if the row saw no key.
+  float factor;  // Normalizes the accumulated output. It is 0 if the row saw no key.
   float lse;
-  float lse_lo;  // What rounding took from lse.
+  float lse_lo;  // The rounding error of lse.
 };
 
 template <int N, bool TRANSPOSED>
 using BiasFragment = MatrixFragment<Bias, N, TRANSPOSED>;
 
-// The scores of one head of one batch item. Making one starts a few loads, so make it ahead of a wait.
-// Queries and keys are named by their rows in the arrays, which must not be negative.
+// Applies the score options for one head of one sequence. The constructor starts a few loads, so call it ahead of a
+// wait. Queries and keys are named by their rows in the arrays, which must not be negative.
 class Scores {
  public:
   const ScoreParams& p;
@@ -138,20 +68,21 @@ class Scores {
   }
   DEVICE Scores(const ScoreParams& p, int batch, int head) : Scores(p, Mask::of(p.mask, batch).seq, batch, head) {}
 
-  // What dQ and dK must be multiplied by at the end.
+  // The softmax scale, by which the epilogue must multiply dQ and dK.
   static DEVICE float scale_of(const ScoreParams& p, int batch) {
     return SCALES_FIRST && p.scales ? load_constant(p.scales + batch) : p.scale;
   }
 
   // ---------------------------------------------------------------- one score
 
-  // What the modifiers call them.
+  // The batch index and the head that modifiers and dropout see. Under vmap or sharding they differ from the kernel's.
   DEVICE int batch_index() const { return batch_index_; }
   DEVICE int head_index() const { return head_index_; }
 
   DEVICE HeadMatrix<Bias> bias() const { return head_matrix_of<Bias>(p.bias, batch_, head_); }
 
-  // Whether the pattern keeps a score; the range and the bias have their own say. Any row may be asked about.
+  // Whether the dense mask, the segment ids and the mask_mod all keep a pair. The Mask's range and the bias are not
+  // tested. Rows past the end of the arrays are safe to ask about.
   DEVICE bool keeps_pair(int query, int key) const {
     bool kept = true;
     if constexpr (HAS_MASK) kept &= head_matrix_of<u8>(p.keep, batch_, head_).at(query, key) != 0;
@@ -169,60 +100,61 @@ class Scores {
   DEVICE bool dropout_keeps(int query, int key) const {
     return !HAS_DROPOUT || dropout_.draw(mask.position(query), key) >= p.dropout_threshold;
   }
-  // For the backward pass, on a weight or its cotangent. The forward pass leaves the gain to `finish`.
+  // Applies dropout and its gain to an element of P or dP in the backward pass. The forward pass leaves the gain to
+  // `finish`.
   DEVICE float dropped(float x, int query, int key) const {
     return !HAS_DROPOUT ? x : dropout_keeps(query, key) ? x * p.dropout_gain : 0.f;
   }
 
-  // `slope` is the derivative of the score by the scaled product.
+  // Returns the transformed score x. `slope` gets the derivative of the true score by the scaled qk.
   template <bool WANTS_SLOPE>
-  DEVICE float value(float product, float bias, int query, int key, float& slope) const {
-    float x = CHANGES_PRODUCTS ? product * scale_ : product;
+  DEVICE float value(float qk, float bias, int query, int key, float& slope) const {
+    float x = CHANGES_PRODUCTS ? qk * scale_ : qk;
     slope = 1.f;
     if constexpr (HAS_SOFT_CAP) {
       // The approximate instruction's error, 2^-11, is small only beside bfloat16's.
-      const float ratio = product * (scale_ * p.inverse_soft_cap);
+      const float ratio = qk * (scale_ * p.inverse_soft_cap);
       x = is_same<Element, bf16> ? fast_tanh(ratio) : precise_tanh(ratio);
       slope = fmaf(-x, x, 1.f);
       if (HAS_UNBOUNDED_SCORES) x *= p.soft_cap;
     }
     if constexpr (HAS_SCORE_MOD) {
-      float outer = 1.f;
-      x = WANTS_SLOPE ? score_mod_with_slope(*this, x, batch_index_, head_index_, mask.position(query), key, outer)
+      float mod_slope = 1.f;
+      x = WANTS_SLOPE ? score_mod_with_slope(*this, x, batch_index_, head_index_, mask.position(query), key, mod_slope)
                       : score_mod(*this, x, batch_index_, head_index_, mask.position(query), key);
-      slope *= outer;
+      slope *= mod_slope;
     }
     // A bias of minus infinity hides a score even where the modifier is undefined.
     return !HAS_BIAS ? x : HAS_SCORE_MOD && bias == minus_infinity() ? bias : x + bias;
   }
-  DEVICE float value(float product, float bias, int query, int key) const {
+  DEVICE float value(float qk, float bias, int query, int key) const {
     float unused;
-    return value<false>(product, bias, query, key, unused);
+    return value<false>(qk, bias, query, key, unused);
   }
 
-  // `total` is the row's sum of weights before dropout.
-  DEVICE RowResult finish(const RowMax& reference, float total) const {
-    const float logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
-    const bool is_empty = total == 0.f;  // A branch here would hold up the scaling of the output.
-    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = reference.score(p);
+  // Ends a row's online softmax, and adds its sink. `row_sum` is the sum of its unnormalized P before dropout.
+  DEVICE RowResult finish(const RowMax& row_max, float row_sum) const {
+    const float sink_logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
+    const bool is_empty = row_sum == 0.f;  // A branch here would hold up the scaling of the output.
+    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = row_max.score(p);
     if constexpr (HAS_SINKS) {
-      const float sink = min_or_nan(logit, LARGEST_FLOAT);
+      const float sink = min_or_nan(sink_logit, LARGEST_FLOAT);
       const float raised = fmaxf(peak, sink), decay = fast_exp2((peak - raised) * LOG2_E);
-      total = fmaf(total, decay, fast_exp2((sink - raised) * LOG2_E));
+      row_sum = fmaf(row_sum, decay, fast_exp2((sink - raised) * LOG2_E));
       factor *= decay;
       peak = raised;
     }
-    const float log_total = fast_log2(total), lse = fmaf(log_total, LN_2, peak);
-    factor *= fast_reciprocal(total);
-    const float rest = fmaf(log_total, LN_2, peak - lse), whole = HAS_SINKS ? max_or_nan(lse, logit) : lse;
-    return {is_empty ? 0.f : factor, is_empty ? logit : whole, is_empty ? 0.f : rest};
+    const float log_sum = fast_log2(row_sum), lse = fmaf(log_sum, LN_2, peak);
+    factor *= fast_reciprocal(row_sum);
+    const float lse_lo = fmaf(log_sum, LN_2, peak - lse), lse_with_sink = HAS_SINKS ? max_or_nan(lse, sink_logit) : lse;
+    return {is_empty ? 0.f : factor, is_empty ? sink_logit : lse_with_sink, is_empty ? 0.f : lse_lo};
   }
 
-  // The exponent of a value's weight in the backward pass. A huge value may come out an ulp higher than it did in the
-  // forward pass.
-  DEVICE float exponent(float value, const RowStats& row) const {
-    return HAS_UNBOUNDED_SCORES ? min_or_nan(fmaf(value - row.lse, LOG2_E, -row.lse_lo), 0.f)
-                                : fmaf(value, p.unit_log2, -row.lse);
+  // The base-2 exponent of P in the backward pass. An unbounded score may come out an ulp higher than it did in the
+  // forward pass, so its exponent is clamped to 0.
+  DEVICE float exponent(float x, const RowStats& row) const {
+    return HAS_UNBOUNDED_SCORES ? min_or_nan(fmaf(x - row.lse, LOG2_E, -row.lse_lo), 0.f)
+                                : fmaf(x, p.unit_log2, -row.lse);
   }
 
   // ---------------------------------------------------------------- a fragment of N scores
@@ -232,7 +164,7 @@ class Scores {
     if constexpr (HAS_BIAS) fragment.load(bias(), origin);
   }
 
-  // The forward pass: turns products into values, and hidden ones into minus infinity.
+  // For the forward pass: transforms raw scores in place, and sets the hidden ones to minus infinity.
   template <int N>
   DEVICE void evaluate(float (&s)[N], BiasFragment<N, false>& bias, FragmentOrigin<false> origin,
                        BlockKind kind) const {
@@ -244,26 +176,27 @@ class Scores {
     hide<HAS_LENGTHS>(s, origin, kind);
   }
 
-  // The backward pass. Gives the weights that multiply d_out into dV, and turns each product into the factor by which
-  // dropped(d_out.v) - delta is multiplied to give dS. `terms(i)` gives the RowStats of element i's query.
-  // That dS is by the scaled product or, without WITH_SLOPE, by the finished score, as a bias's gradient is.
-  template <bool WITH_SLOPE = true, int N, bool TRANSPOSED, typename Terms>
-  DEVICE void weigh(float (&s)[N], float (&weights)[N], BiasFragment<N, TRANSPOSED>& bias,
-                    FragmentOrigin<TRANSPOSED> origin, BlockKind kind, Terms terms) const {
+  // For the backward pass: writes P after dropout to `probs`, for dV, and turns each raw score into the factor that
+  // multiplies dropped(dP) - delta to give dS. `stats_of(i)` gives the RowStats of element i's query. This dS is the
+  // gradient by the scaled qk or, without WITH_SLOPE, by the final score, as a bias's gradient needs.
+  template <bool WITH_SLOPE = true, int N, bool TRANSPOSED, typename StatsOf>
+  DEVICE void weigh(float (&s)[N], float (&probs)[N], BiasFragment<N, TRANSPOSED>& bias,
+                    FragmentOrigin<TRANSPOSED> origin, BlockKind kind, StatsOf stats_of) const {
     if constexpr (HAS_BIAS) bias.arrange();
-    hide<HAS_LENGTHS || HAS_UNBOUNDED_SCORES>(s, origin, kind);  // A modifier may make NaN of a row that is not there.
+    hide<HAS_LENGTHS || HAS_UNBOUNDED_SCORES>(s, origin, kind);  // A modifier may give NaN for a padded row.
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int query = origin.query(i), key = origin.key(i);
-      const RowStats row = terms(i);
+      const RowStats row = stats_of(i);
       float slope;
-      const float x = exponent(value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
-      const float weight = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : fast_exp2(x);
-      weights[i] = dropped(weight, query, key);
-      s[i] = !WITH_SLOPE || ((HAS_SCORE_MOD || HAS_SOFT_CAP) && weight == 0.f) ? weight : weight * slope;
+      const float log2_prob = exponent(value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
+      const float prob = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : fast_exp2(log2_prob);
+      probs[i] = dropped(prob, query, key);
+      s[i] = !WITH_SLOPE || ((HAS_SCORE_MOD || HAS_SOFT_CAP) && prob == 0.f) ? prob : prob * slope;
     }
   }
 
+  // Sets a fragment's hidden scores to minus infinity: first by the Mask's range, then pair by pair in a partial block.
   template <bool HIDES_PADDED_QUERIES, int N, bool TRANSPOSED>
   DEVICE void hide(float (&s)[N], FragmentOrigin<TRANSPOSED> origin, BlockKind kind) const {
     const Span rows = {origin.warp_row, origin.warp_row + 16};
@@ -297,12 +230,12 @@ class Scores {
     }
   }
 
-  // For the modifiers' code: an element of a captured array.
+  // Reads an element of a captured array, for the modifiers' generated code.
   template <typename T, typename Index>
   DEVICE T read(int slot, Index index) const {
     const BatchedArray& array = p.captured[slot];
-    const bool per_item = CAPTURED_PER_BATCH >> slot & 1;
-    return load_constant((per_item ? batch_slice_of<T>(array, batch_) : static_cast<const T*>(array.data)) + index);
+    const bool is_batched = CAPTURED_PER_BATCH >> slot & 1;
+    return load_constant((is_batched ? batch_slice_of<T>(array, batch_) : static_cast<const T*>(array.data)) + index);
   }
 
  private:

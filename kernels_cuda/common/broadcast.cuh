@@ -1,4 +1,4 @@
-// Reads operands that batch items may share, without their ever being expanded.
+// Reads operands that may be broadcast over the batch or other axes, without ever materializing the broadcast.
 #pragma once
 
 #include "common/math.cuh"
@@ -12,11 +12,11 @@ DEVICE float to_float(T x) {
   }
 }
 
-// An array of items, of which each batch item uses one.
+// An array with a leading batch axis. Several sequences may share one slice along it.
 struct BatchedArray {
   const void* data;
-  const int* indices;  // Of each batch item's; if null, they count up from 0.
-  i64 stride;          // In elements; 0 if there is only one item.
+  const int* indices;  // The slice of each sequence. If it is null, sequence i has slice i.
+  i64 stride;          // Elements between slices, or 0 if there is only one.
 };
 
 template <typename T>
@@ -25,7 +25,7 @@ DEVICE const T* batch_slice_of(const BatchedArray& array, int batch) {
          (array.indices ? load_constant(array.indices + batch) : batch) * array.stride;
 }
 
-// One head's part of a bias or a mask.
+// The matrix of a bias or a mask for one head of one sequence.
 template <typename T>
 struct HeadMatrix {
   const T* first;
@@ -36,7 +36,7 @@ struct HeadMatrix {
   DEVICE T at(int query, int key) const { return load_constant(row(query) + min(key, columns - 1)); }
 };
 
-// [items, heads, rows, columns]. Each of the last three may be 1.
+// A bias or a mask of shape [batch, heads, rows, columns]. An axis of size 1 is broadcast.
 struct BroadcastTensor {
   BatchedArray array;
   int heads, rows, columns;

@@ -1,10 +1,11 @@
-// Interval arithmetic, with which the pre-pass settles most blocks of a `mask_mod` without a look at any pair.
+// Interval arithmetic, with which the pre-pass classifies most blocks of a `mask_mod` without testing any pair.
 //
 // Operands are bounds on bools or on integers of up to 32 bits. A result bounds the exact value, before any overflow.
 #pragma once
 
 #include "modifiers/scalar.cuh"
 
+// The closed interval [low, high].
 struct Bounds {
   i64 low, high;
 
@@ -16,7 +17,7 @@ namespace bounds {
 constexpr i64 BEYOND_ANY_TYPE = 1ll << 40;
 DEVICE Bounds unknown() { return {-BEYOND_ANY_TYPE, BEYOND_ANY_TYPE}; }
 
-// A value that may have left its type's range may have wrapped to anywhere in it.
+// Fits bounds to a type's range. A value that may have left the range may have wrapped to anywhere in it.
 DEVICE Bounds within(Bounds x, Bounds type) { return x.low < type.low || x.high > type.high ? type : x; }
 
 DEVICE Bounds min(Bounds a, Bounds b) { return {::min(a.low, b.low), ::min(a.high, b.high)}; }
@@ -44,27 +45,27 @@ DEVICE Bounds mul(Bounds a, Bounds b) {
   return is_int(a) && is_int(b) ? either(times(b.low), times(b.high)) : unknown();
 }
 
-// These three know only of one positive divisor or count.
-DEVICE bool divides(Bounds a, Bounds b) { return is_int(a) && is_int(b) && b.is_single() && b.low > 0; }
+// div, rem and shift_right give useful bounds only for a single positive divisor or shift count.
+DEVICE bool is_simple_division(Bounds a, Bounds b) { return is_int(a) && is_int(b) && b.is_single() && b.low > 0; }
 DEVICE Bounds div(Bounds a, Bounds b) {
-  return divides(a, b) ? Bounds{int(a.low) / int(b.low), int(a.high) / int(b.low)} : unknown();
+  return is_simple_division(a, b) ? Bounds{int(a.low) / int(b.low), int(a.high) / int(b.low)} : unknown();
 }
 DEVICE Bounds rem(Bounds a, Bounds b) {
-  if (!divides(a, b)) return unknown();
+  if (!is_simple_division(a, b)) return unknown();
   const Bounds quotient = div(a, b);
   if (quotient.is_single()) return sub(a, mul(quotient, b));
   return {a.low < 0 ? 1 - b.low : 0, a.high > 0 ? b.low - 1 : 0};
 }
 DEVICE Bounds shift_right(Bounds a, Bounds b) {
-  return divides(a, b) && b.low < 32 ? Bounds{a.low >> b.low, a.high >> b.low} : unknown();
+  return is_simple_division(a, b) && b.low < 32 ? Bounds{a.low >> b.low, a.high >> b.low} : unknown();
 }
 
-// Of a run of a captured array's `size` elements. All lanes of a warp take part.
+// Bounds the elements that `index` can select from a captured array of `size` elements. All lanes of a warp take part.
 template <typename T, typename Captured>
 DEVICE Bounds read(const Captured& captured, int slot, i64 size, Bounds index) {
-  constexpr int LONGEST_RUN = 1024;
+  constexpr int MAX_RUN = 1024;
   const Bounds run = min(max(index, {0, 0}), {size - 1, size - 1});
-  if (run.high - run.low >= LONGEST_RUN) return unknown();
+  if (run.high - run.low >= MAX_RUN) return unknown();
   using Word = decltype(+T());
   const int last = run.high - run.low;
   const auto at = [&](int i) -> Word {

@@ -1,14 +1,15 @@
-// The functions that the code of a `score_mod` or `mask_mod` calls, with XLA's meaning for every input.
+// The functions that the generated code of a `score_mod` or `mask_mod` calls, with XLA's semantics for every input.
+// Metal compiles this file too.
 //
 // They run for each score, so none branches or calls: a choice computes both sides and selects. The transcendental ones
-// have a relative error of about 1e-6, and flush subnormals to zero. Where that could change a decision, the code calls
-// strict.cuh instead.
+// have a relative error of about 1e-6, and flush subnormals to zero. Where that could change a decision, the generated
+// code calls strict.cuh instead.
 #pragma once
 
 #include "common/math.cuh"
 #include "ptx/math.cuh"
 
-// Right near zero too, where a large soft cap puts every score.
+// A tanh that is also accurate near zero, where a large soft cap puts every score.
 DEVICE float precise_tanh(float x) {
   const float s = x * x;
   const float series = fmaf(x * s, -1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))), x);
@@ -65,7 +66,8 @@ DEVICE T abs(T x) {
   return select(x < 0, negate(x), x);
 }
 
-// The compiler's own 64-bit division is a call. Each estimate here is just too low, and settles 19 more bits.
+// Divides without the call that the compiler's own 64-bit division makes. Each estimate is slightly too low, and
+// settles 19 more bits.
 DEVICE u64 long_quotient(u64 a, u64 b) {
   const float reciprocal = fast_reciprocal(float(b)) * (1 - 0x1p-20f);
   u64 q = 0;
@@ -93,7 +95,7 @@ DEVICE T remainder(T a, T b) {
   return subtract(a, multiply(quotient(a, b), b));
 }
 
-// A count that is negative, or the width or more, shifts every bit out.
+// A shift count that is negative, or at least the type's width, shifts every bit out.
 template <typename T>
 DEVICE T shift_left(T x, T count) {
   return select(bits(count) < width<T>, T(bits(x) << (count & (width<T> - 1))), T(0));
@@ -145,7 +147,7 @@ DEVICE T sign(T x) {
 
 // ---------------------------------------------------------------- conversions
 
-// A 16-bit float is computed with as a float, and rounded after each step.
+// Arithmetic on a 16-bit float is done in float32, and rounded after each step.
 DEVICE float widen(bf16 x) { return unpack<bf16>(x.bits, 0); }
 DEVICE float widen(f16 x) { return unpack<f16>(x.bits, 0); }
 template <typename T>
@@ -185,7 +187,7 @@ DEVICE T round_away(T x) {
   return sign(x) * (below + T(magnitude(x) - below >= T(0.5f)));
 }
 
-// The correction makes a quotient exact if it can be.
+// Divides by the approximate reciprocal, then corrects the quotient, so that it is exact if it can be.
 template <typename T>
 DEVICE T divide(T a, T b) {
   const T reciprocal = full_range_reciprocal(b), rough = a * reciprocal;
@@ -195,7 +197,7 @@ DEVICE T divide(T a, T b) {
   return select(q == q, q, rough);
 }
 
-// Corrected likewise.
+// The approximate root gets the same kind of correction.
 DEVICE float sqrt(float x) {
   const float rough = fast_sqrt(x), root = fmaf(fmaf(-rough, rough, x), 0.5f * fast_reciprocal(rough), rough);
   return select(root == root, root, rough);
@@ -208,7 +210,7 @@ DEVICE float expm1(float x) {
 }
 DEVICE float logistic(float x) { return fast_reciprocal(1 + exp(-x)); }
 
-// Near 1 the instruction has only a small absolute error, so a series in `excess`, which is x - 1, takes over.
+// Near 1 the log2 instruction bounds only its absolute error, so a series in `excess`, which is x - 1, takes over.
 DEVICE float log2_given_excess(float x, float excess) {
   const float r = excess * fast_reciprocal(2 + excess), s = r * r;
   const float series = 2 * LOG2_E * r * (1 + s * (1.f / 3 + s * (1.f / 5 + s * (1.f / 7))));
@@ -227,7 +229,7 @@ DEVICE float signed_power(float x, float y, float exponential) {
 }
 DEVICE float pow(float x, float y) { return signed_power(x, y, fast_exp2(y * log2(magnitude(x)))); }
 
-// The angle between -pi and pi. Three floats add up to 2 pi, which is enough for arguments up to about 1e7.
+// Reduces an angle to between -pi and pi. Three floats add up to 2 pi, which is enough for arguments up to about 1e7.
 DEVICE float reduced_angle(float x) {
   const float turns = whole_nearest(x * 0.15915494f);
   return fmaf(turns, 6.860498e-15f, fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, x)));
@@ -238,7 +240,7 @@ DEVICE float sin(float x) {
 }
 DEVICE float cos(float x) { return fast_cos(reduced_angle(x)); }
 
-// Away from zero, formula 7.1.26 of Abramowitz and Stegun.
+// Away from zero this uses formula 7.1.26 of Abramowitz and Stegun.
 DEVICE float erf(float x) {
   const float s = x * x, t = fast_reciprocal(1 + 0.3275911f * magnitude(x));
   const float series = 1.1283792f * x * (1 + s * (-1.f / 3 + s * (1.f / 10 + s * (-1.f / 42 + s * (1.f / 216)))));
@@ -246,7 +248,7 @@ DEVICE float erf(float x) {
   return select(s < 0.16f, series, sign(x) * (1 - tail * exp(-s)));
 }
 
-// erfc(x) exp(x^2), for x from 0 to ERFC_UNDERFLOWS. The polynomial is a least-squares fit, right to 3e-8.
+// erfc(x) exp(x^2), for x from 0 to ERFC_UNDERFLOWS. The polynomial is a least-squares fit, accurate to 3e-8.
 constexpr float ERFC_UNDERFLOWS = 10.1f;
 DEVICE float scaled_erfc(float x) {
   const float t = fmaf(-4.f, fast_reciprocal(unfused_add(x, 2.f)), 1.f), r = fast_reciprocal(fmaf(2.f, x, 1.f));

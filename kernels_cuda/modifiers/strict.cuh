@@ -1,12 +1,13 @@
-// The functions of floats for those steps of a modifier that decide something: a comparison, an index or a rounding.
+// Accurate float functions for the steps of a modifier that decide something: a comparison, an index or a rounding.
+// Metal compiles this file too.
 //
-// A quotient and a square root are IEEE's. The other functions, but for erf and erfc, are computed to over 30 bits in
-// pairs of floats and then rounded. So they are right to 0.52 ulp, and exact wherever the true value is a float, as
-// 25^0.5 and 10^3 are. Subnormals count.
+// Division and square root round as IEEE 754 does. The other functions, except erf and erfc, are computed to over 30
+// bits in pairs of floats (double-float arithmetic) and then rounded. So they are accurate to 0.52 ulp, and exact
+// wherever the true value is a float, as 25^0.5 and 10^3 are. Subnormals are not flushed.
 //
-// A value must be the same in every kernel of a call, so each sum and product is either fused or unfused by name, and
-// never left to the compiler. CUDA's own functions would not do: their powers are not exact, and their slow paths are
-// calls, which make ptxas serialise a kernel's wgmma instructions.
+// A value must be the same in every kernel of a call, so each sum and product is explicitly fused or unfused, and never
+// left to the compiler. CUDA's own functions would not do: their powers are not exact, and their slow paths are calls,
+// which make ptxas serialise a kernel's wgmma instructions.
 #pragma once
 
 #include "modifiers/scalar.cuh"
@@ -63,7 +64,8 @@ DEVICE Pair select(bool condition, Pair a, Pair b) {
   return {select(condition, a.high, b.high), select(condition, a.low, b.low)};
 }
 
-// These three are exact. An ordered sum needs a first operand that is zero or has the larger exponent.
+// These three are exact: Fast2Sum, 2Sum and 2Product. An ordered sum needs a first operand that is zero or has the
+// larger exponent.
 DEVICE Pair ordered_sum(float a, float b) {
   const float high = add(a, b);
   return {high, add(subtract(a, high), b)};
@@ -105,7 +107,7 @@ DEVICE Pair ln_2() { return {0.6931472f, -1.9046542e-9f}; }
 DEVICE Pair one_third() { return {0.33333334f, -9.934108e-9f}; }
 DEVICE Pair one_sixth() { return {0.16666667f, -4.967054e-9f}; }
 
-// For n from -126 to 127.
+// 2^n, for n from -126 to 127.
 DEVICE float two_to_the(int n) { return float_of(u32(n + 127) << 23); }
 DEVICE float with_sign_of(float x, float size) { return select(int(bits_of(x)) < 0, -size, size); }
 
@@ -138,7 +140,7 @@ DEVICE float exp(Pair x, int exponent = 0) {
 DEVICE float exp(float x) { return exp(pair(x)); }
 DEVICE float exp2(float x) { return exp(product(x, ln_2())); }
 
-// Above this, exp(x) - 1 is as good as exp(x). Below the next, expm1, log1p and the odd functions round to x.
+// Above LARGE, exp(x) - 1 rounds as exp(x) does. Below SMALL, expm1, log1p and the odd functions round to x.
 constexpr float LARGE = 32.f;
 constexpr float SMALL = 0x1p-26f;
 
@@ -172,7 +174,7 @@ DEVICE float cosh(float x) {
 
 // The logarithm of 2^exponent (1 + excess), where 1 + excess lies between sqrt(1/2) and sqrt(2).
 DEVICE Pair reduced_logarithm(int exponent, Pair excess) {
-  const Pair s = quotient(excess, ordered_sum(pair(2.f), excess)), z = product(s, s);  // It is 2 atanh(s).
+  const Pair s = quotient(excess, ordered_sum(pair(2.f), excess)), z = product(s, s);  // The log is 2 atanh(s).
   float tail = fmaf(fmaf(1.f / 15, z.high, 1.f / 13), z.high, 1.f / 11);
   tail = fmaf(fmaf(fmaf(tail, z.high, 1.f / 9), z.high, 1.f / 7), z.high, 1.f / 5);
   const Pair series = horner(pair(1.f), z, ordered_sum(one_third(), product(tail, z)));
@@ -181,7 +183,7 @@ DEVICE Pair reduced_logarithm(int exponent, Pair excess) {
   return ordered_sum(total.high, total.low);
 }
 
-// The power of two that is nearest to a positive normal number, on a logarithmic scale.
+// The exponent of the power of two that is nearest to a positive normal number, on a logarithmic scale.
 DEVICE int nearest_exponent(float x) { return int(bits_of(x) - bits_of(0.70710677f)) >> 23; }
 DEVICE float without_exponent(float x, int exponent) { return float_of(bits_of(x) - (u32(exponent) << 23)); }
 
@@ -212,13 +214,14 @@ DEVICE float cbrt(float x) { return with_sign_of(x, exp(product(logarithm(magnit
 
 // ---------------------------------------------------------------- angles
 
-// The angle quarters pi / 2 + rest, where the rest is within pi / 4 of zero.
+// The angle `quarters` * pi / 2 + `rest`, where `rest` is within pi / 4 of zero.
 struct Angle {
   int quarters;
   Pair rest;
 };
 
-// Of |x|. It multiplies the mantissa by those 96 bits of 2 / pi that give neither whole turns nor too little to count.
+// Reduces |x| by Payne and Hanek's method. It multiplies the mantissa by those 96 bits of 2 / pi that give neither
+// whole turns nor too little to count.
 DEVICE Angle reduced_angle(float x) {
   const u64 w0 = 0x00000000a2f9836e, w1 = 0x4e441529fc2757d1;  // The point follows the first 32 bits.
   const u64 w2 = 0xf534ddc0db629599, w3 = 0x3c439041fe5163ab;
@@ -238,7 +241,7 @@ DEVICE Angle reduced_angle(float x) {
   return {scalar::select(is_reduced, 0, int(quarters)), select(scalar::is_finite(x), rest, pair(scalar::nan()))};
 }
 
-// The sine of an angle that is turned on by some quarters.
+// The sine of `angle` plus `turned` quarter turns.
 DEVICE Pair sine(Angle angle, int turned) {
   const int quarters = angle.quarters + turned;
   const bool is_cos = (quarters & 1) != 0;
@@ -262,7 +265,7 @@ DEVICE float tan(float x) {
 
 // ---------------------------------------------------------------- the error function, to a few ulps
 
-// The polynomial is a least-squares fit up to |x| = 1, right to 1e-8.
+// The polynomial is a least-squares fit up to |x| = 1, accurate to 1e-8.
 DEVICE float erf_near_zero(float x) {
   const float z = multiply(x, x);
   const float p = fmaf(fmaf(fmaf(7.8825e-5f, z, -0.0008018859f), z, 0.0051893126f), z, -0.026854329f);

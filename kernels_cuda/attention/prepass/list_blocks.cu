@@ -1,7 +1,8 @@
-// The second half of the pre-pass for a pattern: lists each tile's blocks that are not empty, as
-// attention/block_list.cuh reads them.
+// The second half of the block-mask pre-pass: lists each tile's non-empty blocks, as attention/block_list.cuh reads
+// them.
 //
-// A warp takes one tile: a row or a column of the cells. Each lane has a run of them.
+// A warp takes one tile, which is a row or a column of a matrix of block kinds. Each lane takes a run of its blocks,
+// and a prefix sum over the lanes says where their entries go.
 #include "attention/block_kind.cuh"
 #include "constants.cuh"
 
@@ -9,8 +10,8 @@ struct Params {
   BlockKind* kinds;
   BlockEntry* lists;  // [matrices, tiles, 1 + blocks]; may be null.
   u32 list_count, tiles, blocks;
-  u32 tile_stride, block_stride;  // Within a matrix of cells.
-  int turns;                      // If 1 or -1, also notes in each cell its turn, counting up or down the blocks.
+  u32 tile_stride, block_stride;  // These are strides within a matrix of block kinds.
+  int turns;                      // If 1 or -1, each kind also gets its turn, counting up or down the blocks.
 };
 
 KERNEL(THREADS, 4) jaxattn_attention_prepass_list_blocks(PARAMS(Params) p) {

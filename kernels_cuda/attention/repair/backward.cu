@@ -1,64 +1,65 @@
-// Redoes the rows of dQ, dK and dV that are not finite, from the visible pairs alone. See rows.cuh.
+// Recomputes the non-finite rows of dQ, dK and dV from the visible pairs alone. See rows.cuh.
 #include "attention/repair/rows.cuh"
 
 struct Params {
   ScoreParams scores;
   TokenArray query, key, value, out, d_out, d_query, d_key, d_value;
   const float *lse, *lse_lo, *d_lse;  // [batch, heads, q_len]; the last two may be null.
-  Element* d_scores;                  // [batch, heads, q_len, kv_len], if the flash kernel has written them.
+  Element* d_scores;                  // [batch, heads, q_len, kv_len]: dS, if the flash kernel has stored it.
   int batch, heads_per_kv;
 };
 
 struct Query {
-  ScoreRow query;
+  QkRow query;
   ValueRow d_out;
-  RowStats terms;
+  RowStats stats;
 
   DEVICE Query(const Params& p, Token token)
-      : query(ScoreRow::load_factor(p.query, token)), d_out(ValueRow::load_factor(p.d_out, token)) {
-    const i64 at = token.per_query(p.scores);
+      : query(QkRow::load_operand(p.query, token)), d_out(ValueRow::load_operand(p.d_out, token)) {
+    const i64 at = token.stats_index(p.scores);
     const float delta = d_out.dot(ValueRow::load(p.out, token)) - (p.d_lse ? p.d_lse[at] : 0.f);
-    terms = RowStats::of(p.lse[at], HAS_UNBOUNDED_SCORES ? p.lse_lo[at] : 0.f, delta, HAS_UNBOUNDED_SCORES);
+    stats = RowStats::of(p.lse[at], HAS_UNBOUNDED_SCORES ? p.lse_lo[at] : 0.f, delta, HAS_UNBOUNDED_SCORES);
   }
 };
 
 struct Key {
-  ScoreRow key;
+  QkRow key;
   ValueRow value;
 
   DEVICE Key(const Params& p, Token token)
-      : key(ScoreRow::load_factor(p.key, token)), value(ValueRow::load_factor(p.value, token)) {}
+      : key(QkRow::load_operand(p.key, token)), value(ValueRow::load_operand(p.value, token)) {}
 };
 
-// A row whose lse is minus infinity has no weights, and its cotangent is ignored.
+// A row whose lse is minus infinity has no probabilities, and its cotangent is ignored.
 DEVICE bool has_gradient(const Params& p, const Scores& scores, Token query, int key) {
-  return is_visible(scores, query.index, key) && p.lse[query.per_query(p.scores)] != minus_infinity();
+  return is_visible(scores, query.index, key) && p.lse[query.stats_index(p.scores)] != minus_infinity();
 }
 
 struct Pair {
-  float weight;   // After dropout.
-  float d_score;  // By the scaled product.
+  float prob;     // P after dropout.
+  float d_score;  // dS, the gradient by the scaled qk.
 
   DEVICE Pair(const Scores& scores, const Query& q, const Key& k, int query, int key) {
     float slope;
     const float x = scores.value<true>(q.query.dot(k.key), bias_at(scores, query, key), query, key, slope);
-    const float whole = fast_exp2(min_or_nan(scores.exponent(x, q.terms), 0.f));
-    weight = scores.dropped(whole, query, key);
-    d_score = (whole == 0.f ? 0.f : whole * slope) * (scores.dropped(q.d_out.dot(k.value), query, key) - q.terms.delta);
+    const float undropped = fast_exp2(min_or_nan(scores.exponent(x, q.stats), 0.f));
+    prob = scores.dropped(undropped, query, key);
+    d_score = (undropped == 0.f ? 0.f : undropped * slope) *
+              (scores.dropped(q.d_out.dot(k.value), query, key) - q.stats.delta);
   }
 };
 
 DEVICE void repair_query(const Params& p, Token own) {
-  if (ScoreRow::load(p.d_query, own).is_finite()) return;
+  if (QkRow::load(p.d_query, own).is_finite()) return;
   const int kv_len = p.scores.mask.kv_len;
-  Element* const d_scores = p.d_scores ? p.d_scores + own.per_query(p.scores) * kv_len : nullptr;
+  Element* const d_scores = p.d_scores ? p.d_scores + own.stats_index(p.scores) * kv_len : nullptr;
   for (int key = lane_index(); d_scores && key < kv_len; key += 32) store_rounded(d_scores + key, 0.f);
 
   const Scores scores(p.scores, own.batch, own.head);
   const Query query(p, own);
-  ScoreRow d_query;
+  QkRow d_query;
   const auto sees = [&](int key) { return has_gradient(p, scores, own, key); };
-  for_wanted(scores.mask.keys_seen_by({own.index, own.index + 1}), sees, [&](int index) {
+  for_each_where(scores.mask.keys_seen_by({own.index, own.index + 1}), sees, [&](int index) {
     const Key key(p, {own.batch, index, own.head / p.heads_per_kv});
     const Pair pair(scores, query, key, own.index, index);
     d_query.add(pair.d_score, key.key);
@@ -69,20 +70,20 @@ DEVICE void repair_query(const Params& p, Token own) {
 }
 
 DEVICE void repair_key(const Params& p, Token own) {
-  if (ScoreRow::load(p.d_key, own).is_finite() && ValueRow::load(p.d_value, own).is_finite()) return;
+  if (QkRow::load(p.d_key, own).is_finite() && ValueRow::load(p.d_value, own).is_finite()) return;
   const Key key(p, own);
-  ScoreRow d_key;
+  QkRow d_key;
   ValueRow d_value;
 #pragma unroll 1
   for (int head = own.head * p.heads_per_kv; head < (own.head + 1) * p.heads_per_kv; ++head) {
     const Scores scores(p.scores, own.batch, head);
     const auto sees = [&](int query) { return has_gradient(p, scores, {own.batch, query, head}, own.index); };
-    for_wanted(scores.mask.queries_seeing({own.index, own.index + 1}), sees, [&](int index) {
+    for_each_where(scores.mask.queries_seeing({own.index, own.index + 1}), sees, [&](int index) {
       const Query query(p, {own.batch, index, head});
       const Pair pair(scores, query, key, index, own.index);
       d_key.add(pair.d_score, query.query);
-      d_value.add(pair.weight, query.d_out);
-      return pair.weight == pair.weight;
+      d_value.add(pair.prob, query.d_out);
+      return pair.prob == pair.prob;
     });
   }
   d_key.store(p.d_key, own, Scores::scale_of(p.scores, own.batch));
@@ -91,6 +92,6 @@ DEVICE void repair_key(const Params& p, Token own) {
 
 KERNEL(THREADS, 1) jaxattn_attention_repair_backward(PARAMS(Params) p) {
   if (!*p.scores.repair_flag) return;
-  for_own_rows(p.d_query, p.batch, [&](Token own) { repair_query(p, own); });
-  for_own_rows(p.d_key, p.batch, [&](Token own) { repair_key(p, own); });
+  for_each_own_row(p.d_query, p.batch, [&](Token own) { repair_query(p, own); });
+  for_each_own_row(p.d_key, p.batch, [&](Token own) { repair_key(p, own); });
 }

@@ -1,24 +1,24 @@
-// How a flash kernel asks for its results to be repaired.
+// The flag with which a flash kernel asks for its results to be repaired.
 //
-// A hidden pair enters the tensor cores with a weight of zero, and zero times NaN or infinity is NaN. So in a call with
-// a pattern, a kernel that writes something non-finite raises a flag, and the kernels in repair/ redo those rows
-// without the hidden pairs. The pre-pass clears the flag.
+// A hidden pair enters the tensor cores with a probability of zero, and zero times NaN or infinity is NaN. So in a call
+// with a block mask, a kernel that writes a non-finite result raises the flag, and the kernels in this directory
+// recompute those rows without the hidden pairs. The pre-pass clears the flag.
 //
-// Only a thread's first row and first column are tested. A bad element of a product's right factor spoils a whole
-// column of the result, and one of its left factor a whole row.
+// Only a thread's first row and first column are tested. That is enough, because a bad element of a GEMM's right
+// operand spoils a whole column of the result, and one of its left operand a whole row.
 //
 // Constants: HAS_BLOCK_MASK.
 #pragma once
 
 #include "constants.cuh"
 
-// `probe` is a sum of values that were each multiplied by zero.
+// `probe` is a sum of values that were each multiplied by zero, so it is 0 if all were finite and otherwise NaN.
 DEVICE void request_repair_unless_zero(u32* flag, float probe) {
   if (probe != 0.f) *flag = 1;
   sync_warp();
 }
 
-// For a thread's share of one accumulator, whose two rows are yet to be multiplied by `factors`.
+// Checks a fragment of one accumulator, whose two rows are yet to be multiplied by `factors`.
 template <int N>
 DEVICE void check_for_repair(u32* flag, const float (&x)[N], const float (&factors)[2] = {1.f, 1.f}) {
   if constexpr (HAS_BLOCK_MASK) {
@@ -29,7 +29,7 @@ DEVICE void check_for_repair(u32* flag, const float (&x)[N], const float (&facto
   }
 }
 
-// For accumulators that call fn(element, row, column) on each of a thread's elements.
+// Checks accumulators whose `for_each` calls fn(element, row, column) on each of a thread's elements.
 template <typename Accumulators>
 DEVICE void check_each_for_repair(u32* flag, Accumulators& x) {
   if constexpr (HAS_BLOCK_MASK) {

@@ -1,4 +1,4 @@
-// Redoes the rows of `out` that are not finite, and their lse, from the visible pairs alone. See rows.cuh.
+// Recomputes the non-finite rows of `out`, and their lse, from the visible pairs alone. See rows.cuh.
 #include "attention/repair/rows.cuh"
 
 struct Params {
@@ -11,27 +11,27 @@ struct Params {
 DEVICE void repair(const Params& p, Token own) {
   if (ValueRow::load(p.out, own).is_finite()) return;
   const Scores scores(p.scores, own.batch, own.head);
-  const ScoreRow query = ScoreRow::load_factor(p.query, own);
+  const QkRow query = QkRow::load_operand(p.query, own);
   ValueRow out;
-  RowMax reference;
-  float total = 0.f;
+  RowMax row_max;
+  float row_sum = 0.f;
   const auto sees = [&](int key) { return is_visible(scores, own.index, key); };
-  for_wanted(scores.mask.keys_seen_by({own.index, own.index + 1}), sees, [&](int key) {
+  for_each_where(scores.mask.keys_seen_by({own.index, own.index + 1}), sees, [&](int key) {
     const Token other = {own.batch, key, own.head / p.heads_per_kv};
-    const float product = query.dot(ScoreRow::load_factor(p.key, other));
-    const float x = scores.value(product, bias_at(scores, own.index, key), own.index, key);
-    const float decay = reference.raise_to(x, p.scores), weight = fast_exp2(reference.exponent(x));
-    total = fmaf(total, decay, weight);
-    out.add(scores.dropout_keeps(own.index, key) ? weight : 0.f, ValueRow::load(p.value, other), decay);
-    return total == total;  // Nothing that follows could undo a NaN.
+    const float qk = query.dot(QkRow::load_operand(p.key, other));
+    const float x = scores.value(qk, bias_at(scores, own.index, key), own.index, key);
+    const float decay = row_max.raise_to(x, p.scores), prob = fast_exp2(row_max.exponent(x));
+    row_sum = fmaf(row_sum, decay, prob);
+    out.add(scores.dropout_keeps(own.index, key) ? prob : 0.f, ValueRow::load(p.value, other), decay);
+    return row_sum == row_sum;  // Nothing that follows could undo a NaN.
   });
 
-  const RowResult result = scores.finish(reference, total);
+  const RowResult result = scores.finish(row_max, row_sum);
   out.store(p.out, own, result.factor);
-  if (lane_index() == 0) p.lse[own.per_query(p.scores)] = result.lse;
-  if (WRITES_LSE_LO && lane_index() == 0) p.lse_lo[own.per_query(p.scores)] = result.lse_lo;
+  if (lane_index() == 0) p.lse[own.stats_index(p.scores)] = result.lse;
+  if (WRITES_LSE_LO && lane_index() == 0) p.lse_lo[own.stats_index(p.scores)] = result.lse_lo;
 }
 
 KERNEL(THREADS, 1) jaxattn_attention_repair_forward(PARAMS(Params) p) {
-  if (*p.scores.repair_flag) for_own_rows(p.out, p.batch, [&](Token own) { repair(p, own); });
+  if (*p.scores.repair_flag) for_each_own_row(p.out, p.batch, [&](Token own) { repair(p, own); });
 }

@@ -1,4 +1,4 @@
-"""What the CUDA flash-attention planners share: the steps around a plan."""
+"""The steps around a CUDA flash-attention plan: folding the batch, the repair kernel, and dBias and dScale."""
 
 import dataclasses
 import functools
@@ -15,19 +15,21 @@ from jaxattn._problems import Arrays, Attention, Call
 
 Planner = Callable[[FlashGeometry, Gpu], Plan]
 
+_SCORE_GRADIENTS = {"d_bias": score_gradient.bias_gradient, "d_scale": score_gradient.scale_gradient}
+
 
 def running(planner: Planner) -> Run:
-    """The registry's `run` for a pass that is one plan."""
+    """Makes a registry entry's `run` for a pass that is a single plan."""
     return lambda call, arrays, target: run(call, arrays, target, functools.partial(run_plan, planner))
 
 
 def run(call: Call, arrays: Arrays, target: Target, execute: Callable[[FlashGeometry, Arrays, Gpu], Arrays]) -> Arrays:
-    """Has `execute` run the pass on folded inputs. One more kernel gives dBias and dScale if it does not."""
+    """Runs a pass by calling `execute` on folded inputs. Another kernel computes dBias and dScale if it does not."""
     gpu = target.cuda_gpu
 
     def with_score_gradients(g: FlashGeometry, inputs: Arrays) -> Arrays:
         outputs = execute(g, inputs, gpu)
-        for name, gradient in {"d_bias": score_gradient.of_bias, "d_scale": score_gradient.of_scale}.items():
+        for name, gradient in _SCORE_GRADIENTS.items():
             if name in call.outputs and name not in outputs:
                 outputs[name] = gradient(g, inputs | {"deltas": outputs["deltas"]}, gpu)
         return outputs
@@ -37,7 +39,7 @@ def run(call: Call, arrays: Arrays, target: Target, execute: Callable[[FlashGeom
 
 def run_plan(planner: Planner, g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
     """Emits the custom call for a plan, followed by its repair kernel if it needs one."""
-    return handler.run(repair.appended_to(planner(g, gpu), g), inputs, gpu)
+    return handler.run(repair.with_repair(planner(g, gpu), g), inputs, gpu)
 
 
 def _without_unread_lse_lo(call: Call, arrays: Arrays) -> tuple[Call, Arrays]:

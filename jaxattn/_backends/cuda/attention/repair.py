@@ -1,4 +1,4 @@
-"""Plans the kernels in repair/, which keep NaN and infinity from crossing the pairs that a pattern hides."""
+"""Plans the kernels in attention/repair/, which keep NaN and infinity from leaking through masked pairs."""
 
 import dataclasses
 import math
@@ -12,12 +12,12 @@ from jaxattn._problems import Shapes
 _FORWARD = EntryPoint("attention/repair/forward.cu")
 _BACKWARD = EntryPoint("attention/repair/backward.cu")
 _WARPS = 8
-_BLOCKS_PER_SM = 1
-"""The blocks nearly always exit at once, and more of them would take longer to do so."""
+_CTAS_PER_SM = 1
+"""The CTAs nearly always exit at once, and more of them would take longer to do so."""
 
 
-def appended_to(plan: Plan, g: FlashGeometry) -> Plan:
-    """A flash kernel's plan, forward or backward, with its repair if the call needs one."""
+def with_repair(plan: Plan, g: FlashGeometry) -> Plan:
+    """Appends the repair kernel to a flash kernel's plan, forward or backward, if the call has a block mask."""
     if not g.options.has_block_mask:
         return plan
     buffers = {**plan.inputs, **plan.outputs}
@@ -36,15 +36,15 @@ def appended_to(plan: Plan, g: FlashGeometry) -> Plan:
         {**g.constants(), "TRUE_FLOAT32": g.is_true_float32},
         params,
         blocks=min(math.ceil(g.batch * max(g.q_len * g.heads, g.kv_len * g.kv_heads) / _WARPS), 2**30),
-        blocks_per_sm=_BLOCKS_PER_SM,
+        blocks_per_sm=_CTAS_PER_SM,
         threads=32 * _WARPS,
     )
     return dataclasses.replace(plan, steps=[*plan.steps, launch])
 
 
 def _token_array(buffers: Shapes, name: str) -> dict[str, Any]:
-    """`TokenArray`."""
-    _, tokens, heads, width = buffers[name].shape
+    """The named buffer, and any rotary columns that go with it, as the fields of a `TokenArray`."""
+    _, tokens, heads, head_dim = buffers[name].shape
     rotary = buffers.get(f"{name}_pe")
     return {
         "data": Pointer(name),
@@ -52,5 +52,5 @@ def _token_array(buffers: Shapes, name: str) -> dict[str, Any]:
         "tokens": tokens,
         "heads": heads,
         "rotary_heads": 1 if rotary is None else rotary.shape[2],
-        "split": width,
+        "rotary_start": head_dim,
     }

@@ -1,0 +1,25 @@
+// The run-time side of a call's score options. jaxattn/_backends/common/score_options.py fills it in.
+//
+// Constants: Segment, and those of mask.cuh.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "common/broadcast.cuh"
+
+// A pointer is null unless the call has that option.
+struct ScoreParams {
+  MaskParams mask;
+  BroadcastTensor bias, keep;               // `keep` is the dense boolean mask.
+  const Segment *q_segments, *kv_segments;  // [batch, q_len] and [batch, kv_len]
+  const float* scales;                      // [batch]: a traced scale, in place of `scale`.
+  const float* sinks;                       // [batch, heads]
+  const u32* dropout_seeds;                 // [batch, 2]
+  const int *batch_index, *head_index;      // [batch] and [batch, heads]: those that modifiers and dropout see.
+  BatchedArray captured[16];                // The arrays that the modifiers capture.
+  u32* repair_flag;                         // Set with a block mask; see repair/flag.cuh.
+  int heads;
+  float scale, soft_cap, inverse_soft_cap;
+  float unit_log2;        // The scores' unit (see scores.cuh) times log2(e).
+  u32 dropout_threshold;  // A pair is kept if its hash is at least this.
+  float dropout_gain;     // 1 / (1 - rate)
+};
