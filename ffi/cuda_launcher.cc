@@ -43,7 +43,8 @@ constexpr uintptr_t kAlignment = 16;
 uintptr_t Begin(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.address); }
 bool IsAligned(const Buffer& buffer) { return buffer.bytes == 0 || Begin(buffer) % kAlignment == 0; }
 
-// A kernel would corrupt its own input, or end the process's work on the GPU.
+// Refuses a result that overlaps another buffer or is not aligned: a kernel would corrupt its own input, or end the
+// process's work on the GPU.
 void CheckResults(const std::vector<Buffer>& buffers, size_t operands) {
   const auto name = [&](size_t i) {
     return i < operands ? "operand " + std::to_string(i) : "result " + std::to_string(i - operands);
@@ -149,7 +150,7 @@ void* Launcher::AlignedCopy(AlignedCopies& copies, size_t operand, Buffer buffer
   std::pair<Handle, size_t> place = {nullptr, operand};
   CHECKED(cuCtxGetCurrent, &place.first);
   if (!copies.memory_.count(place)) {
-    int mode = kRelaxedCapture;  // In any other, a thread that is capturing a graph may not allocate.
+    int mode = kRelaxedCapture;  // In any other mode, a thread that is capturing a graph may not allocate.
     void* address;
     CHECKED(cuThreadExchangeStreamCaptureMode, &mode);
     const Result allocated = driver_.cuMemAlloc_v2(&address, buffer.bytes);

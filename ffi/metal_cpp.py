@@ -17,7 +17,7 @@ _VARIABLE = "JAXATTN_METAL_CPP"
 
 
 def headers(cache: pathlib.Path) -> pathlib.Path:
-    """Raises OSError if they cannot be had."""
+    """Returns the folder of the headers, and downloads them into `cache` if needed. Raises OSError on failure."""
     if given := os.environ.get(_VARIABLE):
         if not (pathlib.Path(given) / "Metal" / "Metal.hpp").is_file():
             raise OSError(f"{_VARIABLE} is {given}, which holds no Metal/Metal.hpp")

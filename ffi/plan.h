@@ -48,7 +48,7 @@ struct Launch {
   std::string_view digest;  // Identifies name, image and shared_bytes together.
   std::string_view name, image, params;
   uint64_t blocks;
-  uint64_t blocks_per_sm;  // If not 0, caps `blocks` at this many for each SM.
+  uint64_t blocks_per_sm;  // If not 0, caps `blocks` at this many CTAs for each SM.
   uint64_t threads, shared_bytes;
   std::vector<PointerSlot> pointers;
   std::vector<TensorMapSlot> tensor_maps;

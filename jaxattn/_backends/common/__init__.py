@@ -1,1 +1,1 @@
-"""What back ends share. They never import each other."""
+"""The code that back ends share. They never import each other."""

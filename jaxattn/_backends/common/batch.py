@@ -16,11 +16,11 @@ _BIAS_DTYPES = ("bfloat16", "float16", "float32")
 
 
 def fold(call: Call, arrays: Arrays, *, broadcast: Collection[str] = (), padded: Collection[str] = ()) -> Arrays:
-    """The call's inputs, each with exactly one batch axis.
+    """Returns the call's inputs, each with exactly one batch axis.
 
     Args:
-      call: Names the inputs.
-      arrays: Holds them.
+      call: The call, which names the inputs.
+      arrays: The inputs by name.
       broadcast: The inputs that a kernel broadcasts over the batch by itself, so that they are never copied. If such
         an input lacks only some of the batch axes, `<name>_indices` is added, which maps batch indices to its own.
       padded: The inputs whose last axis is padded with zeros to `aligned_size`.
@@ -45,7 +45,7 @@ def fold(call: Call, arrays: Arrays, *, broadcast: Collection[str] = (), padded:
 
 
 def unfold(call: Call, arrays: Arrays, outputs: Arrays) -> Arrays:
-    """The call's outputs in their own shapes, given its unfolded inputs and what ran on the folded ones."""
+    """Restores the batch axes and head dims of `outputs`. `arrays` are the call's inputs before folding."""
     batch, shapes = call.batch_shape(arrays), call.output_shapes(arrays)
     unfolded: Arrays = {}
     for name, shape in shapes.items():
@@ -57,13 +57,13 @@ def unfold(call: Call, arrays: Arrays, outputs: Arrays) -> Arrays:
 
 
 def aligned_size(size: int, dtype: np.dtype) -> int:
-    """The least positive number of elements, from `size` on, that is a multiple of `ROW_ALIGNMENT_BYTES`."""
+    """Rounds `size` elements up to a positive multiple of `ROW_ALIGNMENT_BYTES`."""
     multiple = ROW_ALIGNMENT_BYTES // dtype.itemsize
     return math.ceil(max(size, 1) / multiple) * multiple
 
 
 def summed_to(gradient: jax.Array, operand: Shaped) -> jax.Array:
-    """The gradient of an operand, given that of a broadcast copy of it."""
+    """Sums the gradient of a broadcast copy of `operand` down to the operand's own shape and dtype."""
     shared = [axis for axis, size in enumerate(operand.shape) if size != gradient.shape[axis]]
     if shared:
         gradient = gradient.sum(shared, accumulator_dtype(operand.dtype), keepdims=True)

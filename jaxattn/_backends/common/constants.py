@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 Constants = Mapping[str, bool | int | np.dtype | str]
-"""A dtype defines a type alias. A string is generated source, whose name is only a label."""
+"""Constants by name. A dtype defines a type alias, and a string is generated source, whose name is only a label."""
 
 _C_TYPES = {
     "bfloat16": "bf16",

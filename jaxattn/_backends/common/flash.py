@@ -1,4 +1,4 @@
-"""What surrounds a flash-attention plan on CUDA and on Metal."""
+"""The steps around a flash-attention plan that CUDA and Metal share."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ _PADDED = ("query", "key", "value", "out", "d_out")
 
 
 def run_folded(call: Call, arrays: Arrays, execute: Callable[[FlashGeometry, Arrays], Arrays]) -> Arrays:
-    """Has `execute` run the kernels on folded inputs with aligned head dims, and adds the outputs that need none."""
+    """Calls `execute` on folded inputs with aligned head dims, and adds the outputs that need no kernel."""
     assert isinstance(call.problem, Attention)
     inputs = batch.fold(call, arrays, broadcast=score_options.broadcast_operands(call.problem), padded=_PADDED)
     outputs = execute(FlashGeometry.of(call.problem, inputs), inputs)

@@ -52,6 +52,7 @@ class Geometry:
 
     @property
     def key_is_value(self) -> bool:
+        """Whether the keys also serve as the values, as in MLA's latent cache."""
         return "value" not in self.inputs
 
     @property
@@ -76,11 +77,11 @@ class FlashGeometry(Geometry):
 
     @property
     def options(self) -> ScoreOptions:
-        return ScoreOptions(self.problem, self.inputs, self.q_len, self.kv_len, self.heads, is_repaired=True)
+        return ScoreOptions(self.problem, self.inputs, self.q_len, self.kv_len, self.heads, has_repair_flag=True)
 
     @property
     def has_edges(self) -> bool:
-        """Whether a window or causality makes rows differ in the keys that they see."""
+        """Whether causality or a sliding window makes queries differ in the keys that they see."""
         return self.problem.window != (None, None)
 
     @property
@@ -89,26 +90,28 @@ class FlashGeometry(Geometry):
         return self.has_edges or self.options.has_lengths or self.options.has_block_mask
 
     def constants(self) -> Constants:
-        """Those that every flash kernel takes."""
-        widths = {"HEAD_DIM": self.head_dim, "VALUE_DIM": self.value_dim}
-        return {"Element": self.dtype, **widths, **self.options.constants()}
+        """The constants that every flash kernel takes."""
+        head_dims = {"HEAD_DIM": self.head_dim, "VALUE_DIM": self.value_dim}
+        return {"Element": self.dtype, **head_dims, **self.options.constants()}
 
     def mask_params(self) -> dict[str, Any]:
         return self.options.mask_params()
 
     def results(self, always_with_lse_lo: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
+        """The forward pass's outputs. `lse_lo` is the rounding error of the log-sum-exp."""
         out = jax.ShapeDtypeStruct((self.batch, self.q_len, self.heads, self.value_dim), self.dtype)
         has_lse_lo = always_with_lse_lo or self.options.writes_lse_lo
         return {"out": out, "lse": self._per_row()} | ({"lse_lo": self._per_row()} if has_lse_lo else {})
 
     def gradients(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """With `deltas`, where other gradients may need them: `d_out·out - d_lse` of each query, and 0 for padding."""
+        """The backward pass's outputs. `deltas` is `d_out·out - d_lse` of each query, and 0 for padding."""
         operands = ("query", "key", "value")
         gradients = {f"d_{name}": jax.ShapeDtypeStruct(self.inputs[name].shape, self.dtype) for name in operands}
         return gradients | ({"deltas": self._per_row()} if self.gives_deltas else {})
 
     @property
     def gives_deltas(self) -> bool:
+        """Whether the backward pass must output `deltas`, which the gradients of sinks, a bias and a scale need."""
         return not {"sinks", "bias", "scale"}.isdisjoint(self.inputs)
 
     def _per_row(self) -> jax.ShapeDtypeStruct:

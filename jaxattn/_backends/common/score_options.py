@@ -1,4 +1,4 @@
-"""The host's side of attention/mask.cuh and attention/scores.cuh: a call's options as constants and parameters."""
+"""A call's score options as the constants and parameters of attention/mask.cuh and attention/scores.cuh."""
 
 import dataclasses
 import math
@@ -12,8 +12,9 @@ from jaxattn._mods import emit
 from jaxattn._plan import Pointer
 from jaxattn._problems import Attention, Scores, Shapes
 
+_MODIFIERS = ("score_mod", "mask_mod")
 _CAPTURED_SLOTS = 16
-# A scale in this range is folded into the exponents, and Hopper's backward pass divides by it.
+# A static scale in this range is folded into the exponent's multiply-add, and Hopper's backward pass divides by it.
 _FOLDED_SCALES = (1e-12, 1e12)
 _LARGEST_FOLDED_CAP = 2**16
 
@@ -29,25 +30,22 @@ def has_unbounded_scores(problem: Attention, inputs: Shapes) -> bool:
 
 
 def decline(problem: Attention) -> str | None:
+    """The reason why no kernel can run the call's modifiers, or None."""
     if (count := len(problem.captured)) > _CAPTURED_SLOTS:
         return f"the kernels take modifiers that capture up to {_CAPTURED_SLOTS} arrays, not {count}"
-    for name in ("score_mod", "mask_mod"):
+    for name in _MODIFIERS:
         try:
-            _code(problem, name)
+            _modifier_code(problem, name)
         except emit.Unsupported as error:
             return f"{name} uses what no kernel can do: {error}"
     return None
 
 
-def _code(problem: Attention, name: str) -> emit.Code | None:
+def _modifier_code(problem: Attention, name: str) -> emit.Code | None:
     if name == "score_mod":
         return emit.score_mod_code(problem.score_mod, 0) if problem.score_mod else None
     modifier = problem.mask_mod
     return emit.mask_mod_code(modifier, len(problem.captured) - len(modifier.captured)) if modifier else None
-
-
-def _modifier_code(problem: Attention) -> dict[str, emit.Code]:
-    return {name: code for name in ("score_mod", "mask_mod") if (code := _code(problem, name))}
 
 
 def mask_constants(problem: Scores, inputs: Shapes) -> Constants:
@@ -56,8 +54,8 @@ def mask_constants(problem: Scores, inputs: Shapes) -> Constants:
     return {"HAS_LEFT_EDGE": left is not None, "HAS_RIGHT_EDGE": right is not None, "HAS_LENGTHS": has_lengths}
 
 
-def mask_params(problem: Scores, q_len: int, kv_len: int, per_item: Mapping[str, Pointer | None]) -> dict[str, Any]:
-    """`MaskParams`. `per_item` may hold `q_offsets`, `q_lengths` and `kv_lengths`."""
+def mask_params(problem: Scores, q_len: int, kv_len: int, per_sequence: Mapping[str, Pointer | None]) -> dict[str, Any]:
+    """The fields of `MaskParams`. `per_sequence` may hold `q_offsets`, `q_lengths` and `kv_lengths`."""
     left, right = problem.window
     sizes = {
         "q_offset": problem.q_offset or 0,
@@ -66,20 +64,23 @@ def mask_params(problem: Scores, q_len: int, kv_len: int, per_item: Mapping[str,
         "left": left or 0,
         "right": right or 0,
     }
-    return {"q_offsets": None, "q_lengths": None, "kv_lengths": None, **per_item, **sizes}
+    return {"q_offsets": None, "q_lengths": None, "kv_lengths": None, **per_sequence, **sizes}
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoreOptions:
-    """A call's options, given its inputs with one batch axis, which only `broadcast_operands` may broadcast."""
+    """Everything in a call that changes or hides a score.
+
+    The inputs have one batch axis, which only `broadcast_operands` may broadcast.
+    """
 
     problem: Attention
     inputs: Shapes
     q_len: int
     kv_len: int
     heads: int
-    is_repaired: bool = False
-    """Whether the plan of a call with a pattern has a pre-pass, and with it the flag of attention/repair/flag.cuh."""
+    has_repair_flag: bool = False
+    """Whether a block mask comes with a pre-pass, and so with the flag of attention/repair/flag.cuh."""
 
     @property
     def has_lengths(self) -> bool:
@@ -87,11 +88,12 @@ class ScoreOptions:
 
     @property
     def has_element_mask(self) -> bool:
+        """Whether the kernels must test each pair in a partial block."""
         return "mask" in self.inputs or "q_segments" in self.inputs or self.problem.mask_mod is not None
 
     @property
     def has_block_mask(self) -> bool:
-        """Whether a pre-pass must find the blocks to visit."""
+        """Whether the call has a dense mask, bias, segment ids or mask_mod, whose blocks a pre-pass must classify."""
         return self.has_element_mask or "bias" in self.inputs
 
     @property
@@ -100,23 +102,24 @@ class ScoreOptions:
 
     @property
     def writes_lse_lo(self) -> bool:
-        """The backward kernels read it only where scores `has_unbounded_scores`."""
+        """Whether to save the rounding error of the lse. Backward kernels read it only for unbounded scores."""
         return self.has_unbounded_scores or self.problem.is_merged
 
     @property
     def scales_first(self) -> bool:
+        """Whether the scale is traced or extreme, so that it multiplies q·k and is not folded into the exponent."""
         return self.problem.scale is None or not _FOLDED_SCALES[0] <= self.problem.scale <= _FOLDED_SCALES[1]
 
     @property
     def plain_weights(self) -> bool:
-        """Whether the weights are `exp(scale * q·k - lse)`, with none dropped."""
+        """Whether the probabilities are just `exp(scale * q·k - lse)`, without dropout."""
         return not (
             self.has_unbounded_scores or self.scales_first or self.problem.soft_cap or self.problem.dropout_rate
         )
 
     @property
     def bias_bytes(self) -> int:
-        """Of one element; 0 without a bias."""
+        """The size of one element of the bias, or 0 without a bias."""
         return np.dtype(self.inputs["bias"].dtype).itemsize if "bias" in self.inputs else 0
 
     @property
@@ -127,18 +130,18 @@ class ScoreOptions:
 
     @property
     def mask_varies_by_head(self) -> bool:
-        planes = [self.inputs[name] for name in ("bias", "mask") if name in self.inputs]
-        return self._mask_mod_reads("head") or any(x.shape[1] > 1 for x in planes)
+        tensors = [self.inputs[name] for name in ("bias", "mask") if name in self.inputs]
+        return self._mask_mod_reads("head") or any(x.shape[1] > 1 for x in tensors)
 
     @property
     def shares_bias_across_batch(self) -> bool:
-        """Whether it pays to work on one head of all batch items together, so that their bias is read once."""
+        """Whether it pays to work on one head of all sequences together, so that their bias is read once."""
         bias = self.inputs.get("bias")
         return bias is not None and bias.shape[0] == 1 and min(bias.shape[1:]) > 1
 
     def constants(self) -> Constants:
         problem, inputs = self.problem, self.inputs
-        per_item = sum((inputs[name].shape[0] > 1) << slot for slot, name in enumerate(problem.captured))
+        is_batched = sum((inputs[name].shape[0] > 1) << slot for slot, name in enumerate(problem.captured))
         return {
             **mask_constants(problem, inputs),
             "HAS_BLOCK_MASK": self.has_block_mask,
@@ -156,35 +159,35 @@ class ScoreOptions:
             "SHARES_DROPOUT": problem.dropout_broadcast,
             "HAS_SCORE_MOD": problem.score_mod is not None,
             "HAS_MASK_MOD": problem.mask_mod is not None,
-            "CAPTURED_PER_BATCH": per_item,
-            **{name: code.text for name, code in _modifier_code(problem).items()},
+            "CAPTURED_PER_BATCH": is_batched,
+            **{name: code.text for name in _MODIFIERS if (code := _modifier_code(problem, name))},
         }
 
     def mask_mod_bounds(self) -> Constants:
-        """The code that the pre-pass needs beside `constants`."""
-        code = _code(self.problem, "mask_mod")
+        """The mask_mod's code in interval arithmetic, which the pre-pass needs beside `constants`."""
+        code = _modifier_code(self.problem, "mask_mod")
         return {"mask_mod_bounds": code.bounds} if code else {}
 
     def mask_params(self) -> dict[str, Any]:
-        per_item = {"q_offsets": self._pointer("q_offset")} | {n: self._pointer(n) for n in ("q_lengths", "kv_lengths")}
-        return mask_params(self.problem, self.q_len, self.kv_len, per_item)
+        lengths = {name: self._pointer(name) for name in ("q_lengths", "kv_lengths")}
+        return mask_params(self.problem, self.q_len, self.kv_len, {"q_offsets": self._pointer("q_offset"), **lengths})
 
     def params(self) -> dict[str, Any]:
-        """`ScoreParams`."""
+        """The fields of `ScoreParams`, in attention/score_params.cuh."""
         problem = self.problem
         scale, cap, rate = problem.scale or 0.0, problem.soft_cap, problem.dropout_rate
         unit = 1.0 if self.has_unbounded_scores else cap if cap else 1.0 if self.scales_first else scale
         slots = [*problem.captured, *[""] * _CAPTURED_SLOTS][:_CAPTURED_SLOTS]
         return {
             "mask": self.mask_params(),
-            "bias": self._planes("bias"),
-            "keep": self._planes("mask"),
+            "bias": self._broadcast_tensor("bias"),
+            "keep": self._broadcast_tensor("mask"),
             **{name: self._pointer(name) for name in ("q_segments", "kv_segments", "sinks")},
             **{name: self._pointer(name) for name in ("batch_index", "head_index")},
             "scales": self._pointer("scale"),
             "dropout_seeds": self._pointer("dropout_seed"),
             "captured": [self.items(name) for name in slots],
-            "repair_flag": Pointer("repair_flag") if self.is_repaired and self.has_block_mask else None,
+            "repair_flag": Pointer("repair_flag") if self.has_repair_flag and self.has_block_mask else None,
             "heads": self.heads,
             "scale": scale,
             "soft_cap": cap or 0.0,
@@ -195,17 +198,18 @@ class ScoreOptions:
         }
 
     def _mask_mod_reads(self, argument: str) -> bool:
-        return self.problem.mask_mod is not None and argument in _modifier_code(self.problem)["mask_mod"].reads
+        code = _modifier_code(self.problem, "mask_mod")
+        return code is not None and argument in code.reads
 
     def _pointer(self, name: str) -> Pointer | None:
         return Pointer(name) if name in self.inputs else None
 
     def items(self, name: str) -> dict[str, Any]:
-        """An input as `BatchedArray`, whose data is null if the call has no such input."""
-        items, *core = self.inputs[name].shape if name in self.inputs else (1,)
-        stride = math.prod(core) if items > 1 else 0
+        """An input as the fields of a `BatchedArray`, whose data is null if the call has no such input."""
+        batch, *core = self.inputs[name].shape if name in self.inputs else (1,)
+        stride = math.prod(core) if batch > 1 else 0
         return {"data": self._pointer(name), "indices": self._pointer(f"{name}_indices"), "stride": stride}
 
-    def _planes(self, name: str) -> dict[str, Any]:
+    def _broadcast_tensor(self, name: str) -> dict[str, Any]:
         heads, rows, columns = self.inputs[name].shape[1:] if name in self.inputs else (0, 0, 0)
         return {"array": self.items(name), "heads": heads, "rows": rows, "columns": columns}

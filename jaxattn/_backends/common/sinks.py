@@ -9,7 +9,7 @@ from jaxattn._problems import Arrays
 def sink_gradient(saved: Arrays, delta: jax.Array) -> jax.Array:
     """dSinks `[..., H]`, given `sinks`, `lse` and any `lse_lo`, and each row's `delta [..., H, T]`.
 
-    A sink is a key with no value, so its score's gradient is its weight times minus delta.
+    A sink is a key with no value, so its score's gradient is its probability times minus delta.
     """
     sinks, lse = saved["sinks"][..., None], saved["lse"]
     is_infinite = jnp.isinf(sinks) & (sinks == lse)

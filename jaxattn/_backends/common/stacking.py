@@ -1,4 +1,4 @@
-"""Turns the batch axes of a quantised product into a stack of matrices, each with all the rows that it multiplies."""
+"""Turns the batch axes of a quantised matmul into a stack of weight matrices, each with the rows that it multiplies."""
 
 import math
 
@@ -10,6 +10,8 @@ from jaxattn._problems import Call, Shapes
 
 
 class Stacking:
+    """The batch axes that the weights have count `matrices`; those over which they are broadcast count `rows`."""
+
     def __init__(self, call: Call, shapes: Shapes) -> None:
         self._batch = call.batch_shape(shapes)
         own = [axis for axis, size in enumerate(shapes["weights"].shape[:-2]) if size != 1]
@@ -19,11 +21,11 @@ class Stacking:
         self.rows = math.prod(self._batch[axis] for axis in shared)
 
     def stack_weights(self, weights: jax.Array) -> jax.Array:
-        """To `[matrices, out_features, packed]`."""
+        """Reshapes the weights to `[matrices, out_features, packed]`."""
         return weights.reshape(self.matrices, *weights.shape[-2:])
 
     def stack(self, x: jax.Array) -> jax.Array:
-        """From `[..., features]` to `[matrices, rows, features]`."""
+        """Rearranges `[..., features]` to `[matrices, rows, features]`."""
         x = jnp.broadcast_to(x, (*self._batch, x.shape[-1]))
         return x.transpose(*self._order, -1).reshape(self.matrices, self.rows, x.shape[-1])
 

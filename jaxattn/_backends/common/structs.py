@@ -1,4 +1,4 @@
-"""Fills in a kernel's parameter struct from its declaration in the kernel's source, the only one there is.
+"""Fills in a kernel's parameter struct by parsing its declaration in the kernel's source, which Python never repeats.
 
 Such a struct holds plain fields: the scalars below, pointers, `TensorMap`s, other such structs, and arrays of those.
 """
@@ -25,11 +25,12 @@ _SIZES_AND_ALIGNMENTS = {
 @dataclasses.dataclass(frozen=True)
 class _Field:
     path: str
-    """Dotted, through nested structs."""
+    """The field's name, dotted through nested structs."""
     kind: str
+    """A scalar type's name, `_POINTER` or `_TENSOR_MAP`."""
     offset: int
     declared: str
-    """The type as it is written; of a pointer, the type that it points to."""
+    """The type as it is written or, for a pointer, the type that it points to."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Layout:
 
 @functools.cache
 def layout(text: str, name: str) -> Layout:
-    """The layout of a struct that `text` declares, as it does any structs within that one."""
+    """Computes the layout of the struct `name`. `text` must declare it and any structs within it."""
     fields: list[_Field] = []
     offset, alignment = 0, 1
     for field_name, kind, declared in _declarations(text, name):

@@ -18,18 +18,18 @@ class Gpu:
     arch: int
     """The compute capability without its dot: 90 for an H100."""
     sm_count: int
-    """Steers how work is divided. Persistent grids take their size from the device that runs them."""
+    """The number of SMs, which steers how work is divided. Persistent grids are sized by the device that runs them."""
 
     @property
     def shared_bytes(self) -> int:
-        """The most shared memory that one block can have."""
+        """The most shared memory that one CTA can have."""
         return 1024 * {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.arch, 99)
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     name: str
-    """As `explain` takes it: "sm_90", "cpu" and so on."""
+    """The name as `explain` takes it: "sm_90", "cpu" and so on."""
     gpu: Gpu | None = None
     fault: str | None = None
     """What is missing or broken, if kernels that suit this target cannot be used in this process."""

@@ -1,4 +1,4 @@
-"""Plans the pre-pass that lists the blocks that a kernel's tiles must visit; see attention/block_list.cuh."""
+"""Plans the block-mask pre-pass, which lists the blocks that each tile visits; see attention/block_list.cuh."""
 
 import dataclasses
 import math
@@ -19,19 +19,19 @@ _WARPS = 4
 
 @dataclasses.dataclass(frozen=True)
 class BlockLists:
-    """The lists for one kernel. Without a pattern it has no steps and no scratch, and its parameters go unread."""
+    """One kernel's block lists. Without a block mask there are no steps and no scratch, and `params` go unread."""
 
     geometry: FlashGeometry
     block_q: int
     block_kv: int
     kv_is_resident: bool = False
-    """Whether a tile is a block of keys, which all the query heads of its group then visit together."""
+    """Whether a tile is a block of keys, whose list all the query heads of its GQA group then share."""
     turns: int = 0
-    """1 or -1 numbers the key tiles that visit each block of queries, first to last or last to first."""
+    """1 or -1 numbers the key tiles that visit each block of queries, upward or downward: the order of adding to dQ."""
     has_lists: bool = True
-    """A kernel that looks up each block's cell needs none."""
+    """Whether to build the lists. A kernel that only looks up each block's kind needs none."""
     by_group: bool = False
-    """Whether query tiles too share their lists with all the heads of their group."""
+    """Whether a tile of queries also shares its list with all the heads of its GQA group."""
     packs_mask: bool = False
     """Whether the kernel reads a dense mask as bits."""
 
@@ -40,73 +40,78 @@ class BlockLists:
         return PackedMask(self.geometry, self.kv_is_resident, self.packs_mask and "mask" in self.geometry.inputs)
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The buffers that the pre-pass adds to the plan's outputs."""
         if not self.geometry.options.has_block_mask:
             return {}
         tiles, blocks = self._tiles_and_blocks(self.kv_is_resident)
         if self._matrices * (tiles + 1) * (blocks + 1) >= 2**31:
-            raise ValueError(
-                f"{self.geometry.problem.op}: a mask or bias of 2^31 blocks is more than the kernels take."
-            )
-        scratch = {self._name("kinds"): jax.ShapeDtypeStruct((self._matrices, tiles * blocks), np.uint32)}
+            raise ValueError(f"{self.geometry.problem.op}: the kernels take a mask or bias of fewer than 2^31 blocks.")
+        scratch = {self._buffer_name("kinds"): jax.ShapeDtypeStruct((self._matrices, tiles * blocks), np.uint32)}
         scratch["repair_flag"] = jax.ShapeDtypeStruct((1,), np.uint32)
         if self.has_lists:
-            scratch[self._name("lists")] = jax.ShapeDtypeStruct((self._matrices, tiles, 1 + blocks, 2), np.uint32)
+            scratch[self._buffer_name("lists")] = jax.ShapeDtypeStruct(
+                (self._matrices, tiles, 1 + blocks, 2), np.uint32
+            )
         return scratch | self.packed_mask.scratch()
 
     def steps(self) -> list[Launch]:
-        """They clear the repair flag, so they must come before every kernel that may raise it."""
+        """The pre-pass's launches. They clear the repair flag, so they must precede every kernel that may raise it."""
         if not self.geometry.options.has_block_mask:
             return []
         first = [*self.packed_mask.steps(), self._classify()]
         if not self.has_lists:
             return first
         numbering = [self._list(kv_is_resident=False, lists=None, turns=self.turns)] if self.turns else []
-        return [*first, *numbering, self._list(self.kv_is_resident, Pointer(self._name("lists")), turns=0)]
+        return [*first, *numbering, self._list(self.kv_is_resident, Pointer(self._buffer_name("lists")), turns=0)]
 
     def params(self) -> dict[str, Any]:
-        """`BlockListParams`."""
+        """The fields of `BlockListParams`."""
         if not self.geometry.options.has_block_mask:
             return {"lists": None, "batch_stride": 0, "head_stride": 0, "tile_stride": 0, "heads_per_list": 1}
         tiles, blocks = self._tiles_and_blocks(self.kv_is_resident)
         matrix = tiles * (1 + blocks)
         return {
-            "lists": Pointer(self._name("lists")),
-            "batch_stride": self._lists_per_item * matrix * (self._items > 1),
-            "head_stride": matrix * (self._lists_per_item > 1),
+            "lists": Pointer(self._buffer_name("lists")),
+            "batch_stride": self._head_groups * matrix * (self._mask_batch > 1),
+            "head_stride": matrix * (self._head_groups > 1),
             "tile_stride": 1 + blocks,
             "heads_per_list": self.heads_per_list,
         }
 
     def kind_params(self) -> dict[str, Any]:
-        """`BlockKindParams`."""
+        """The fields of `BlockKindParams`."""
         q_blocks, kv_blocks = self._tiles_and_blocks(kv_is_resident=False)
         if not self.geometry.options.has_block_mask:
             return {"kinds": None, "batch_stride": 0, "head_stride": 0, "row_stride": 0}
         return {
-            "kinds": Pointer(self._name("kinds")),
-            "batch_stride": self._lists_per_item * q_blocks * kv_blocks * (self._items > 1),
-            "head_stride": q_blocks * kv_blocks * (self._lists_per_item > 1),
+            "kinds": Pointer(self._buffer_name("kinds")),
+            "batch_stride": self._head_groups * q_blocks * kv_blocks * (self._mask_batch > 1),
+            "head_stride": q_blocks * kv_blocks * (self._head_groups > 1),
             "row_stride": kv_blocks,
         }
 
     @property
-    def _items(self) -> int:
+    def _mask_batch(self) -> int:
+        """The batch size, or 1 if all sequences have the same block mask."""
         return self.geometry.batch if self.geometry.options.mask_varies_by_batch else 1
 
     @property
     def heads_per_list(self) -> int:
+        """The heads whose block masks are merged into one list. It is 1 if all heads have the same one."""
         shared = self.kv_is_resident or self.by_group
         return self.geometry.heads_per_kv if shared and self.geometry.options.mask_varies_by_head else 1
 
     @property
-    def _lists_per_item(self) -> int:
+    def _head_groups(self) -> int:
+        """The groups of heads in a sequence that each have their own lists."""
         return self.geometry.heads // self.heads_per_list if self.geometry.options.mask_varies_by_head else 1
 
     @property
     def _matrices(self) -> int:
-        return self._items * self._lists_per_item
+        """The number of matrices of block kinds."""
+        return self._mask_batch * self._head_groups
 
-    def _name(self, what: str) -> str:
+    def _buffer_name(self, what: str) -> str:
         return f"{what}_{self.block_q}_{self.block_kv}_{'keys' if self.kv_is_resident else 'queries'}"
 
     def _tiles_and_blocks(self, kv_is_resident: bool) -> tuple[int, int]:
@@ -120,9 +125,9 @@ class BlockLists:
         params = {
             "scores": g.options.params(),
             "packed_mask": self.packed_mask.params(),
-            "kinds": Pointer(self._name("kinds")),
+            "kinds": Pointer(self._buffer_name("kinds")),
             "block_count": kinds,
-            "lists": self._lists_per_item,
+            "lists": self._head_groups,
             "q_blocks": q_blocks,
             "kv_blocks": kv_blocks,
             "heads_per_list": self.heads_per_list,
@@ -140,7 +145,7 @@ class BlockLists:
     def _list(self, kv_is_resident: bool, lists: Pointer | None, turns: int) -> Launch:
         tiles, blocks = self._tiles_and_blocks(kv_is_resident)
         params = {
-            "kinds": Pointer(self._name("kinds")),
+            "kinds": Pointer(self._buffer_name("kinds")),
             "lists": lists,
             "list_count": self._matrices * tiles,
             "tiles": tiles,

@@ -1,9 +1,9 @@
-"""Splits a group of query heads over several blocks, so that few key heads still fill the GPU in the backward pass.
+"""Splits a GQA group's query heads over several CTAs, so that few KV heads still fill the GPU in the backward pass.
 
-A block that owns a tile of keys normally visits all the query heads that share them. With `count` parts it visits
-`heads_per_kv / count` of them, and writes float32 sums to `d_key_partials` and `d_value_partials`, which are laid out like
-`d_key` and `d_value` but with `kv_heads * count` heads. One more kernel adds those up. Where the heads are too few, a
-kernel may also cut each one's queries into runs.
+A CTA that owns a tile of keys normally visits all the query heads that share them. With `count` splits it visits
+`heads_per_split` of them, and writes float32 partial sums to `d_key_partials` and `d_value_partials`. Those are laid
+out like `d_key` and `d_value`, but with `kv_heads * count` heads, and attention/gqa_split_sum.cu adds them up. Where
+there are too few query heads, a kernel may also split each head's queries.
 """
 
 import dataclasses
@@ -12,29 +12,31 @@ import math
 import jax
 import numpy as np
 
+from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Launch, Pointer
 
 _SUM = EntryPoint("attention/gqa_split_sum.cu")
 _THREADS = 256
-# A tile that is split off costs about as much as this many queries do (fitted on an H100: width 128, 32/1 heads).
-_PART_COST_QUERIES = 800
-_SHORTEST_RUN, _MOST_RUNS = 128, 32
+# A split's overhead for each tile, as a number of queries (fitted on an H100 at head dim 128, with 32/1 heads).
+_SPLIT_COST_QUERIES = 800
+_MIN_QUERIES_PER_SPLIT, _MAX_QUERY_SPLITS = 128, 32
 
 
 @dataclasses.dataclass(frozen=True)
 class GqaSplit:
     geometry: FlashGeometry
     count: int
+    """The number of splits of each GQA group."""
     in_float32: bool = False
-    """Whether even a single part is kept in float32, because several launches add to it."""
+    """Whether even a single split writes float32 partials, because several launches add to them."""
     query_splits: int = 1
-    """The factor of `count` that cuts the queries."""
+    """How many ways each head's queries are split. It is a factor of `count`."""
 
     @classmethod
     def choose(cls, g: FlashGeometry, *, block_kv: int, resident_blocks: int, cuts_queries: bool = False) -> "GqaSplit":
-        """The split with the shortest estimated time, when the GPU holds `resident_blocks` blocks at once."""
+        """Picks the split with the shortest estimated time, for a GPU that runs `concurrent_ctas` CTAs at once."""
         left, right = g.problem.window
         banded = left is not None and right is not None
         longest = min(g.q_len, block_kv + (left or 0) + (right or 0)) if banded else g.q_len
@@ -42,27 +44,29 @@ class GqaSplit:
 
         def time(count: int) -> float:
             waves = g.batch * g.kv_heads * count * math.ceil(g.kv_len / block_kv) / resident_blocks
-            # Tiles of all lengths pack closely, but for half a long one at the end; equal tiles go in whole waves.
-            in_tiles = max((waves + 1) / 2, 1) if triangular else math.ceil(waves)
-            return in_tiles * longest * g.heads_per_kv / count + (count > 1) * max(waves, 1) * _PART_COST_QUERIES
+            # Tiles of mixed lengths pack closely, with a tail of half a long tile. Equal tiles run in whole waves.
+            tile_times = max((waves + 1) / 2, 1) if triangular else math.ceil(waves)
+            return tile_times * longest * g.heads_per_kv / count + (count > 1) * max(waves, 1) * _SPLIT_COST_QUERIES
 
         counts = [n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0]
-        if cuts_queries and not g.tiles_differ:  # No run may be empty.
-            counts += [g.heads_per_kv * n for n in range(2, min(g.q_len // _SHORTEST_RUN, _MOST_RUNS) + 1)]
+        if cuts_queries and not g.tiles_differ:  # No split may be empty.
+            max_query_splits = min(g.q_len // _MIN_QUERIES_PER_SPLIT, _MAX_QUERY_SPLITS)
+            counts += [g.heads_per_kv * n for n in range(2, max_query_splits + 1)]
         count = min(counts, key=time)
         return cls(g, count, query_splits=max(count // g.heads_per_kv, 1))
 
     @property
     def heads_per_split(self) -> int:
-        """The query heads of a part."""
+        """The query heads that one split visits."""
         return self.geometry.heads_per_kv * self.query_splits // self.count
 
     @property
     def are_kept(self) -> bool:
+        """Whether the kernel writes float32 partials instead of dK and dV."""
         return self.count > 1 or self.in_float32
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The plan's extra outputs."""
+        """The partials, which the plan adds to its outputs."""
         if not self.are_kept:
             return {}
         g = self.geometry
@@ -73,11 +77,11 @@ class GqaSplit:
         }
 
     def pointer(self, name: str) -> Pointer | None:
-        """To `d_key_partials` or `d_value_partials`, if there are parts."""
+        """A pointer to `d_key_partials` or `d_value_partials`, or None if there are no partials."""
         return Pointer(name) if self.are_kept else None
 
     def steps(self) -> list[Launch]:
-        """What follows the kernel that wrote the parts."""
+        """The launch that sums the partials, if there are any. It must follow the kernel that writes them."""
         if not self.are_kept:
             return []
         g = self.geometry
@@ -90,6 +94,6 @@ class GqaSplit:
             "rows": rows,
             "parts": self.count,
         }
-        constants = {"Element": g.dtype, "HEAD_DIM": g.head_dim, "VALUE_DIM": g.value_dim}
-        blocks = math.ceil(rows * (g.head_dim + g.value_dim) / 4 / _THREADS)
-        return [_SUM.launch(constants, params, blocks=blocks, threads=_THREADS)]  # type: ignore[arg-type]
+        constants: Constants = {"Element": g.dtype, "HEAD_DIM": g.head_dim, "VALUE_DIM": g.value_dim}
+        ctas = math.ceil(rows * (g.head_dim + g.value_dim) / 4 / _THREADS)
+        return [_SUM.launch(constants, params, blocks=ctas, threads=_THREADS)]

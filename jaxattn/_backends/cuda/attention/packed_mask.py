@@ -1,4 +1,4 @@
-"""The host's side of attention/packed_mask.cuh."""
+"""Plans the kernel that packs a dense mask into bits; see attention/packed_mask.cuh."""
 
 import dataclasses
 import math
@@ -21,40 +21,43 @@ _WARPS = 4
 class PackedMask:
     geometry: FlashGeometry
     rows_are_keys: bool
+    """Whether the rows of the reading kernel's fragments are keys, as when K and V are resident."""
     is_used: bool
-    """Otherwise it has no steps and no scratch, and its parameters go unread."""
+    """Whether the mask is packed. If not, there are no steps and no scratch, and `params` go unread."""
 
     def constants(self) -> Constants:
-        """They must follow those of the scores."""
+        """The constants of packed_mask.cuh. Merge them after the score options', whose `HAS_MASK` they override."""
         flags = {"PACKS_MASK": self.is_used, "ROWS_ARE_KEYS": self.is_used and self.rows_are_keys}
         return flags | ({"HAS_MASK": False} if self.is_used else {})
 
     def params(self) -> dict[str, Any]:
-        """`BroadcastTensor`."""
+        """The packed mask as the fields of a `BroadcastTensor`."""
         if not self.is_used:
             return {"array": {"data": None, "indices": None, "stride": 0}, "heads": 0, "rows": 0, "columns": 0}
-        items, heads, groups, rows = self._shape
-        packed = {"data": Pointer(self._name), "stride": heads * groups * rows * (items > 1)}
-        return {"array": self.geometry.options.items("mask") | packed, "heads": heads, "rows": groups, "columns": rows}
+        batch, heads, groups, rows = self._shape
+        packed = {"data": Pointer(self._buffer_name), "stride": heads * groups * rows * (batch > 1)}
+        array = self.geometry.options.items("mask") | packed
+        return {"array": array, "heads": heads, "rows": groups, "columns": rows}
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {self._name: jax.ShapeDtypeStruct((*self._shape, 4), np.uint32)} if self.is_used else {}
+        return {self._buffer_name: jax.ShapeDtypeStruct((*self._shape, 4), np.uint32)} if self.is_used else {}
 
     def steps(self) -> list[Launch]:
         if not self.is_used:
             return []
         (*outer, rows), (queries, keys) = self._shape, self.geometry.inputs["mask"].shape[2:]
         warps = math.prod(outer) * math.ceil(rows / 32)
-        params = {"mask": Pointer("mask"), "packed": Pointer(self._name), "warps": warps}
+        params = {"mask": Pointer("mask"), "packed": Pointer(self._buffer_name), "warps": warps}
         params |= {"queries": queries, "keys": keys}
         return [_PACK.launch(self.constants(), params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)]
 
     @property
-    def _name(self) -> str:
+    def _buffer_name(self) -> str:
         return f"mask_by_{'keys' if self.rows_are_keys else 'queries'}"
 
     @property
     def _shape(self) -> tuple[int, int, int, int]:
-        items, heads, queries, keys = self.geometry.inputs["mask"].shape
+        """The packed array's `[batch, heads, groups, rows]`, in units of `MaskGroup`."""
+        batch, heads, queries, keys = self.geometry.inputs["mask"].shape
         rows, columns = (keys, queries) if self.rows_are_keys else (queries, keys)
-        return items, heads, math.ceil(columns / _GROUP_COLUMNS), rows
+        return batch, heads, math.ceil(columns / _GROUP_COLUMNS), rows

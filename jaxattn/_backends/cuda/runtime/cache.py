@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels. Whatever goes wrong with it costs only time.
+"""The disk cache of compiled kernels. A failure to read or write it costs only a recompilation.
 
 An entry is the SHA-256 of its key and cubin, then the cubin.
 """

@@ -16,10 +16,10 @@ _locks: dict[tuple[Kernel, int], threading.Lock] = {}
 
 
 def images(kernels: Sequence[Kernel], arch: int) -> dict[Kernel, bytes]:
-    """The cubins of a plan's kernels, built side by side."""
+    """Returns the cubins of a plan's kernels. Those that are not cached are compiled in parallel."""
 
     def image(kernel: Kernel) -> bytes:
-        with _locks.setdefault((kernel, arch), threading.Lock()):  # So that threads do not each build the same one.
+        with _locks.setdefault((kernel, arch), threading.Lock()):  # Only one thread compiles each kernel.
             return _cached_cubin(kernel, arch)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -27,7 +27,7 @@ def images(kernels: Sequence[Kernel], arch: int) -> dict[Kernel, bytes]:
 
 
 def compile_kernel(kernel: Kernel, arch: int) -> nvrtc.Compiled:
-    """Compiles a kernel afresh, for its log."""
+    """Compiles a kernel without the caches, so that the result has the compiler's log."""
     return nvrtc.compile_program(*sources.translation_unit(kernel), nvrtc.flags(arch))
 
 

@@ -9,7 +9,7 @@ from jaxattn._backends.common.target import Gpu, Target
 from jaxattn._backends.cuda.runtime import handler, nvrtc
 
 _ARCH_VARIABLE = "JAXATTN_CUDA_ARCH"
-# A100, H100 SXM and B200. Used only when lowering for a GPU that is not here.
+# The SM counts of an A100, an H100 SXM and a B200. They are used only when lowering for a GPU that is not present.
 _TYPICAL_SM_COUNTS = {80: 108, 90: 132, 100: 148}
 
 
@@ -23,7 +23,7 @@ def named_gpu(name: str) -> Gpu | None:
 
 
 def present_gpu() -> Gpu | None:
-    """The first local GPU. XLA too compiles for one kind of GPU in a process."""
+    """The first local GPU, or None. Like XLA, jaxattn compiles for one kind of GPU in a process."""
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:
@@ -32,7 +32,7 @@ def present_gpu() -> Gpu | None:
 
 
 def current_target() -> Target:
-    """What lowering for the "cuda" platform means in this process."""
+    """The target of the "cuda" platform: the local GPU or, without one, the one that JAXATTN_CUDA_ARCH names."""
     gpu = present_gpu()
     if gpu is None and (name := os.environ.get(_ARCH_VARIABLE)):
         gpu = named_gpu(name)

@@ -17,7 +17,7 @@ class EntryPoint:
     """A `__global__` function whose only argument is a struct named `Params`."""
 
     source: str
-    """A path within `kernels_cuda`."""
+    """The path of the kernel's source within `kernels_cuda`."""
 
     @property
     def name(self) -> str:
@@ -38,7 +38,10 @@ class EntryPoint:
         shared_bytes: int = 0,
         blocks_per_sm: int = 0,
     ) -> Launch:
-        """The source sees `constants`, `THREADS` and `SHARED_BYTES` as `constexpr` values."""
+        """Makes a plan's step that launches this kernel on `blocks` CTAs, with `params` as the fields of `Params`.
+
+        The source sees `constants`, `THREADS` and `SHARED_BYTES` as `constexpr` values in "constants.cuh".
+        """
         layout = self.layout
         definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
         prelude = '#pragma once\n#include "ptx/base.cuh"\n'

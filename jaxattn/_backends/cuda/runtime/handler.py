@@ -10,7 +10,8 @@ from jaxattn._backends.cuda.runtime import compiler
 from jaxattn._plan import Plan
 from jaxattn._problems import Arrays
 
-# One handler serves them all; the names are for profiles. Exported programs refer to them, so none may go.
+# The custom calls' names. One handler serves them all, and they differ only for the sake of profiles. Exported
+# programs refer to them, so none may be removed.
 TARGETS = (
     "jaxattn_flash_forward",
     "jaxattn_flash_backward",
@@ -22,8 +23,9 @@ TARGETS = (
     "jaxattn_decode",
 )
 
-# XLA may pass these as slices in place, such as one layer's of a stacked KV cache. They are made of whole rows, so an
-# ordinary slice of one is aligned; the handler copies any other. Masks, ids and the like are often cut at any element.
+# The operands that XLA may pass as slices in place, such as one layer of a stacked KV cache. They are made of whole
+# rows, so an ordinary slice of one is aligned; the handler copies any other. Masks, ids and the like are left out,
+# because they are often sliced at any element.
 _READ_IN_PLACE = ("query", "query_pe", "key", "key_pe", "value", "out", "d_out", "weights")
 
 try:
@@ -38,17 +40,17 @@ else:
 
 
 def fault() -> str | None:
-    """Why nothing can be launched, or None."""
+    """The reason why no kernel can be launched, or None if they can."""
     return _fault
 
 
 def totals() -> tuple[int, int]:
-    """Kernels enqueued so far, and the nanoseconds of host time that the handler took over them."""
+    """The number of kernels enqueued so far, and the nanoseconds of host time that the handler spent on them."""
     return _ffi.cuda_totals()
 
 
 def run(plan: Plan, arrays: Arrays, gpu: Gpu) -> Arrays:
-    """Builds the plan's kernels and calls it on those of `arrays` that it names. Returns all its outputs."""
+    """Compiles the plan's kernels, and emits its custom call on the `arrays` that it names. Returns all outputs."""
     encoded = plan.encode(compiler.images(plan.kernels, gpu.arch))
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.outputs.values()]
     call = jax.ffi.ffi_call(f"jaxattn_{plan.name}", results)

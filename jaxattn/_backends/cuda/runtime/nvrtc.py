@@ -35,7 +35,7 @@ def _bindings() -> Any:
 
 @functools.cache
 def fault() -> str | None:
-    """Why nothing can be compiled, or None."""
+    """The reason why no kernel can be compiled, or None if they can."""
     try:
         _bindings()
     except (ImportError, OSError, RuntimeError) as error:
