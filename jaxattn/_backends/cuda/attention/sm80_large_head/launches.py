@@ -52,7 +52,7 @@ def _gradient(work: Work, name: str, operands: Mapping[str, Any], terms: Mapping
     params = {
         "operands": operands,
         "gradient": Pointer(f"d_{name}"),
-        "gradient_parts": work.parts.pointer(f"d_{name}_parts"),
+        "gradient_parts": work.parts.pointer(f"d_{name}_partials"),
         "terms": terms,
     }
     constants = {
