@@ -32,9 +32,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("target", "widths", "dtype", "options"), CASES, ids=str)
-def test_flash(target, widths, dtype, options):
-    assert_compiles_cleanly(*training("cuda_sm80", widths, dtype, options), target)
+@pytest.mark.parametrize(("target", "head_dims", "dtype", "options"), CASES, ids=str)
+def test_flash(target, head_dims, dtype, options):
+    assert_compiles_cleanly(*training("cuda_sm80", head_dims, dtype, options), target)
 
 
 def test_queries_of_64_gib_take_the_kernel_with_64_bit_indices():

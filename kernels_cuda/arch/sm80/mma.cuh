@@ -1,29 +1,30 @@
-// One warp's matrix products, on tiles in shared memory and on matrices in its registers, for every Element.
+// Warp-level GEMMs with mma.sync for every Element type. The operands are tiles in shared memory or matrices in
+// registers.
 #pragma once
 
 #include "arch/sm80/tile.cuh"
 
-// How far one tensor-core instruction goes along the summed axis.
+// The K extent of one MMA instruction, in elements. A GEMM advances along K in k-steps of this size.
 constexpr int STEP = 2 * CHUNK_ELEMENTS;
 
-// Where a lane's first element lies in an `Accumulator`.
+// The row and column of a lane's first element in an `Accumulator`.
 DEVICE int lane_row() { return floor_div(lane_index(), 4); }
 DEVICE int lane_column() { return u32(lane_index()) % 4 * 2; }
 
-// A warp's ROWS x COLUMNS floats, in bands of 16 rows. A lane's at[band][i] lies in
-//   row 16 band + 8 (i / 2 % 2) + lane_row(),   column 8 (i / 4) + i % 2 + lane_column().
-// So a lane has a share in two rows of each band, which it numbers 2 band and 2 band + 1: its row r is 8 r below its
+// A warp's ROWS x COLUMNS floats, in row tiles of 16 rows. A lane's at[m][i] lies in
+//   row 16 m + 8 (i / 2 % 2) + lane_row(),   column 8 (i / 4) + i % 2 + lane_column().
+// So a lane has elements in two rows of each row tile, which it numbers 2 m and 2 m + 1: its row r is 8 r below its
 // first. The four lanes of a quad share the same rows.
 template <int ROWS, int COLUMNS>
 struct Accumulator {
   static_assert(ROWS % 16 == 0 && COLUMNS % 8 == 0, "an accumulator is made of 16 x 8 matrices");
-  static constexpr int BANDS = ROWS / 16;
+  static constexpr int ROW_TILES = ROWS / 16;
   static constexpr int LANE_ROWS = ROWS / 8;
   static constexpr int LANE_COLUMNS = COLUMNS / 4;
 
-  float at[BANDS][COLUMNS / 2];
+  float at[ROW_TILES][COLUMNS / 2];
 
-  // By the lane's own numbering of its rows and columns.
+  // In these accessors, r and c count only the rows and columns in which this lane has elements.
   static constexpr int index(int r, int c) { return c / 2 * 4 + r % 2 * 2 + c % 2; }
   DEVICE float& operator()(int r, int c) { return at[r / 2][index(r, c)]; }
   DEVICE float operator()(int r, int c) const { return at[r / 2][index(r, c)]; }
@@ -38,7 +39,7 @@ struct Accumulator {
     }
   }
 
-  // Writes those rows and columns that `to` has, as Element or as float.
+  // Stores the accumulator as Element or as float, leaving out the rows and columns that `to` lacks.
   template <typename T, int WIDTH>
   DEVICE void store(Rows<T, WIDTH> to) const {
 #pragma unroll
@@ -80,25 +81,25 @@ struct Accumulator {
   }
 };
 
-// A warp's ROWS x COLUMNS matrix, rounded and arranged to be the left factor of a product.
+// A warp's ROWS x COLUMNS matrix in registers, rounded and arranged as the A operand of an MMA.
 //
-// For floats the tensor cores want columns t and t + 4 where an accumulator has 2t and 2t + 1. The order of a sum is
-// free, so the columns stay in their lanes, and `mma` takes the right factor's rows in the same order.
+// For floats, lane t of a quad should supply columns t and t + 4, but in an accumulator it has 2t and 2t + 1. A sum may
+// be taken in any order, so the columns stay in their lanes and `mma` reads the rows of B in the matching order.
 template <int ROWS, int COLUMNS>
 struct OperandA {
-  static_assert(COLUMNS % STEP == 0, "a factor is made of whole steps");
-  static constexpr int BANDS = ROWS / 16;
+  static_assert(COLUMNS % STEP == 0, "an A operand is made of whole k-steps");
+  static constexpr int ROW_TILES = ROWS / 16;
   static constexpr int STEPS = COLUMNS / STEP;
 
-  u32 at[BANDS][STEPS][4];
+  u32 at[ROW_TILES][STEPS][4];
 
   static DEVICE OperandA of(const Accumulator<ROWS, COLUMNS>& x) {
-    OperandA factor;
+    OperandA operand;
 #pragma unroll
-    for (int r = 0; r < 2 * BANDS; ++r) {
+    for (int r = 0; r < 2 * ROW_TILES; ++r) {
 #pragma unroll
       for (int word = 0; word < 2 * STEPS; ++word) {
-        u32& bits = factor.at[r / 2][word / 2][word % 2 * 2 + r % 2];
+        u32& bits = operand.at[r / 2][word / 2][word % 2 * 2 + r % 2];
         if constexpr (IS_FLOAT32) {
           bits = IS_TF32 ? round_tf32(x(r, word)) : bits_of(x(r, word));
         } else {
@@ -106,31 +107,32 @@ struct OperandA {
         }
       }
     }
-    return factor;
+    return operand;
   }
 
-  // A factor passes through shared memory to the same lanes of another warp as it lies in the registers, step by step.
+  // `to_shared` and `from_shared` pass the operand to the same lanes of another warp. It keeps its register layout in
+  // shared memory, one k-step after another, so the reader may take a few k-steps at a time.
   static constexpr int BYTES = ROWS * COLUMNS * sizeof(Element);
 
-  DEVICE void put(u32 address) const {
+  DEVICE void to_shared(u32 address) const {
 #pragma unroll
-    for (int i = 0; i < BANDS * STEPS; ++i) {
-      const auto& words = at[i % BANDS][i / BANDS];
-      store_shared(piece(address, i), Vector<u32, 4>{{words[0], words[1], words[2], words[3]}});
+    for (int i = 0; i < ROW_TILES * STEPS; ++i) {
+      const auto& words = at[i % ROW_TILES][i / ROW_TILES];
+      store_shared(chunk_address(address, i), Vector<u32, 4>{{words[0], words[1], words[2], words[3]}});
     }
   }
-  static DEVICE OperandA take(u32 address) {
-    OperandA factor;
+  static DEVICE OperandA from_shared(u32 address) {
+    OperandA operand;
 #pragma unroll
-    for (int i = 0; i < BANDS * STEPS; ++i) {
-      const auto words = load_shared<Vector<u32, 4>>(piece(address, i));
+    for (int i = 0; i < ROW_TILES * STEPS; ++i) {
+      const auto words = load_shared<Vector<u32, 4>>(chunk_address(address, i));
 #pragma unroll
-      for (int j = 0; j < 4; ++j) factor.at[i % BANDS][i / BANDS][j] = words.at[j];
+      for (int j = 0; j < 4; ++j) operand.at[i % ROW_TILES][i / ROW_TILES][j] = words.at[j];
     }
-    return factor;
+    return operand;
   }
 
-  // Numbered as in an `Accumulator`.
+  // Returns an element; r and c are numbered as in an `Accumulator`.
   DEVICE float operator()(int r, int c) const {
     constexpr int PER_WORD = 4 / sizeof(Element);
     const int word = c / PER_WORD;
@@ -138,68 +140,71 @@ struct OperandA {
   }
 
  private:
-  static DEVICE u32 piece(u32 address, int i) { return address + lane_index() * CHUNK_BYTES + 32 * i * CHUNK_BYTES; }
+  static DEVICE u32 chunk_address(u32 address, int i) {
+    return address + lane_index() * CHUNK_BYTES + 32 * i * CHUNK_BYTES;
+  }
 };
 
-// Adds one step to a 16 x 8 matrix.
+// Adds one k-step of A B to the 16 x 8 matrix at `c`.
 DEVICE void multiply_step(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (!IS_FLOAT32) {
     mma_m16n8k16<Element>(c, a, b0, b1);
   } else if constexpr (IS_TF32) {
     mma_m16n8k8_tf32(c, a, b0, b1);
   } else {
-    // A float is a TF32 value plus a rest, and the product of two rests is below float32's precision.
-    // Rounding by hand is shorter than round_tf32. It can lose a NaN, but the rest keeps that.
+    // 3xTF32: each float is split into a TF32 high part and a low part. The product of two low parts is below float32's
+    // precision, so three MMAs suffice. Rounding by hand takes fewer instructions than round_tf32. It can lose a NaN,
+    // but the low part keeps that.
     const auto high = [](u32 x) { return (x + 0x1000) & ~0x1fffu; };
-    const auto rest = [&](u32 x) { return bits_of(float_of(x) - float_of(high(x))); };
+    const auto low = [&](u32 x) { return bits_of(float_of(x) - float_of(high(x))); };
     const u32 a_high[4] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])};
-    const u32 a_rest[4] = {rest(a[0]), rest(a[1]), rest(a[2]), rest(a[3])};
-    // The tensor cores truncate their sums, so a long one would drift towards zero if it were left to them.
+    const u32 a_low[4] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
+    // The tensor cores truncate their sums, so a long sum would drift towards zero if they accumulated it.
     float sum[4] = {};
-    mma_m16n8k8_tf32(sum, a_rest, high(b0), high(b1));
-    mma_m16n8k8_tf32(sum, a_high, rest(b0), rest(b1));
+    mma_m16n8k8_tf32(sum, a_low, high(b0), high(b1));
+    mma_m16n8k8_tf32(sum, a_high, low(b0), low(b1));
     mma_m16n8k8_tf32(sum, a_high, high(b0), high(b1));
 #pragma unroll
     for (int i = 0; i < 4; ++i) c[i] += sum[i];
   }
 }
 
-// c += A B^T, where A is the ROWS rows of `a` from `first_row` on.
+// Computes c += A B^T, where A is the ROWS rows of `a` from `first_row` on.
 template <int ROWS, int A_ROWS, int B_ROWS, int WIDTH, bool SWIZZLED>
 DEVICE void mma_transposed(Accumulator<ROWS, B_ROWS>& c, Tile<A_ROWS, WIDTH, SWIZZLED> a, int first_row,
                            Tile<B_ROWS, WIDTH, SWIZZLED> b) {
-  constexpr int BANDS = ROWS / 16, CHUNKS = Tile<B_ROWS, WIDTH>::CHUNKS;
-  // Unrolled in full, the three products of true float32 take long to compile and spill.
+  constexpr int ROW_TILES = ROWS / 16, CHUNKS = Tile<B_ROWS, WIDTH>::CHUNKS;
+  // If this loop is fully unrolled, the three MMAs of true float32 compile slowly and spill.
   [[maybe_unused]] constexpr int UNROLLED = TRUE_FLOAT32 ? 2 : CHUNKS / 2;
   const u32 lane = lane_index();
   const u32 a_lane = a.at(first_row + lane % 16, lane / 16), b_lane = b.at(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll UNROLLED
   for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
-    u32 left[BANDS][4];
+    u32 left[ROW_TILES][4];
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) load_matrices(left[band], a.moved(a_lane, 16 * band, chunk));
+    for (int m = 0; m < ROW_TILES; ++m) load_matrices(left[m], a.moved(a_lane, 16 * m, chunk));
 #pragma unroll
     for (int row = 0; row < B_ROWS; row += 16) {
       u32 right[4];
       load_matrices(right, b.moved(b_lane, row, chunk));
 #pragma unroll
-      for (int band = 0; band < BANDS; ++band) {
-        multiply_step(&c.at[band][row / 2], left[band], right[0], right[1]);
-        multiply_step(&c.at[band][row / 2 + 4], left[band], right[2], right[3]);
+      for (int m = 0; m < ROW_TILES; ++m) {
+        multiply_step(&c.at[m][row / 2], left[m], right[0], right[1]);
+        multiply_step(&c.at[m][row / 2 + 4], left[m], right[2], right[3]);
       }
     }
   }
 }
 
-// Where a lane starts to read the right factor of `mma`, if that begins at an even `chunk` of the tile.
+// Returns the address at which this lane starts to read a B operand that begins at an even `chunk` of the tile.
 template <typename TileType>
 DEVICE u32 operand_b_lane(TileType b, int chunk = 0) {
   const u32 lane = lane_index();
   return IS_FLOAT32 ? b.at(lane_column(), chunk + lane / 16) + lane_row() % 4 * 4 : b.at(lane % 16, chunk + lane / 16);
 }
 
-// Adds one step of `a` times a square of the right factor to STEP columns of `c`, from `column` on. The square lies
-// `rows` and `chunks` from `b_lane`.
+// Multiplies k-step `step` of `a` by an MMA_K x MMA_K square of B, and adds the result to `c` from `column` on. The
+// square lies `rows` and `chunks` away from `b_lane`.
 template <typename TileType, int ROWS, int COLUMNS, int DEPTH>
 DEVICE void add_square(Accumulator<ROWS, COLUMNS>& c, int column, const OperandA<ROWS, DEPTH>& a, int step, u32 b_lane,
                        int rows, int chunks) {
@@ -211,17 +216,17 @@ DEVICE void add_square(Accumulator<ROWS, COLUMNS>& c, int column, const OperandA
     load_matrices_transposed(right, TileType::moved(b_lane, rows, chunks));
   }
 #pragma unroll
-  for (int band = 0; band < ROWS / 16; ++band) {
+  for (int m = 0; m < ROWS / 16; ++m) {
 #pragma unroll
     for (int i = 0; i < STEP / 8; ++i)
-      multiply_step(&c.at[band][column / 2 + 4 * i], a.at[band][step], right[2 * i], right[2 * i + 1]);
+      multiply_step(&c.at[m][column / 2 + 4 * i], a.at[m][step], right[2 * i], right[2 * i + 1]);
   }
 }
 
-// c += A B.
+// Computes c += A B.
 template <int ROWS, int COLUMNS, int B_ROWS, int WIDTH, bool SWIZZLED>
 DEVICE void mma(Accumulator<ROWS, COLUMNS>& c, const OperandA<ROWS, B_ROWS>& a, Tile<B_ROWS, WIDTH, SWIZZLED> b) {
-  static_assert(COLUMNS == Tile<B_ROWS, WIDTH>::COLUMNS, "the accumulator must be as wide as the zero-filled tile");
+  static_assert(COLUMNS == Tile<B_ROWS, WIDTH>::COLUMNS, "the accumulator must be as wide as the zero-padded tile");
   const u32 b_lane = operand_b_lane(b);
 #pragma unroll
   for (int row = 0; row < B_ROWS; row += STEP) {

@@ -1,6 +1,6 @@
-// Matrices in global memory, and tiles of them in shared memory.
+// Matrices in global memory, tiles of them in shared memory, and the cp.async copies from one to the other.
 //
-// Constants: Element, THREADS, and TRUE_FLOAT32 (products of floats keep all their bits, instead of TF32's).
+// Constants: Element, THREADS, TRUE_FLOAT32 (float32 MMAs keep float32's precision instead of TF32's).
 #pragma once
 
 #include "common/math.cuh"
@@ -10,11 +10,11 @@
 constexpr bool IS_FLOAT32 = is_same<Element, float>;
 constexpr bool IS_TF32 = IS_FLOAT32 && !TRUE_FLOAT32;
 
-// The unit of cp.async and of ldmatrix. Rows in global memory start and end at multiples of it.
+// A chunk is the unit of cp.async and of ldmatrix. Rows in global memory start and end on chunk boundaries.
 constexpr int CHUNK_BYTES = 16;
 constexpr int CHUNK_ELEMENTS = CHUNK_BYTES / sizeof(Element);
 
-// The i-th of the elements that `words` hold.
+// Returns the i-th Element packed in `words`, as a float.
 DEVICE float element_of(const u32* words, int i) {
   if constexpr (IS_FLOAT32) {
     return float_of(words[i]);
@@ -23,11 +23,11 @@ DEVICE float element_of(const u32* words, int i) {
   }
 }
 
-// Returns `x`, provided that `step` is not negative. `opaque` does not deceive ptxas, but this does: what derives from
-// the result is worked out in each step and takes no registers between steps.
-DEVICE u32 in_step(u32 x, int step) { return x + (u32(opaque(step)) >> 31); }
+// Returns `x`, provided that the loop counter `step` is not negative. Whatever derives from the result is recomputed in
+// each step, so it takes no registers between steps. `opaque` alone does not stop ptxas from hoisting it.
+DEVICE u32 no_hoist(u32 x, int step) { return x + (u32(opaque(step)) >> 31); }
 
-// Rows of WIDTH elements in global memory.
+// A view of `count` rows of WIDTH elements in global memory, `stride` elements apart.
 template <typename T, int WIDTH>
 struct Rows {
   T* first;
@@ -39,19 +39,20 @@ struct Rows {
   DEVICE Rows up_to(int end) const { return {first, stride, end}; }
 };
 
-// One head of an array [batch, length, heads, WIDTH].
+// Returns the matrix array[outer, :, inner, :] of an array [any, count, inner_size, WIDTH].
 template <int WIDTH, typename T>
-DEVICE Rows<T, WIDTH> head_rows(T* array, int batch, int length, int head, int heads) {
-  return {array + (i64(batch) * length * heads + head) * WIDTH, i64(heads) * WIDTH, length};
+DEVICE Rows<T, WIDTH> head_rows(T* array, int outer, int count, int inner, int inner_size) {
+  return {array + (i64(outer) * count * inner_size + inner) * WIDTH, i64(inner_size) * WIDTH, count};
 }
 
-// In a copy, eight lanes share a row, which makes a cache line, and all threads of the block make a pass over rows.
+// In a copy, eight lanes share a row and so read one cache line. In one pass the CTA's threads cover ROWS_PER_PASS
+// rows.
 constexpr int LANES_PER_ROW = 8;
 constexpr int ROWS_PER_PASS = THREADS / LANES_PER_ROW;
 DEVICE int own_row() { return floor_div(thread_index(), LANES_PER_ROW); }
 DEVICE int own_chunk() { return u32(thread_index()) % LANES_PER_ROW; }
 
-// A thread's place in rows that the block copies, one tile after another.
+// A thread's read position in rows that the CTA copies one tile after another.
 template <int WIDTH>
 struct Reader {
   const Element* next;
@@ -60,15 +61,16 @@ struct Reader {
   DEVICE Reader(Rows<const Element, WIDTH> rows)
       : next(rows.row(own_row()) + own_chunk() * CHUNK_ELEMENTS), stride(rows.stride) {}
 
-  DEVICE const Element* place() const { return next; }
+  DEVICE const Element* pointer() const { return next; }
   DEVICE void skip(int rows) { next = opaque(next + rows * stride); }
 };
 
-// ROWS x WIDTH elements in shared memory. A row is filled with zeros up to an even number of chunks, since a product
-// sums over two at a time.
+// A tile of ROWS x WIDTH elements in shared memory. Each row is padded with zeros to an even number of chunks, because
+// an MMA sums over two chunks at a time.
 //
-// ldmatrix wants a chunk of eight consecutive rows in eight different banks. So either an unused chunk follows each
-// row, or the tile is SWIZZLED: it starts at a multiple of 128 bytes, and chunk c of row r lies at c ^ (r % 8).
+// ldmatrix avoids bank conflicts only if the same chunk of eight consecutive rows lies in different banks. So either an
+// unused chunk follows each row, or the tile is SWIZZLED: it starts at a multiple of 128 bytes, and chunk c of row r
+// lies at c ^ (r % 8).
 template <int ROWS, int WIDTH, bool SWIZZLED = false>
 struct Tile {
   static_assert(ROWS % 16 == 0 && WIDTH % CHUNK_ELEMENTS == 0, "a tile is made of 16 rows and whole chunks at a time");
@@ -82,17 +84,19 @@ struct Tile {
   DEVICE u32 at(int row, int chunk) const {
     return address + row * ROW_BYTES + (SWIZZLED ? chunk ^ (row & 7) : chunk) * CHUNK_BYTES;
   }
-  // Goes a constant distance from an address that `at` gave, which the compiler does in far fewer registers than it
-  // needs for `at` of the sums. Neither sum may carry within its lowest three bits.
+  // Moves an address from `at` by a constant number of rows and chunks. This takes far fewer registers than calling
+  // `at` with the summed coordinates. Neither sum may carry within its lowest three bits.
   static DEVICE u32 moved(u32 from, int rows, int chunks) {
     if constexpr (!SWIZZLED) return from + (rows * ROW_BYTES + chunks * CHUNK_BYTES);
     return (from ^ (chunks ^ rows) % 8 * CHUNK_BYTES) + (rows * ROW_BYTES + chunks / 8 * 8 * CHUNK_BYTES);
   }
   DEVICE u32 end() const { return address + BYTES; }
-  // The same tile, for a loop that has no registers for its swizzled addresses. Short rows spill less without this.
-  DEVICE Tile during(int step) const { return {SWIZZLED && CHUNKS > 8 ? in_step(address, step) : address}; }
+  // Returns the same tile, but keeps the compiler from hoisting its swizzled addresses out of a loop that has no
+  // registers for them. Tiles with short rows spill less if they are hoisted, so those are left alone.
+  DEVICE Tile unhoisted(int step) const { return {SWIZZLED && CHUNKS > 8 ? no_hoist(address, step) : address}; }
 
-  // All threads of the block start to copy the next ROWS of `source`. If only `rows` are left, zeros follow.
+  // Starts to copy the next ROWS rows of `source`; every thread of the CTA must call it. `rows` is how many the source
+  // has left, and the rest of the tile is filled with zeros.
   template <template <int> typename AnyReader>
   DEVICE void load_next(AnyReader<WIDTH>& source, int rows) const {
     const int own_rows = rows - own_row();
@@ -101,7 +105,7 @@ struct Tile {
     for (int row = 0; row < ROWS; row += ROWS_PER_PASS) {
       for_own_chunks(row, [&](int chunk) {
         const bool in_row = COLUMNS == WIDTH || own_chunk() < WIDTH / CHUNK_ELEMENTS - chunk;
-        copy_async<CHUNK_BYTES>(moved(to, row, chunk), source.place() + chunk * CHUNK_ELEMENTS,
+        copy_async<CHUNK_BYTES>(moved(to, row, chunk), source.pointer() + chunk * CHUNK_ELEMENTS,
                                 in_row && row < own_rows);
       });
       source.skip(min(ROWS_PER_PASS, ROWS - row));
@@ -112,11 +116,11 @@ struct Tile {
     load_next(reader, source.count);
   }
 
-  // Every thread calls this between its wait for a load and the barrier. The tensor cores would truncate floats to
-  // TF32, which biases every product; rounding here does it once for all warps.
+  // Rounds a loaded tile to TF32; every thread calls it between its wait for the load and the barrier. The tensor cores
+  // would truncate instead, which biases every product, and rounding here does it once for all warps.
   DEVICE void finish_load() const {
     if constexpr (IS_TF32) {
-      // A load cannot pass a store to shared memory, so a few passes' loads come first.
+      // A load cannot be moved ahead of a store to shared memory, so the loads of several passes are issued first.
       constexpr int PER_PASS = ceil_div(CHUNKS, LANES_PER_ROW), PASSES = ceil_div(4, PER_PASS);
       const u32 own = at(own_row(), own_chunk());
 #pragma unroll
@@ -143,7 +147,8 @@ struct Tile {
   }
 
  private:
-  // Visits the chunks that this thread copies in the pass that starts at `row`, by their distance from its first.
+  // Calls fn(chunk) for each chunk that this thread copies in the pass that starts at `row`. The argument is relative
+  // to own_chunk().
   template <typename Fn>
   static DEVICE void for_own_chunks(int row, Fn fn) {
     if (row >= ROWS || (row + ROWS_PER_PASS > ROWS && own_row() >= ROWS - row)) return;
@@ -154,12 +159,12 @@ struct Tile {
   }
 };
 
-// The layout that `load` fills fastest. Copies whose cache lines straddle 128 bytes of shared memory cost the flash
-// kernels 3 to 8% (H100, width 128), but only rows of whole lines can avoid that.
+// The tile layout that `load` fills fastest. Copies whose cache lines straddle a 128-byte boundary of shared memory
+// slow a kernel by 3 to 8% (H100, rows of 128 elements). Swizzling avoids that, but only for rows of whole lines.
 template <int ROWS, int WIDTH>
 using LoadedTile = Tile<ROWS, WIDTH, WIDTH * sizeof(Element) % 128 == 0>;
 
-// Waits for every copy that the block has started, which are those into `tiles`. It is a barrier too.
+// Waits for every copy that the CTA has started, and is a barrier. `tiles` must list the tiles that they fill.
 template <typename... Tiles>
 DEVICE void await_tiles(Tiles... tiles) {
   commit_copies();

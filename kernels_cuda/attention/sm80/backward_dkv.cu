@@ -1,51 +1,52 @@
-// The second half of attention's backward pass with mma.sync: the gradients of keys and values.
+// The second kernel of FlashAttention's backward pass with mma.sync: dK and dV.
 //
-// A block takes BLOCK_KV keys of one key head and walks over the queries that see them, BLOCK_Q at a time, head after
-// head: all that share the key head, or one part of them. Its matrices are transposed: rows are keys. Two warps share
-// each WARP_ROWS keys, because one could hold both gradients for only half as many, and would read twice as much shared
-// memory for each product.
+// A CTA takes BLOCK_KV keys of one KV head and iterates over the queries that see them, BLOCK_Q at a time, for each
+// query head of its GQA split. Its score matrices are transposed: rows are keys. A dV warp and a dK warp share each
+// WARP_ROWS keys. A single warp could keep both gradients for only half as many keys, and would read twice as much
+// shared memory for each MMA.
 //
-// A barrier starts each half of a step. The key warp lags, so that either warp's arithmetic meets the other's product.
+// A barrier starts each half of a step. The dK warp lags, so that one warp's elementwise work overlaps the other's
+// GEMM.
 //
-//                  first half of step n                     second half
-//   value warp     S = K Q(n)^T                             P = exp(S - lse), handed over;  dV += P dO(n)
-//   key warp       dS = P dP;  dK += dS Q(n - 1)            dP = V dO(n)^T - delta
-//   copied         dO(n), lse, delta                        Q(n + 1), over Q(n - 1)
+//                first half of step n                     second half
+//   dV warp      S = K Q(n)^T                             P = exp(S - lse), handed over;  dV += P dO(n)
+//   dK warp      dS = P dP;  dK += dS Q(n - 1)            dP = V dO(n)^T - delta
+//   copied       dO(n), lse, delta                        Q(n + 1), over Q(n - 1)
 //
-// With options, what is handed over is P before dropout, times the slope of the soft cap and the score_mod.
+// With score options, the dV warp hands over P before dropout, times the slopes of the soft cap and the score_mod.
 #include "attention/sm80/saved_stats.cuh"
 #include "attention/sm80/score_tile.cuh"
 
 struct Params {
   const Element *query, *key, *value, *d_out;
-  const SavedTerms* terms;  // From backward_dq.cu.
+  const SavedStats* stats;  // The row statistics that backward_dq.cu saved.
   Element *d_key, *d_value;
-  float *d_key_partials, *d_value_partials;  // Written instead if there are several parts.
+  float *d_key_partials, *d_value_partials;  // These are written instead if there are several GQA splits.
   WorkParams work;
 };
 
-constexpr int PAIRS = THREADS / 64;
-constexpr int WARP_ROWS = BLOCK_KV / PAIRS;
-// For use after the loop, which has no register to keep it in.
-DEVICE int first_warp_row() { return u32(opaque(thread_index())) / 32 % PAIRS * WARP_ROWS; }
+constexpr int WARP_PAIRS = THREADS / 64;
+constexpr int WARP_ROWS = BLOCK_KV / WARP_PAIRS;
+// Recomputes the warp's first row for the epilogue, because the main loop has no register to keep it in.
+DEVICE int first_warp_row() { return u32(opaque(thread_index())) / 32 % WARP_PAIRS * WARP_ROWS; }
 
 using KeyTile = LoadedTile<BLOCK_KV, HEAD_DIM>;
 using ValueTile = LoadedTile<BLOCK_KV, VALUE_DIM>;
 using QueryTile = LoadedTile<BLOCK_Q, HEAD_DIM>;
-using CotangentTile = LoadedTile<BLOCK_Q, VALUE_DIM>;
-using Products = Accumulator<WARP_ROWS, BLOCK_Q>;
-using Weights = OperandA<WARP_ROWS, BLOCK_Q>;
-using Patch = ScorePatch<WARP_ROWS, BLOCK_Q, true>;
+using DOutTile = LoadedTile<BLOCK_Q, VALUE_DIM>;
+using ScoreAccumulator = Accumulator<WARP_ROWS, BLOCK_Q>;
+using ProbOperand = OperandA<WARP_ROWS, BLOCK_Q>;
+using WarpScoreTile = ScoreTile<WARP_ROWS, BLOCK_Q, true>;
 
-// Shared memory, and one warp's view of it.
+// The layout of shared memory, and one warp's view of it.
 struct Shared {
   static constexpr int KEYS = 0;
   static constexpr int VALUES = KEYS + KeyTile::BYTES;
   static constexpr int QUERIES = VALUES + ValueTile::BYTES;
-  static constexpr int COTANGENTS = QUERIES + 2 * QueryTile::BYTES;
-  static constexpr int WEIGHTS = COTANGENTS + CotangentTile::BYTES;
-  static constexpr int TERMS = WEIGHTS + PAIRS * Weights::BYTES;
-  static_assert(TERMS + TermsTile<BLOCK_Q>::BYTES == SHARED_BYTES, "the planner counts shared memory differently");
+  static constexpr int D_OUT = QUERIES + 2 * QueryTile::BYTES;
+  static constexpr int PROBS = D_OUT + DOutTile::BYTES;
+  static constexpr int STATS = PROBS + WARP_PAIRS * ProbOperand::BYTES;
+  static_assert(STATS + StatsTile<BLOCK_Q>::BYTES == SHARED_BYTES, "the planner counts shared memory differently");
 
   u32 base;
   int warp_row;
@@ -53,131 +54,132 @@ struct Shared {
   DEVICE KeyTile keys() const { return {base + KEYS}; }
   DEVICE ValueTile values() const { return {base + VALUES}; }
   DEVICE QueryTile queries(u32 step) const { return {base + QUERIES + step % 2 * QueryTile::BYTES}; }
-  DEVICE CotangentTile cotangents() const { return {base + COTANGENTS}; }
-  DEVICE u32 weights() const { return base + warp_row * (Weights::BYTES / WARP_ROWS) + WEIGHTS; }
-  DEVICE TermsTile<BLOCK_Q> terms() const { return {base + TERMS}; }
+  DEVICE DOutTile d_out() const { return {base + D_OUT}; }
+  DEVICE u32 probs() const { return base + warp_row * (ProbOperand::BYTES / WARP_ROWS) + PROBS; }
+  DEVICE StatsTile<BLOCK_Q> stats() const { return {base + STATS}; }
 };
 
-struct ValueWarp {
+struct DvWarp {
   Accumulator<WARP_ROWS, ValueTile::COLUMNS> gradient{};
-  Products products;
+  ScoreAccumulator s;
 
-  DEVICE void first_half(const Shared& shared, Patch& patch, u32 step) {
-    patch.load_bias();
-    products = {};
-    mma_transposed(products, shared.keys().during(step), shared.warp_row, shared.queries(step));
+  DEVICE void first_half(const Shared& shared, WarpScoreTile& score_tile, u32 step) {
+    score_tile.load_bias();
+    s = {};
+    mma_transposed(s, shared.keys().unhoisted(step), shared.warp_row, shared.queries(step));
   }
 
-  DEVICE void second_half(const Shared& shared, Patch& patch, u32 step) {
-    const Weights weights =
-        Weights::of(patch.weigh(products, [&](int, int c) { return shared.terms().of_column(c).row_terms(); }));
-    constexpr bool HANDS_OVER_WEIGHTS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
-    if (!HANDS_OVER_WEIGHTS) Weights::of(products).put(shared.weights());
-    mma(gradient, weights, shared.cotangents().during(step));
-    if (HANDS_OVER_WEIGHTS) weights.put(shared.weights());
+  DEVICE void second_half(const Shared& shared, WarpScoreTile& score_tile, u32 step) {
+    const ProbOperand probs =
+        ProbOperand::of(score_tile.weigh(s, [&](int, int c) { return shared.stats().of_column(c).row_stats(); }));
+    constexpr bool HANDS_OVER_PROBS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
+    if (!HANDS_OVER_PROBS) ProbOperand::of(s).to_shared(shared.probs());
+    mma(gradient, probs, shared.d_out().unhoisted(step));
+    if (HANDS_OVER_PROBS) probs.to_shared(shared.probs());
   }
 
   DEVICE void finish(const Shared&, u32) {}
 };
 
-struct KeyWarp {
+struct DkWarp {
   Accumulator<WARP_ROWS, KeyTile::COLUMNS> gradient{};
-  Products d_weights{};  // Less delta.
+  ScoreAccumulator d_probs{};  // dP - delta
 
-  DEVICE void first_half(const Shared& shared, Patch&, u32 step) {
+  DEVICE void first_half(const Shared& shared, WarpScoreTile&, u32 step) {
     if (step > 0) finish(shared, step);
   }
 
-  DEVICE void second_half(const Shared& shared, Patch& patch, u32 step) {
-    const auto minus_delta = [&](int c) { return shared.terms().of_column(c).minus_delta; };
-    d_weights.for_each([&](float& x, int, int c) { x = HAS_DROPOUT ? 0 : minus_delta(c); });
-    mma_transposed(d_weights, shared.values().during(step), shared.warp_row, shared.cotangents().during(step));
-    if (HAS_DROPOUT) d_weights.for_each([&](float& x, int r, int c) { x = patch.dropped(x, r, c) + minus_delta(c); });
+  DEVICE void second_half(const Shared& shared, WarpScoreTile& score_tile, u32 step) {
+    const auto minus_delta = [&](int c) { return shared.stats().of_column(c).minus_delta; };
+    d_probs.for_each([&](float& x, int, int c) { x = HAS_DROPOUT ? 0 : minus_delta(c); });
+    mma_transposed(d_probs, shared.values().unhoisted(step), shared.warp_row, shared.d_out().unhoisted(step));
+    if (HAS_DROPOUT)
+      d_probs.for_each([&](float& x, int r, int c) { x = score_tile.dropped(x, r, c) + minus_delta(c); });
   }
 
-  // Completes the step before. Taken all at once, the weights would spill.
+  // Adds the previous step's dS Q to dK. It reads P one k-step at a time, because all of P at once would spill.
   DEVICE void finish(const Shared& shared, u32 step) {
     using Slice = OperandA<WARP_ROWS, STEP>;
     const u32 lane = operand_b_lane(shared.queries(step - 1));
 #pragma unroll
-    for (int i = 0; i < Weights::STEPS; ++i) {
-      const Slice weights = Slice::take(shared.weights() + i * Slice::BYTES);
+    for (int i = 0; i < ProbOperand::STEPS; ++i) {
+      const Slice probs = Slice::from_shared(shared.probs() + i * Slice::BYTES);
       Accumulator<WARP_ROWS, STEP> d_scores;
-      d_scores.for_each([&](float& x, int r, int c) { x = d_weights(r, i * STEP / 4 + c) * weights(r, c); });
-      const Slice left = Slice::of(d_scores);
+      d_scores.for_each([&](float& x, int r, int c) { x = d_probs(r, i * STEP / 4 + c) * probs(r, c); });
+      const Slice operand = Slice::of(d_scores);
 #pragma unroll
       for (int column = 0; column < KeyTile::COLUMNS; column += STEP)
-        add_square<QueryTile>(gradient, column, left, 0, lane, i * STEP, column / CHUNK_ELEMENTS);
+        add_square<QueryTile>(gradient, column, operand, 0, lane, i * STEP, column / CHUNK_ELEMENTS);
     }
   }
 };
 
-// A `Reader` in half the registers. The planner sees to it that the array has fewer than 2^32 chunks.
+// A `Reader` in half the registers. The planner ensures that the array has fewer than 2^32 chunks.
 template <int WIDTH>
 struct ChunkReader {
   const Element* array;
-  u32 next, stride;  // In chunks.
+  u32 next, stride;  // Both count chunks.
 
   DEVICE ChunkReader(const Element* array, Rows<const Element, WIDTH> rows)
       : array(array),
         next(u64(rows.row(own_row()) - array) / CHUNK_ELEMENTS + own_chunk()),
         stride(u64(rows.stride) / CHUNK_ELEMENTS) {}
 
-  DEVICE const Element* place() const { return array + u64(next) * CHUNK_ELEMENTS; }
+  DEVICE const Element* pointer() const { return array + u64(next) * CHUNK_ELEMENTS; }
   DEVICE void skip(int rows, int heads = 0) { next = opaque(next + rows * stride + heads * (WIDTH / CHUNK_ELEMENTS)); }
 };
 
-// What the block streams.
+// A thread's read positions in what the CTA streams: Q, dO and the row statistics.
 struct QueryReaders {
   ChunkReader<HEAD_DIM> queries;
-  ChunkReader<VALUE_DIM> cotangents;
-  u32 terms;  // A thread copies those of one query.
+  ChunkReader<VALUE_DIM> d_out;
+  u32 stats;  // The index of the one query whose statistics this thread copies.
 
   static DEVICE QueryReaders of(const Params& p, const KeyBlock& own, int head, int query) {
     return {{p.query, own.streamed<HEAD_DIM>(p.query, head).from(query)},
             {p.d_out, own.streamed<VALUE_DIM>(p.d_out, head).from(query)},
-            u32(own.query_scalars(p.terms, head).row(query + thread_index()) - p.terms)};
+            u32(own.query_scalars(p.stats, head).row(query + thread_index()) - p.stats)};
   }
 
   DEVICE void skip(const Params& p, int rows, int heads) {
     queries.skip(rows, heads);
-    cotangents.skip(rows, heads);
-    terms += rows + heads * p.work.scores.mask.q_len;
+    d_out.skip(rows, heads);
+    stats += rows + heads * p.work.scores.mask.q_len;
   }
 };
 
-// Takes a warp through all the block's steps. Rows past the last query are zeros, and so add nothing to a gradient.
+// Runs one warp through all of the CTA's steps. Rows past the last query are zeros, and so add nothing to a gradient.
 template <typename Warp>
-DEVICE void take_steps(Warp& warp, const Params& p, const Shared& shared) {
+DEVICE void main_loop(Warp& warp, const Params& p, const Shared& shared) {
   const KeyBlock own = KeyBlock::own(p.work);
-  Walk walk = own.walk();
-  if (walk.done()) return;
+  BlockIterator iter = own.iterator();
+  if (iter.done()) return;
 
   const auto rows_from = [&](int block) { return own.mask.q_len() - block * BLOCK_Q; };
-  BlockEntry entry = walk.entry(p.work);
-  QueryReaders readers = QueryReaders::of(p, own, walk.head, entry.block * BLOCK_Q);
-  shared.keys().load(own.held<HEAD_DIM>(p.key));
-  shared.values().load(own.held<VALUE_DIM>(p.value));
+  BlockEntry entry = iter.entry(p.work);
+  QueryReaders readers = QueryReaders::of(p, own, iter.head, entry.block * BLOCK_Q);
+  shared.keys().load(own.resident<HEAD_DIM>(p.key));
+  shared.values().load(own.resident<VALUE_DIM>(p.value));
   shared.queries(0).load_next(readers.queries, rows_from(entry.block));
   await_tiles(shared.keys(), shared.values(), shared.queries(0));
 
   u32 step = 0;
-  while (!walk.done()) {
+  while (!iter.done()) {
     if (HAS_BLOCK_MASK) entry = entry.uniform();
-    const int block = HAS_BLOCK_MASK ? entry.block : walk.stop;
-    Patch patch(own.scores(walk.head), own.first_row + shared.warp_row, block * BLOCK_Q, entry.kind);
-    shared.cotangents().during(step).load_next(readers.cotangents, rows_from(block));
-    shared.terms().load(p.terms + readers.terms, rows_from(block));
-    readers.terms += BLOCK_Q;
-    const bool next_head = walk.advance();
-    entry = walk.entry(p.work);
-    warp.first_half(shared, patch, step);
-    await_tiles(shared.cotangents());
+    const int block = HAS_BLOCK_MASK ? entry.block : iter.index;
+    WarpScoreTile score_tile(own.scores(iter.head), own.first_row + shared.warp_row, block * BLOCK_Q, entry.kind);
+    shared.d_out().unhoisted(step).load_next(readers.d_out, rows_from(block));
+    shared.stats().load(p.stats + readers.stats, rows_from(block));
+    readers.stats += BLOCK_Q;
+    const bool next_head = iter.advance();
+    entry = iter.entry(p.work);
+    warp.first_half(shared, score_tile, step);
+    await_tiles(shared.d_out());
 
     ++step;
     if (next_head || HAS_BLOCK_MASK) readers.skip(p, (entry.block - block - 1) * BLOCK_Q, next_head);
-    if (!walk.done()) shared.queries(step).load_next(readers.queries, rows_from(entry.block));
-    warp.second_half(shared, patch, step);
+    if (!iter.done()) shared.queries(step).load_next(readers.queries, rows_from(entry.block));
+    warp.second_half(shared, score_tile, step);
     await_tiles(shared.queries(step));
   }
   warp.finish(shared, step);
@@ -185,15 +187,15 @@ DEVICE void take_steps(Warp& warp, const Params& p, const Shared& shared) {
 
 KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dkv(PARAMS(Params) p) {
   const int warp_index = warp_uniform(thread_index() / 32);
-  const Shared shared{shared_base(), warp_index % PAIRS * WARP_ROWS};
+  const Shared shared{shared_base(), warp_index % WARP_PAIRS * WARP_ROWS};
 
-  if (warp_index < PAIRS) {
-    ValueWarp warp;
-    take_steps(warp, p, shared);
+  if (warp_index < WARP_PAIRS) {
+    DvWarp warp;
+    main_loop(warp, p, shared);
     KeyBlock::own(p.work).store<VALUE_DIM>(warp.gradient, first_warp_row(), p.d_value, p.d_value_partials);
   } else {
-    KeyWarp warp;
-    take_steps(warp, p, shared);
+    DkWarp warp;
+    main_loop(warp, p, shared);
     const KeyBlock done = KeyBlock::own(p.work);
     const float scale = Scores::scale_of(p.work.scores, done.batch);
     warp.gradient.for_each([&](float& x, int, int) { x *= scale; });

@@ -1,8 +1,8 @@
-// The first half of attention's backward pass with mma.sync: the queries' gradient.
+// The first kernel of FlashAttention's backward pass with mma.sync: dQ.
 //
-// Work is divided as in the forward pass. With P the weights, each step adds dS K to dQ, where
-//   dS = P (dO V^T - delta),   delta = rowsum(dO O) - d_lse.
-// The kernel also saves each row's terms for backward_dkv.cu.
+// Work is divided as in forward.cu. Each step adds dS K to dQ, where
+//   dS = P * (dP - delta),   dP = dO V^T,   delta = rowsum(dO * O) - d_lse.
+// The kernel also saves the row statistics for backward_dkv.cu.
 #include "attention/sm80/kv_loader.cuh"
 #include "attention/sm80/saved_stats.cuh"
 #include "attention/sm80/score_tile.cuh"
@@ -10,15 +10,16 @@
 struct Params {
   const Element *query, *key, *value, *d_out;
   Element* d_query;
-  TermsParams terms;
+  StatsParams stats;
   WorkParams work;
 };
 
 using QueryTile = LoadedTile<BLOCK_Q, HEAD_DIM>;
-using CotangentTile = LoadedTile<BLOCK_Q, VALUE_DIM>;
-using Stream = KeyStream<VALUE_DIM, HEAD_DIM>;  // Values come first, since a step both goes on and ends with the keys.
-using Products = Accumulator<WARP_ROWS, BLOCK_KV>;
-static_assert(QueryTile::BYTES + CotangentTile::BYTES + Stream::BYTES == SHARED_BYTES,
+using DOutTile = LoadedTile<BLOCK_Q, VALUE_DIM>;
+// V is loaded first, because a step needs it only for its first GEMM, and needs K for the other two.
+using Loader = KvLoader<VALUE_DIM, HEAD_DIM>;
+using ScoreAccumulator = Accumulator<WARP_ROWS, BLOCK_KV>;
+static_assert(QueryTile::BYTES + DOutTile::BYTES + Loader::BYTES == SHARED_BYTES,
               "the planner counts shared memory differently");
 
 KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dq(PARAMS(Params) p) {
@@ -27,33 +28,35 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dq(PARAMS(Params)
   const int warp_row = warp_uniform(thread_index() / 32) * WARP_ROWS;
 
   const QueryTile q{shared_base()};
-  const CotangentTile d_out{q.end()};
-  q.load(own.held<HEAD_DIM>(p.query));
-  d_out.load(own.held<VALUE_DIM>(p.d_out));
-  Stream stream(d_out.end(), own, p.value, p.key);
+  const DOutTile d_out{q.end()};
+  q.load(own.resident<HEAD_DIM>(p.query));
+  d_out.load(own.resident<VALUE_DIM>(p.d_out));
+  Loader loader(d_out.end(), own, p.value, p.key);
   await_tiles(q, d_out);
 
-  SavedTerms terms[Products::LANE_ROWS];
+  SavedStats stats[ScoreAccumulator::LANE_ROWS];
 #pragma unroll
-  for (int r = 0; r < Products::LANE_ROWS; ++r) {
-    terms[r] = compute_terms(p.terms, own, warp_row + lane_row() + 8 * r,
+  for (int r = 0; r < ScoreAccumulator::LANE_ROWS; ++r) {
+    stats[r] = compute_stats(p.stats, own, warp_row + lane_row() + 8 * r,
                              [&](int row, int chunk) { return load_shared<Chunk>(d_out.at(row, chunk)); });
   }
 #pragma unroll
-  for (int r = 0; r < Products::LANE_ROWS; ++r) save_terms(p.terms, own, warp_row + lane_row() + 8 * r, terms[r]);
+  for (int r = 0; r < ScoreAccumulator::LANE_ROWS; ++r)
+    save_stats(p.stats, own, warp_row + lane_row() + 8 * r, stats[r]);
 
   Accumulator<WARP_ROWS, QueryTile::COLUMNS> d_query{};
-  for (int stop = stream.indices().begin; stop < stream.indices().end; ++stop) {
-    const BlockEntry entry = stream.entry(stop);
-    ScorePatch<WARP_ROWS, BLOCK_KV, false> patch(scores, own.first_row + warp_row, entry.block * BLOCK_KV, entry.kind);
-    patch.load_bias();
-    Products d_scores{}, factors{};
-    mma_transposed(d_scores, d_out.during(stop), warp_row, stream.await_first(stop));
-    const auto k = stream.await_second(stop);
-    mma_transposed(factors, q.during(stop), warp_row, k);
-    patch.weigh(factors, [&](int r, int) { return terms[r].row_terms(); });
+  for (int index = loader.indices().begin; index < loader.indices().end; ++index) {
+    const BlockEntry entry = loader.entry(index);
+    ScoreTile<WARP_ROWS, BLOCK_KV, false> score_tile(scores, own.first_row + warp_row, entry.block * BLOCK_KV,
+                                                     entry.kind);
+    score_tile.load_bias();
+    ScoreAccumulator d_scores{}, factors{};
+    mma_transposed(d_scores, d_out.unhoisted(index), warp_row, loader.await_first(index));
+    const auto k = loader.await_second(index);
+    mma_transposed(factors, q.unhoisted(index), warp_row, k);
+    score_tile.weigh(factors, [&](int r, int) { return stats[r].row_stats(); });
     d_scores.for_each(
-        [&](float& x, int r, int c) { x = factors(r, c) * (patch.dropped(x, r, c) + terms[r].minus_delta); });
+        [&](float& x, int r, int c) { x = factors(r, c) * (score_tile.dropped(x, r, c) + stats[r].minus_delta); });
     mma(d_query, OperandA<WARP_ROWS, BLOCK_KV>::of(d_scores), k);
   }
 

@@ -1,8 +1,8 @@
-// Attention's forward pass with mma.sync.
+// FlashAttention's forward pass with mma.sync.
 //
-// A block takes BLOCK_Q queries of one head and walks over the keys that they see, BLOCK_KV at a time. Each warp has
-// WARP_ROWS of the queries, and keeps their scores and output in registers. All warps copy; the only barriers are
-// those of the KeyStream.
+// A CTA takes BLOCK_Q queries of one head and iterates over the keys that they see, BLOCK_KV at a time. Each warp has
+// WARP_ROWS of the queries, and keeps their scores and output in registers. All warps copy, and the only barriers in
+// the main loop are the KvLoader's.
 #include "attention/sm80/kv_loader.cuh"
 #include "attention/sm80/softmax.cuh"
 
@@ -14,8 +14,8 @@ struct Params {
 };
 
 using QueryTile = LoadedTile<BLOCK_Q, HEAD_DIM>;
-using Stream = KeyStream<HEAD_DIM, VALUE_DIM>;
-static_assert(QueryTile::BYTES + Stream::BYTES == SHARED_BYTES, "the planner counts shared memory differently");
+using Loader = KvLoader<HEAD_DIM, VALUE_DIM>;
+static_assert(QueryTile::BYTES + Loader::BYTES == SHARED_BYTES, "the planner counts shared memory differently");
 
 KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_forward(PARAMS(Params) p) {
   const QueryBlock own = QueryBlock::own(p.work);
@@ -23,21 +23,22 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_forward(PARAMS(Params) p) 
   const int warp_row = warp_uniform(thread_index() / 32) * WARP_ROWS;
 
   const QueryTile q{shared_base()};
-  q.load(own.held<HEAD_DIM>(p.query));
-  Stream stream(q.end(), own, p.key, p.value);
+  q.load(own.resident<HEAD_DIM>(p.query));
+  Loader loader(q.end(), own, p.key, p.value);
   await_tiles(q);
 
   Accumulator<WARP_ROWS, Tile<BLOCK_KV, VALUE_DIM>::COLUMNS> out{};
-  Softmax<WARP_ROWS, Unshared> softmax;
-  for (int stop = stream.indices().begin; stop < stream.indices().end; ++stop) {
-    const BlockEntry entry = stream.entry(stop);
-    ScorePatch<WARP_ROWS, BLOCK_KV, false> patch(scores, own.first_row + warp_row, entry.block * BLOCK_KV, entry.kind);
-    patch.load_bias();
-    Accumulator<WARP_ROWS, BLOCK_KV> products{};
-    mma_transposed(products, q.during(stop), warp_row, stream.await_first(stop));
-    const auto v = stream.await_second(stop);
-    softmax.step(patch, products, out);
-    mma(out, OperandA<WARP_ROWS, BLOCK_KV>::of(products), v);
+  OnlineSoftmax<WARP_ROWS, NoCrossWarpReduce> softmax;
+  for (int index = loader.indices().begin; index < loader.indices().end; ++index) {
+    const BlockEntry entry = loader.entry(index);
+    ScoreTile<WARP_ROWS, BLOCK_KV, false> score_tile(scores, own.first_row + warp_row, entry.block * BLOCK_KV,
+                                                     entry.kind);
+    score_tile.load_bias();
+    Accumulator<WARP_ROWS, BLOCK_KV> s{};
+    mma_transposed(s, q.unhoisted(index), warp_row, loader.await_first(index));
+    const auto v = loader.await_second(index);
+    softmax.step(score_tile, s, out);
+    mma(out, OperandA<WARP_ROWS, BLOCK_KV>::of(s), v);
   }
 
   const QueryBlock done = QueryBlock::own(p.work);

@@ -1,93 +1,94 @@
-// Brings the blocks of keys and values on a route through shared memory, for a kernel that stays with its queries.
+// Streams the K and V blocks of a block list through shared memory, for a kernel whose queries are resident.
 //
-// Each step needs two tiles, one after the other. With one stage, either is copied while the other is in use, at two
-// barriers a step. With two, both are copied a step ahead, at one barrier.
+// Each step uses two tiles, one after the other: K then V in the forward pass, V then K for dQ. With one stage, each
+// tile is copied while the other is in use, which takes two barriers a step. With two stages, both are copied a step
+// ahead, which takes one.
 //
 // Constants: BLOCK_Q, BLOCK_KV, STAGES.
 #pragma once
 
 #include "attention/sm80/work.cuh"
 
-// Each warp has this many of the block's queries.
+// Each warp has this many of the CTA's queries.
 constexpr int WARP_ROWS = BLOCK_Q / (THREADS / 32);
-// For use after the loop, which has no register to keep it in.
+// Recomputes the warp's first row for the epilogue, because the main loop has no register to keep it in.
 DEVICE int first_warp_row() { return floor_div(opaque(thread_index()), 32) * WARP_ROWS; }
 
-template <int FIRST_WIDTH, int SECOND_WIDTH>
-class KeyStream {
-  static_assert(STAGES == 1 || STAGES == 2, "a stream has one stage or two");
-  using First = LoadedTile<BLOCK_KV, FIRST_WIDTH>;
-  using Second = LoadedTile<BLOCK_KV, SECOND_WIDTH>;
+template <int FIRST_DIM, int SECOND_DIM>
+class KvLoader {
+  static_assert(STAGES == 1 || STAGES == 2, "the loader has one stage or two");
+  using First = LoadedTile<BLOCK_KV, FIRST_DIM>;
+  using Second = LoadedTile<BLOCK_KV, SECOND_DIM>;
   static constexpr int STAGE_BYTES = First::BYTES + Second::BYTES;
 
  public:
   static constexpr int BYTES = STAGES * STAGE_BYTES;
 
   // Starts the first copies.
-  DEVICE KeyStream(u32 address, const QueryBlock& own, const Element* first, const Element* second)
+  DEVICE KvLoader(u32 address, const QueryBlock& own, const Element* first, const Element* second)
       : block_lists_(own.p.block_lists),
         block_list_(own.block_list()),
         next_(look_up(block_list_.indices.begin)),
         address_(address),
-        first_(own.streamed<FIRST_WIDTH>(first).from(next_.block * BLOCK_KV)),
-        second_(own.streamed<SECOND_WIDTH>(second).from(next_.block * BLOCK_KV)),
+        first_(own.streamed<FIRST_DIM>(first).from(next_.block * BLOCK_KV)),
+        second_(own.streamed<SECOND_DIM>(second).from(next_.block * BLOCK_KV)),
         rows_(own.mask.kv_len()) {
     if (!indices().empty()) load_ahead(indices().begin, next_.block);
   }
 
   DEVICE Span indices() const { return block_list_.indices; }
 
-  // All threads call these three in turn for each stop. A tile is valid until the next call of `await_first`; the first
-  // one only until that of `await_second`.
-  DEVICE BlockEntry entry(int stop) {
-    current_ = HAS_BLOCK_MASK ? next_ : look_up(stop);
-    next_ = block_list_.at(block_lists_, HAS_BLOCK_MASK ? min(stop + 1, indices().end - 1) : stop + 1);
+  // Every thread calls `entry`, `await_first` and `await_second`, in that order, for each index of the block list. The
+  // first tile is valid until the call of `await_second`, and the second until the next call of `await_first`.
+  DEVICE BlockEntry entry(int index) {
+    current_ = HAS_BLOCK_MASK ? next_ : look_up(index);
+    next_ = block_list_.at(block_lists_, HAS_BLOCK_MASK ? min(index + 1, indices().end - 1) : index + 1);
     return current_;
   }
 
-  DEVICE First await_first(int stop) {
+  DEVICE First await_first(int index) {
     if constexpr (STAGES == 1) {
-      await_tiles(first_tile(stop));
-      second_tile(stop).load_next(second_, rows_from(current_.block));
+      await_tiles(first_tile(index));
+      second_tile(index).load_next(second_, rows_from(current_.block));
     } else {
-      await_tiles(first_tile(stop), second_tile(stop));
+      await_tiles(first_tile(index), second_tile(index));
     }
-    return first_tile(stop);
+    return first_tile(index);
   }
 
-  DEVICE Second await_second(int stop) {
-    if constexpr (STAGES == 1) await_tiles(second_tile(stop));
+  DEVICE Second await_second(int index) {
+    if constexpr (STAGES == 1) await_tiles(second_tile(index));
     if constexpr (HAS_BLOCK_MASK) {
       next_ = next_.uniform();
       const int skipped_rows = (next_.block - current_.block - 1) * BLOCK_KV;
       first_.skip(skipped_rows);
       second_.skip(skipped_rows);
     }
-    if (stop + 1 < indices().end) load_ahead(stop + 1, next_.block);
-    return second_tile(stop);
+    if (index + 1 < indices().end) load_ahead(index + 1, next_.block);
+    return second_tile(index);
   }
 
  private:
-  DEVICE BlockEntry look_up(int stop) const {
-    const BlockEntry entry = block_list_.at(block_lists_, stop);
+  DEVICE BlockEntry look_up(int index) const {
+    const BlockEntry entry = block_list_.at(block_lists_, index);
     return HAS_BLOCK_MASK ? entry.uniform() : entry;
   }
   DEVICE int rows_from(int block) const { return rows_ - block * BLOCK_KV; }
-  DEVICE First first_tile(int stop) const {
-    return STAGES == 1 ? First{address_}.during(stop) : First{address_ + u32(stop) % 2 * STAGE_BYTES};
+  DEVICE First first_tile(int index) const {
+    return STAGES == 1 ? First{address_}.unhoisted(index) : First{address_ + u32(index) % 2 * STAGE_BYTES};
   }
-  DEVICE Second second_tile(int stop) const { return {first_tile(stop).end()}; }
+  DEVICE Second second_tile(int index) const { return {first_tile(index).end()}; }
 
-  DEVICE void load_ahead(int stop, int block) {
-    first_tile(stop).load_next(first_, rows_from(block));
-    if constexpr (STAGES == 2) second_tile(stop).load_next(second_, rows_from(block));
+  DEVICE void load_ahead(int index, int block) {
+    first_tile(index).load_next(first_, rows_from(block));
+    if constexpr (STAGES == 2) second_tile(index).load_next(second_, rows_from(block));
   }
 
   const BlockListParams& block_lists_;
   BlockList block_list_;
   BlockEntry current_, next_;
   u32 address_;
-  Reader<FIRST_WIDTH> first_;
-  Reader<SECOND_WIDTH> second_;
+  Reader<FIRST_DIM> first_;
+  Reader<SECOND_DIM> second_;
   int rows_;
 };

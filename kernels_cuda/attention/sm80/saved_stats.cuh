@@ -1,35 +1,37 @@
-// Each query's RowStats. The kernel for dQ works them out, and saves them for the kernels that hold keys.
+// The row statistics of the backward pass: each query's log-sum-exp and delta. The dQ kernel computes them, and saves
+// them for the dK and dV kernels.
 #pragma once
 
 #include "arch/sm80/mma.cuh"
 #include "attention/sm80/work.cuh"
 
-struct SavedTerms {
-  float reference, minus_delta, rest;
+// RowStats as they are saved. Delta is negated so that it can be the initial value of the dP accumulator.
+struct SavedStats {
+  float lse, minus_delta, lse_lo;
 
-  DEVICE RowStats row_terms() const { return {reference, rest, -minus_delta}; }
+  DEVICE RowStats row_stats() const { return {lse, lse_lo, -minus_delta}; }
 };
 
-struct TermsParams {
+struct StatsParams {
   const Element* out;
   const float *lse, *lse_lo, *d_lse;  // [batch, heads, q_len]; the last two may be null.
-  float* deltas;                      // Likewise.
-  SavedTerms* saved;                  // Laid out as `lse`.
+  float* deltas;                      // An output of that shape for the bias's and scale's gradients, or null.
+  SavedStats* saved;                  // [batch, heads, q_len]
 };
 
 using Chunk = Vector<u32, 4>;
 
-// The lanes of a quad share the work on one row of the block. `d_out(row, chunk)` must be rounded as it is in dO V^T,
-// with which delta nearly cancels.
-template <typename Cotangents>
-DEVICE SavedTerms compute_terms(const TermsParams& p, const QueryBlock& own, int row, Cotangents d_out) {
+// Computes the statistics of one row of the block; the four lanes of a quad share the work. `d_out(row, chunk)` must be
+// rounded as it is in dP = dO V^T, because delta nearly cancels dP.
+template <typename LoadDOut>
+DEVICE SavedStats compute_stats(const StatsParams& p, const QueryBlock& own, int row, LoadDOut d_out) {
   constexpr int CHUNKS = VALUE_DIM / CHUNK_ELEMENTS;
   const auto out = own.rows<VALUE_DIM>(p.out);
   const bool is_padding = HAS_LENGTHS && own.first_row + row >= own.mask.q_len();
-  // Any row will do past the last. A branch would keep the rows' loads from overlapping.
+  // Rows past the end read the last row, because a branch would keep the loads of different rows from overlapping.
   row = min(row, out.count - 1);
   const float lse = *own.scalars(p.lse).row(row);
-  const float rest = HAS_UNBOUNDED_SCORES ? *own.scalars(p.lse_lo).row(row) : 0;
+  const float lse_lo = HAS_UNBOUNDED_SCORES ? *own.scalars(p.lse_lo).row(row) : 0;
   const float d_lse = p.d_lse ? *own.scalars(p.d_lse).row(row) : 0;
 
   float sum = 0;
@@ -41,50 +43,50 @@ DEVICE SavedTerms compute_terms(const TermsParams& p, const QueryBlock& own, int
 #pragma unroll
     for (int i = 0; i < CHUNK_ELEMENTS; ++i) sum = fmaf(element_of(a.at, i), element_of(b.at, i), sum);
   }
-  const RowStats terms =
-      RowStats::of(is_padding ? minus_infinity() : lse, rest, quad_sum(sum) - d_lse, HAS_UNBOUNDED_SCORES);
-  return {terms.lse, -terms.delta, HAS_UNBOUNDED_SCORES ? terms.lse_lo : 0};
+  const RowStats stats =
+      RowStats::of(is_padding ? minus_infinity() : lse, lse_lo, quad_sum(sum) - d_lse, HAS_UNBOUNDED_SCORES);
+  return {stats.lse, -stats.delta, HAS_UNBOUNDED_SCORES ? stats.lse_lo : 0};
 }
 
-DEVICE void save_terms(const TermsParams& p, const QueryBlock& own, int row, const SavedTerms& terms) {
+DEVICE void save_stats(const StatsParams& p, const QueryBlock& own, int row, const SavedStats& stats) {
   const auto saved = own.scalars(p.saved);
   if (lane_column() != 0 || row >= saved.count) return;
-  *saved.row(row) = terms;
-  if (p.deltas) *own.scalars(p.deltas).row(row) = -terms.minus_delta;
+  *saved.row(row) = stats;
+  if (p.deltas) *own.scalars(p.deltas).row(row) = -stats.minus_delta;
 }
 
-// The terms of QUERIES queries in shared memory, as one array for each term.
+// The statistics of QUERIES queries in shared memory, as one array for each field.
 template <int QUERIES>
-class TermsTile {
-  static constexpr int REFERENCES = 0, MINUS_DELTAS = 4 * QUERIES, RESTS = 8 * QUERIES;
+class StatsTile {
+  static constexpr int LSES = 0, MINUS_DELTAS = 4 * QUERIES, LSE_LOS = 8 * QUERIES;
 
  public:
   static constexpr int BYTES = (HAS_UNBOUNDED_SCORES ? 12 : 8) * QUERIES;
 
   u32 address;
 
-  // Each thread starts to copy those of one query, from `own`. If there are only `rows`, zeros follow.
-  DEVICE void load(const SavedTerms* own, int rows) const {
+  // Each thread starts to copy one query's statistics, from `own`. Queries from `rows` on get zeros.
+  DEVICE void load(const SavedStats* own, int rows) const {
     static_assert(QUERIES <= THREADS, "there must be a thread for each query");
     if (const int row = thread_index(); row < QUERIES) {
-      copy_async<4>(address + 4 * row + REFERENCES, &own->reference, row < rows);
+      copy_async<4>(address + 4 * row + LSES, &own->lse, row < rows);
       copy_async<4>(address + 4 * row + MINUS_DELTAS, &own->minus_delta, row < rows);
-      if (HAS_UNBOUNDED_SCORES) copy_async<4>(address + 4 * row + RESTS, &own->rest, row < rows);
+      if (HAS_UNBOUNDED_SCORES) copy_async<4>(address + 4 * row + LSE_LOS, &own->lse_lo, row < rows);
     }
   }
-  DEVICE void store(int row, const SavedTerms& terms) const {
-    store_shared(address + 4 * row + REFERENCES, terms.reference);
-    store_shared(address + 4 * row + MINUS_DELTAS, terms.minus_delta);
-    if (HAS_UNBOUNDED_SCORES) store_shared(address + 4 * row + RESTS, terms.rest);
+  DEVICE void store(int row, const SavedStats& stats) const {
+    store_shared(address + 4 * row + LSES, stats.lse);
+    store_shared(address + 4 * row + MINUS_DELTAS, stats.minus_delta);
+    if (HAS_UNBOUNDED_SCORES) store_shared(address + 4 * row + LSE_LOS, stats.lse_lo);
   }
 
-  DEVICE TermsTile from(int query) const { return {address + 4 * query}; }
+  DEVICE StatsTile from(int query) const { return {address + 4 * query}; }
 
-  // Of the query in the lane's row r, or in its column c, of an accumulator.
-  DEVICE SavedTerms of_row(int r) const {
+  // These return the statistics of the query in the lane's row r, or column c, of an accumulator.
+  DEVICE SavedStats of_row(int r) const {
     return gather([&](int array) { return load_shared<float>(address + 4 * lane_row() + (array + 32 * r)); });
   }
-  DEVICE SavedTerms of_column(int c) const {
+  DEVICE SavedStats of_column(int c) const {
     return gather([&](int array) {
       return load_shared<Vector<float, 2>>(address + 4 * lane_column() + (array + c / 2 * 32)).at[c % 2];
     });
@@ -92,7 +94,7 @@ class TermsTile {
 
  private:
   template <typename Load>
-  static DEVICE SavedTerms gather(Load load) {
-    return {load(REFERENCES), load(MINUS_DELTAS), HAS_UNBOUNDED_SCORES ? load(RESTS) : 0};
+  static DEVICE SavedStats gather(Load load) {
+    return {load(LSES), load(MINUS_DELTAS), HAS_UNBOUNDED_SCORES ? load(LSE_LOS) : 0};
   }
 };

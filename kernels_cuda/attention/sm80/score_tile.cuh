@@ -1,4 +1,4 @@
-// One warp's patch of the scores in one step. It applies attention/scores.cuh to each band of an accumulator.
+// One warp's tile of scores in one step. It applies attention/scores.cuh to each row tile of an accumulator.
 #pragma once
 
 #include "arch/sm80/mma.cuh"
@@ -6,83 +6,83 @@
 
 // The rows are queries, or keys if TRANSPOSED.
 template <int ROWS, int COLUMNS, bool TRANSPOSED>
-class ScorePatch {
-  using Products = Accumulator<ROWS, COLUMNS>;
-  static constexpr int BANDS = Products::BANDS, N = COLUMNS / 2;
+class ScoreTile {
+  using ScoreAccumulator = Accumulator<ROWS, COLUMNS>;
+  static constexpr int ROW_TILES = ScoreAccumulator::ROW_TILES, N = COLUMNS / 2;
 
  public:
   const Scores scores;
 
-  DEVICE ScorePatch(const Scores& scores, int row, int column, BlockKind kind)
+  DEVICE ScoreTile(const Scores& scores, int row, int column, BlockKind kind)
       : scores(scores),
-        row_(CHANGES_PRODUCTS || HAS_DROPOUT ? in_step(row, column) : row),
+        row_(CHANGES_PRODUCTS || HAS_DROPOUT ? no_hoist(row, column) : row),
         column_(column),
-        cell_(kind) {}
+        kind_(kind) {}
 
-  // Before `evaluate` or `weigh`, and best before a product, which hides the latency.
+  // Starts to load the bias, which `evaluate` and `weigh` need. Call it ahead of a GEMM, which hides the latency.
   DEVICE void load_bias() {
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) scores.load_bias(bias_[band], origin(band));
+    for (int m = 0; m < ROW_TILES; ++m) scores.load_bias(bias_[m], origin(m));
   }
 
-  // Turns products into values, and hidden ones into minus infinity.
-  DEVICE void evaluate(Products& s) {
+  // For the forward pass: applies the score options to the raw scores, and sets hidden ones to minus infinity.
+  DEVICE void evaluate(ScoreAccumulator& s) {
     if constexpr (CHANGES_PRODUCTS) {
 #pragma unroll
-      for (int band = 0; band < BANDS; ++band) scores.evaluate(s.at[band], bias_[band], origin(band), cell_);
+      for (int m = 0; m < ROW_TILES; ++m) scores.evaluate(s.at[m], bias_[m], origin(m), kind_);
     } else {
       hide(s);
     }
   }
 
-  // Gives the weights for dV, and turns each product into the factor by which dropped(dP) - delta is multiplied to give
-  // dS. `terms(r, c)` gives the RowStats of the query of that element.
-  template <typename Terms>
-  DEVICE Products weigh(Products& s, Terms terms) {
-    Products weights;
+  // For the backward pass: returns P after dropout, for dV, and replaces each raw score by the factor in dS = factor *
+  // (dropped(dP) - delta). `stats(r, c)` returns the RowStats of that element's query.
+  template <typename StatsOf>
+  DEVICE ScoreAccumulator weigh(ScoreAccumulator& s, StatsOf stats) {
+    ScoreAccumulator probs;
     if constexpr (CHANGES_PRODUCTS) {
 #pragma unroll
-      for (int band = 0; band < BANDS; ++band) {
-        scores.weigh(s.at[band], weights.at[band], bias_[band], origin(band), cell_,
-                     [&](int i) { return terms(2 * band + i / 2 % 2, i / 4 * 2 + i % 2); });
+      for (int m = 0; m < ROW_TILES; ++m) {
+        scores.weigh(s.at[m], probs.at[m], bias_[m], origin(m), kind_,
+                     [&](int i) { return stats(2 * m + i / 2 % 2, i / 4 * 2 + i % 2); });
       }
     } else {
       hide(s);
       s.for_each([&](float& x, int r, int c) {
-        x = fast_exp2(scores.exponent(x, terms(r, c)));
-        weights(r, c) = dropped(x, r, c);
+        x = fast_exp2(scores.exponent(x, stats(r, c)));
+        probs(r, c) = dropped(x, r, c);
       });
     }
-    return weights;
+    return probs;
   }
 
   DEVICE bool dropout_keeps(int r, int c) const { return scores.dropout_keeps(query(r, c), key(r, c)); }
   DEVICE float dropped(float x, int r, int c) const { return scores.dropped(x, query(r, c), key(r, c)); }
 
  private:
-  DEVICE FragmentOrigin<TRANSPOSED> origin(int band) const { return {row_ + 16 * band, column_}; }
-  DEVICE int query(int r, int c) const { return origin(r / 2).query(Products::index(r, c)); }
-  DEVICE int key(int r, int c) const { return origin(r / 2).key(Products::index(r, c)); }
+  DEVICE FragmentOrigin<TRANSPOSED> origin(int m) const { return {row_ + 16 * m, column_}; }
+  DEVICE int query(int r, int c) const { return origin(r / 2).query(ScoreAccumulator::index(r, c)); }
+  DEVICE int key(int r, int c) const { return origin(r / 2).key(ScoreAccumulator::index(r, c)); }
 
-  // One test for all bands leaves the usual step a single branch.
-  DEVICE void hide(Products& s) const {
+  // Sets hidden scores to minus infinity. One test covers all row tiles, so an unmasked step takes a single branch.
+  DEVICE void hide(ScoreAccumulator& s) const {
     const Span rows = {row_, row_ + ROWS}, columns = {column_, column_ + COLUMNS};
-    const bool at_edge = scores.mask.is_partial(TRANSPOSED ? columns : rows, TRANSPOSED ? rows : columns);
-    if (!at_edge && !(HAS_ELEMENT_MASK && cell_.is_partial())) return;
-    const int first = in_step(row_, column_), row = first + lane_row(), column = column_ + lane_column();
+    const bool crosses_bound = scores.mask.is_partial(TRANSPOSED ? columns : rows, TRANSPOSED ? rows : columns);
+    if (!crosses_bound && !(HAS_ELEMENT_MASK && kind_.is_partial())) return;
+    const int first = no_hoist(row_, column_), row = first + lane_row(), column = column_ + lane_column();
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
+    for (int m = 0; m < ROW_TILES; ++m) {
       if constexpr (HAS_ELEMENT_MASK) {
-        scores.hide<HAS_LENGTHS>(s.at[band], FragmentOrigin<TRANSPOSED>{first + 16 * band, column_}, cell_);
+        scores.hide<HAS_LENGTHS>(s.at[m], FragmentOrigin<TRANSPOSED>{first + 16 * m, column_}, kind_);
       } else if constexpr (TRANSPOSED) {
-        scores.mask.apply_transposed(s.at[band], row + 16 * band, column);
+        scores.mask.apply_transposed(s.at[m], row + 16 * m, column);
       } else {
-        scores.mask.apply(s.at[band], row + 16 * band, column);
+        scores.mask.apply(s.at[m], row + 16 * m, column);
       }
     }
   }
 
   int row_, column_;
-  BlockKind cell_;
-  BiasFragment<N, TRANSPOSED> bias_[BANDS];
+  BlockKind kind_;
+  BiasFragment<N, TRANSPOSED> bias_[ROW_TILES];
 };

@@ -1,8 +1,8 @@
-// A block's share of the work. It holds BLOCK_Q queries and streams keys past them, or BLOCK_KV keys and streams
-// queries.
+// Maps a CTA to its work. A CTA keeps BLOCK_Q queries resident and streams keys past them (QueryBlock), or keeps
+// BLOCK_KV keys resident and streams queries (KeyBlock).
 //
-// Rows that are read end at the batch item's length, so that zeros take the place of padding. Rows that are written end
-// with the array.
+// Views for reading end at the sequence's length, so that zeros are loaded in place of padding. Views for writing end
+// where the array does.
 //
 // Constants: BLOCK_Q, BLOCK_KV.
 #pragma once
@@ -16,31 +16,31 @@ struct WorkParams {
   BlockListParams block_lists;
   TileSchedule schedule;
   int kv_heads, heads_per_kv;
-  int parts, heads_per_part;  // How the blocks that hold keys divide a group of query heads.
+  int gqa_splits, heads_per_split;  // How the CTAs for dK and dV divide the query heads of one KV head.
 };
 
-// The steps of a block: all stops of its route, for one query head after another.
-struct Walk {
+// Iterates over a CTA's steps: every entry of its block list, for one query head after another.
+struct BlockIterator {
   BlockList block_list;
-  int head, end_head, stop;
+  int head, end_head, index;
 
-  static DEVICE Walk of(BlockList block_list, Span heads) {
+  static DEVICE BlockIterator of(BlockList block_list, Span heads) {
     return {block_list, block_list.indices.empty() ? heads.end : heads.begin, heads.end, block_list.indices.begin};
   }
 
   DEVICE bool done() const { return head >= end_head; }
-  DEVICE BlockEntry entry(const WorkParams& p) const { return block_list.at(p.block_lists, stop); }
-  // Tells whether it went on to the next head.
+  DEVICE BlockEntry entry(const WorkParams& p) const { return block_list.at(p.block_lists, index); }
+  // Moves to the next step, and returns whether that starts a new head.
   DEVICE bool advance() {
-    if (++stop < block_list.indices.end) return false;
-    stop = block_list.indices.begin;
+    if (++index < block_list.indices.end) return false;
+    index = block_list.indices.begin;
     ++head;
     return true;
   }
 };
 
-// What the two kinds of block have in common.
-struct Block {
+// What QueryBlock and KeyBlock have in common.
+struct ResidentBlock {
   const WorkParams& p;
   Mask mask;
   int batch, kv_head, first_row;
@@ -55,7 +55,7 @@ struct Block {
   DEVICE Rows<T, WIDTH> key_rows(T* array) const {
     return head_rows<WIDTH>(array, batch, p.scores.mask.kv_len, kv_head, p.kv_heads);
   }
-  // In an array [batch, heads, q_len].
+  // Returns one head's values in an array [batch, heads, q_len].
   template <typename T>
   DEVICE Rows<T, 1> query_scalars(T* array, int head) const {
     const int q_len = p.scores.mask.q_len;
@@ -63,10 +63,12 @@ struct Block {
   }
 };
 
-struct QueryBlock : Block {
+// The resident queries of a CTA that computes the output or dQ.
+struct QueryBlock : ResidentBlock {
   int head;
 
-  // Each call works it out afresh. A kernel calls again after its loop, which has no registers to keep the result in.
+  // Returns this CTA's block, computed anew in each call. Kernels call it again after the main loop, which has no
+  // registers to keep the result in.
   static DEVICE QueryBlock own(const WorkParams& p) {
     const TileCoord coord = tile_coord_of(p.schedule, opaque(block_index()));
     const int tile = HAS_RIGHT_EDGE || HAS_BLOCK_MASK ? p.schedule.tiles_per_head - 1 - coord.rank : coord.rank;
@@ -79,10 +81,10 @@ struct QueryBlock : Block {
     const BlockList block_list = BlockList::of(p.block_lists, batch, head, floor_div(first_row, BLOCK_Q), range);
     return HAS_BLOCK_MASK ? block_list.uniform() : block_list;
   }
-  DEVICE Walk walk() const { return Walk::of(block_list(), {head, head + 1}); }
+  DEVICE BlockIterator iterator() const { return BlockIterator::of(block_list(), {head, head + 1}); }
 
   template <int WIDTH>
-  DEVICE Rows<const Element, WIDTH> held(const Element* array) const {
+  DEVICE Rows<const Element, WIDTH> resident(const Element* array) const {
     return query_rows<WIDTH>(array, head).up_to(mask.q_len()).from(first_row);
   }
   template <int WIDTH>
@@ -90,7 +92,7 @@ struct QueryBlock : Block {
     return key_rows<WIDTH>(array).up_to(mask.kv_len());
   }
 
-  // From the block's first query on.
+  // These two views start at the block's first query.
   template <int WIDTH, typename T>
   DEVICE Rows<T, WIDTH> rows(T* array) const {
     return query_rows<WIDTH>(array, head).from(first_row);
@@ -101,27 +103,28 @@ struct QueryBlock : Block {
   }
 };
 
-// It serves all the query heads that share its keys, or one part of them.
-struct KeyBlock : Block {
-  int part;  // Counted over all key heads.
+// The resident keys of a CTA that computes dK or dV. The CTA covers one GQA split of the query heads that share those
+// keys; without splitting, that is all of them.
+struct KeyBlock : ResidentBlock {
+  int split;  // The index of the GQA split, counted over all KV heads.
 
   static DEVICE KeyBlock own(const WorkParams& p) {
     const TileCoord coord = tile_coord_of(p.schedule, opaque(block_index()));
     const int tile = HAS_RIGHT_EDGE || HAS_BLOCK_MASK ? coord.rank : p.schedule.tiles_per_head - 1 - coord.rank;
-    const int kv_head = floor_div(coord.head, p.parts);
+    const int kv_head = floor_div(coord.head, p.gqa_splits);
     return {{p, Mask::of(p.scores.mask, coord.batch), coord.batch, kv_head, tile * BLOCK_KV}, coord.head};
   }
 
-  DEVICE Walk walk() const {
-    const Span heads = {part * p.heads_per_part, (part + 1) * p.heads_per_part};
+  DEVICE BlockIterator iterator() const {
+    const Span heads = {split * p.heads_per_split, (split + 1) * p.heads_per_split};
     const Span range = mask.queries_seeing({first_row, first_row + BLOCK_KV}).blocks(BLOCK_Q);
     const BlockList block_list =
         BlockList::of(p.block_lists, batch, heads.begin, floor_div(first_row, BLOCK_KV), range);
-    return Walk::of(HAS_BLOCK_MASK ? block_list.uniform() : block_list, heads);
+    return BlockIterator::of(HAS_BLOCK_MASK ? block_list.uniform() : block_list, heads);
   }
 
   template <int WIDTH>
-  DEVICE Rows<const Element, WIDTH> held(const Element* array) const {
+  DEVICE Rows<const Element, WIDTH> resident(const Element* array) const {
     return key_rows<WIDTH>(array).up_to(mask.kv_len()).from(first_row);
   }
   template <int WIDTH>
@@ -129,15 +132,16 @@ struct KeyBlock : Block {
     return query_rows<WIDTH>(array, head).up_to(mask.q_len());
   }
 
-  // Stores a gradient, from `row` of the block on. If there are several parts it goes to `parts`, to be added up later.
+  // Stores a gradient from `row` of the block on. With several GQA splits it goes to `partials`, which a later kernel
+  // sums.
   template <int WIDTH, typename Gradient>
-  DEVICE void store(Gradient& gradient, int row, Element* whole, float* parts) const {
+  DEVICE void store(Gradient& gradient, int row, Element* result, float* partials) const {
     check_each_for_repair(p.scores.repair_flag, gradient);
-    if (p.parts == 1) {
-      gradient.store(key_rows<WIDTH>(whole).from(first_row + row));
+    if (p.gqa_splits == 1) {
+      gradient.store(key_rows<WIDTH>(result).from(first_row + row));
     } else {
       const int kv_len = p.scores.mask.kv_len;
-      gradient.store(head_rows<WIDTH>(parts, batch, kv_len, part, p.schedule.heads).from(first_row + row));
+      gradient.store(head_rows<WIDTH>(partials, batch, kv_len, split, p.schedule.heads).from(first_row + row));
     }
   }
 };

@@ -1,129 +1,135 @@
-// The products of the wide kernels, whose rows are too long to keep in shared memory.
+// The GEMMs of the large-head kernels, whose rows are too long for whole tiles to fit in shared memory.
 //
-// A block owns RESIDENT_ROWS queries, or keys if KV_IS_RESIDENT, and takes STREAMED_ROWS of the others a step. A step
-// has one or two products of held and streamed rows, for the scores and their cotangent. What the kernel makes of those
-// is the left factor of a last product, which mixes streamed rows into the result.
+// A CTA owns RESIDENT_ROWS queries, or keys if KV_IS_RESIDENT, and streams STREAMED_ROWS rows of the other kind in each
+// step. A step multiplies resident rows by streamed rows to get S and, for dQ and dK, dP. From those the kernel makes P
+// or dS, which is the A operand of the result GEMM: P V, dS K, dS^T Q or P^T dO.
 //
-// Eight warps form two teams of TEAM_ROWS held rows. A team's four members each have a quarter of the columns, both of
-// the scores and of the result, and pass the factor to each other through shared memory. So no score is computed twice.
+// The eight warps form a WARPS_M x WARPS_N grid. The WARPS_N warps with the same m share WARP_ROWS resident rows. Each
+// has a quarter of the columns, both of the scores and of the result, and they exchange their parts of the A operand
+// through shared memory. So no score is computed twice.
 //
-// Every operand comes through one ring of STAGES slots, with one barrier for each panel. A slot is a tile of 128-byte
-// rows. It holds 128 bytes of each held and streamed row or, for the last product, STEP whole rows in such pieces.
+// Every operand, even a resident one, passes through one ring of STAGES slots, a panel at a time, with one barrier for
+// each panel. A slot is a tile of 128-byte rows. It holds 128 bytes of every resident and streamed row or, for the
+// result GEMM, MMA_K whole rows cut into lengths of 128 bytes.
 //
-// Constants: KV_IS_RESIDENT, BLOCK_Q, BLOCK_KV, STAGES, and MIXED_DIM, the width of the result.
+// Constants: KV_IS_RESIDENT, BLOCK_Q, BLOCK_KV, STAGES, RESULT_DIM (the result's head dim).
 #pragma once
 
 #include "attention/sm80/saved_stats.cuh"
 #include "attention/sm80/score_tile.cuh"
 
 constexpr int RESIDENT_ROWS = KV_IS_RESIDENT ? BLOCK_KV : BLOCK_Q, STREAMED_ROWS = KV_IS_RESIDENT ? BLOCK_Q : BLOCK_KV;
-constexpr int TEAMS = 2, MEMBERS = 4, TEAM_ROWS = RESIDENT_ROWS / TEAMS, MEMBER_COLUMNS = STREAMED_ROWS / MEMBERS;
+constexpr int WARPS_M = 2, WARPS_N = 4, WARP_ROWS = RESIDENT_ROWS / WARPS_M, WARP_COLUMNS = STREAMED_ROWS / WARPS_N;
 constexpr int PANEL_COLUMNS = LANES_PER_ROW * CHUNK_ELEMENTS;
-static_assert(THREADS == 32 * TEAMS * MEMBERS && PANEL_COLUMNS == MEMBERS * STEP);
+static_assert(THREADS == 32 * WARPS_M * WARPS_N && PANEL_COLUMNS == WARPS_N * STEP);
 
 template <int ROWS>
 using Panel = Tile<ROWS, PANEL_COLUMNS, true>;
-using Products = Accumulator<TEAM_ROWS, MEMBER_COLUMNS>;
-using Patch = ScorePatch<TEAM_ROWS, MEMBER_COLUMNS, KV_IS_RESIDENT>;
+using ScoreAccumulator = Accumulator<WARP_ROWS, WARP_COLUMNS>;
+using WarpScoreTile = ScoreTile<WARP_ROWS, WARP_COLUMNS, KV_IS_RESIDENT>;
 
+// A warp's coordinates in the grid, and the origin of its tile of scores.
 struct Warp {
-  int team, member;
+  int m, n;
 
   static DEVICE Warp own() {
     const u32 index = warp_uniform(thread_index() / 32);
-    return {int(index / MEMBERS), int(index % MEMBERS)};
+    return {int(index / WARPS_N), int(index % WARPS_N)};
   }
-  DEVICE int row() const { return team * TEAM_ROWS; }
-  DEVICE int column() const { return member * MEMBER_COLUMNS; }
+  DEVICE int row() const { return m * WARP_ROWS; }
+  DEVICE int column() const { return n * WARP_COLUMNS; }
 };
 
-// A warp's share of the result: STEP columns out of each PANEL_COLUMNS.
+// A warp's part of the result: MMA_K columns out of every PANEL_COLUMNS.
 struct Result {
-  static constexpr int PIECES = ceil_div(MIXED_DIM, PANEL_COLUMNS);
+  static constexpr int FRAGMENTS = ceil_div(RESULT_DIM, PANEL_COLUMNS);
 
-  int member;
-  Accumulator<TEAM_ROWS, STEP> pieces[PIECES] = {};
+  int n;
+  Accumulator<WARP_ROWS, STEP> fragments[FRAGMENTS] = {};
 
   template <typename Fn>
   DEVICE void for_each(Fn fn) {
 #pragma unroll
-    for (int i = 0; i < PIECES; ++i) pieces[i].for_each(fn);
+    for (int i = 0; i < FRAGMENTS; ++i) fragments[i].for_each(fn);
   }
 
   template <typename T>
-  DEVICE void store(Rows<T, MIXED_DIM> to) const {
+  DEVICE void store(Rows<T, RESULT_DIM> to) const {
 #pragma unroll
-    for (int i = 0; i < PIECES; ++i) {
-      const int column = i * PANEL_COLUMNS + member * STEP;
-      if ((i + 1) * PANEL_COLUMNS <= MIXED_DIM || column + STEP <= MIXED_DIM) {
-        pieces[i].store(Rows<T, STEP>{to.first + column, to.stride, to.count});
-      } else if (MIXED_DIM % STEP != 0 && column < MIXED_DIM) {
-        pieces[i].store(Rows<T, STEP / 2>{to.first + column, to.stride, to.count});
+    for (int i = 0; i < FRAGMENTS; ++i) {
+      const int column = i * PANEL_COLUMNS + n * STEP;
+      if ((i + 1) * PANEL_COLUMNS <= RESULT_DIM || column + STEP <= RESULT_DIM) {
+        fragments[i].store(Rows<T, STEP>{to.first + column, to.stride, to.count});
+      } else if (RESULT_DIM % STEP != 0 && column < RESULT_DIM) {
+        fragments[i].store(Rows<T, STEP / 2>{to.first + column, to.stride, to.count});
       }
     }
   }
 };
 
 struct Operands {
-  const Element *resident_score, *streamed_score;  // HEAD_DIM wide.
-  const Element *resident_value, *streamed_value;  // VALUE_DIM wide; null where a step has one product before the last.
-  const Element* mixed;                            // Streamed, and MIXED_DIM wide.
-  const SavedTerms* terms;                         // Null unless KV_IS_RESIDENT.
+  const Element *resident_score, *streamed_score;  // The operands of S, with HEAD_DIM columns.
+  const Element *resident_dp, *streamed_dp;        // The operands of dP, with VALUE_DIM columns; null unless HAS_DP.
+  const Element* result_operand;  // The streamed B operand of the result GEMM, with RESULT_DIM columns.
+  const SavedStats* stats;        // The saved row statistics; null unless KV_IS_RESIDENT.
 };
 
-// All threads call `multiply` once, or twice if WITH_VALUES, and then `mix`, for each step of the block's walk.
-template <typename Own, bool WITH_VALUES>
-class Panels {
+// Loads the panels and multiplies them. In each step, every thread calls `multiply` for S, again for dP if HAS_DP, and
+// then `accumulate`.
+template <typename Own, bool HAS_DP>
+class PanelPipeline {
   static constexpr int SCORE_PANELS = ceil_div(HEAD_DIM, PANEL_COLUMNS);
-  static constexpr int VALUE_PANELS = WITH_VALUES ? ceil_div(VALUE_DIM, PANEL_COLUMNS) : 0;
-  static constexpr int MIXED_PANELS = STREAMED_ROWS / STEP;
-  static_assert(MIXED_PANELS >= STAGES - 1, "the next step's terms must not arrive while this step's are in use");
+  static constexpr int DP_PANELS = HAS_DP ? ceil_div(VALUE_DIM, PANEL_COLUMNS) : 0;
+  static constexpr int RESULT_PANELS = STREAMED_ROWS / STEP;
+  static_assert(RESULT_PANELS >= STAGES - 1, "the next step's statistics must not arrive while this step's are in use");
 
   using PairPanel = Panel<RESIDENT_ROWS + STREAMED_ROWS>;
-  using MixedPanel = Panel<round_up(Result::PIECES* STEP, ROWS_PER_PASS)>;
-  static constexpr int SLOT_BYTES = PairPanel::BYTES > MixedPanel::BYTES ? PairPanel::BYTES : MixedPanel::BYTES;
-  using Share = OperandA<TEAM_ROWS, MEMBER_COLUMNS>;
-  using Slice = OperandA<TEAM_ROWS, STEP>;
-  static constexpr int FACTORS = STAGES * SLOT_BYTES;
+  using ResultPanel = Panel<round_up(Result::FRAGMENTS* STEP, ROWS_PER_PASS)>;
+  static constexpr int SLOT_BYTES = PairPanel::BYTES > ResultPanel::BYTES ? PairPanel::BYTES : ResultPanel::BYTES;
+  using WarpOperand = OperandA<WARP_ROWS, WARP_COLUMNS>;
+  using Slice = OperandA<WARP_ROWS, STEP>;
+  static constexpr int A_OPERANDS = STAGES * SLOT_BYTES;
 
  public:
-  // What follows in shared memory is the kernel's. If it KV_IS_RESIDENT, each step's terms arrive there.
-  static constexpr int BYTES = FACTORS + TEAMS * MEMBERS * Share::BYTES;
+  // The shared memory after these bytes belongs to the kernel. If KV_IS_RESIDENT, the row statistics are copied there.
+  static constexpr int BYTES = A_OPERANDS + WARPS_M * WARPS_N * WarpOperand::BYTES;
 
   // Starts the first copies.
-  DEVICE Panels(const Operands& operands, const Own& own, Walk walk, Warp warp)
-      : operands_(operands), own_(own), warp_(warp), ahead_(walk), block_(walk.entry(own.p).block) {
+  DEVICE PanelPipeline(const Operands& operands, const Own& own, BlockIterator iter, Warp warp)
+      : operands_(operands), own_(own), warp_(warp), ahead_(iter), block_(iter.entry(own.p).block) {
 #pragma unroll 1
     for (int slot = 0; slot < STAGES - 1; ++slot) load_next(shared_base() + slot * SLOT_BYTES);
   }
 
-  template <bool OF_VALUES>
-  DEVICE Products multiply() {
-    Products products{};
+  // Returns the warp's tile of raw scores, or of dP if IS_DP.
+  template <bool IS_DP>
+  DEVICE ScoreAccumulator multiply() {
+    ScoreAccumulator sums{};
 #pragma unroll 1
-    for (int i = 0; i < (OF_VALUES ? VALUE_PANELS : SCORE_PANELS); ++i) {
-      const Panel<RESIDENT_ROWS> held{await<PairPanel>().address};
-      const Panel<MEMBER_COLUMNS> streamed{held.end() + warp_.member * Panel<MEMBER_COLUMNS>::BYTES};
-      mma_transposed(products, held, warp_.row(), streamed);
+    for (int i = 0; i < (IS_DP ? DP_PANELS : SCORE_PANELS); ++i) {
+      const Panel<RESIDENT_ROWS> resident{await<PairPanel>().address};
+      const Panel<WARP_COLUMNS> streamed{resident.end() + warp_.n * Panel<WARP_COLUMNS>::BYTES};
+      mma_transposed(sums, resident, warp_.row(), streamed);
     }
-    return products;
+    return sums;
   }
 
-  DEVICE void mix(Result& result, const Products& weights) {
-    const u32 factor = shared_base() + FACTORS + warp_.team * MEMBERS * Share::BYTES;
-    Share::of(weights).put(factor + warp_.member * Share::BYTES);
+  // Runs the result GEMM. `a` is this warp's tile of P or dS.
+  DEVICE void accumulate(Result& result, const ScoreAccumulator& a) {
+    const u32 exchange = shared_base() + A_OPERANDS + warp_.m * WARPS_N * WarpOperand::BYTES;
+    WarpOperand::of(a).to_shared(exchange + warp_.n * WarpOperand::BYTES);
 #pragma unroll 1
-    for (int i = 0; i < MIXED_PANELS; ++i) {
-      const u32 lane = operand_b_lane(await<MixedPanel>(), 2 * warp_.member);
-      const Slice slice = Slice::take(factor + i * Slice::BYTES);
+    for (int i = 0; i < RESULT_PANELS; ++i) {
+      const u32 lane = operand_b_lane(await<ResultPanel>(), 2 * warp_.n);
+      const Slice slice = Slice::from_shared(exchange + i * Slice::BYTES);
 #pragma unroll
-      for (int piece = 0; piece < Result::PIECES; ++piece)
-        add_square<MixedPanel>(result.pieces[piece], 0, slice, 0, lane, piece * STEP, 0);
+      for (int fragment = 0; fragment < Result::FRAGMENTS; ++fragment)
+        add_square<ResultPanel>(result.fragments[fragment], 0, slice, 0, lane, fragment * STEP, 0);
     }
   }
 
  private:
-  // Past the barrier, all warps have finished with the slot before, so that one is filled next.
+  // Waits for the next panel. After the barrier all warps have finished with the previous slot, so it is refilled.
   template <typename PanelType>
   DEVICE PanelType await() {
     const PanelType panel{shared_base() + slot_ * SLOT_BYTES};
@@ -139,13 +145,13 @@ class Panels {
     if (!ahead_.done()) {
       if (panel_ < SCORE_PANELS) {
         load_pair<HEAD_DIM>(slot, operands_.resident_score, operands_.streamed_score, panel_);
-        if (KV_IS_RESIDENT && panel_ == 0) load_terms();
-      } else if (WITH_VALUES && panel_ < SCORE_PANELS + VALUE_PANELS) {
-        load_pair<VALUE_DIM>(slot, operands_.resident_value, operands_.streamed_value, panel_ - SCORE_PANELS);
+        if (KV_IS_RESIDENT && panel_ == 0) load_stats();
+      } else if (HAS_DP && panel_ < SCORE_PANELS + DP_PANELS) {
+        load_pair<VALUE_DIM>(slot, operands_.resident_dp, operands_.streamed_dp, panel_ - SCORE_PANELS);
       } else {
-        load_mixed({slot}, panel_ - (SCORE_PANELS + VALUE_PANELS));
+        load_result_operand({slot}, panel_ - (SCORE_PANELS + DP_PANELS));
       }
-      if (++panel_ == SCORE_PANELS + VALUE_PANELS + MIXED_PANELS) {
+      if (++panel_ == SCORE_PANELS + DP_PANELS + RESULT_PANELS) {
         panel_ = 0;
         ahead_.advance();
         block_ = ahead_.entry(own_.p).block;
@@ -160,46 +166,46 @@ class Panels {
   }
 
   template <int WIDTH>
-  DEVICE void load_pair(u32 slot, const Element* held, const Element* other, int index) const {
+  DEVICE void load_pair(u32 slot, const Element* resident_array, const Element* streamed_array, int index) const {
     const int column = index * PANEL_COLUMNS;
     const bool in_row = WIDTH % PANEL_COLUMNS == 0 || column + own_chunk() * CHUNK_ELEMENTS < WIDTH;
     const auto cut = [&](Rows<const Element, WIDTH> rows) {
       return Rows<const Element, PANEL_COLUMNS>{rows.first + column, rows.stride, in_row ? rows.count : 0};
     };
     const Panel<RESIDENT_ROWS> first{slot};
-    first.load(cut(own_.template held<WIDTH>(held)));
-    Panel<STREAMED_ROWS>{first.end()}.load(cut(streamed<WIDTH>(other)));
+    first.load(cut(own_.template resident<WIDTH>(resident_array)));
+    Panel<STREAMED_ROWS>{first.end()}.load(cut(streamed<WIDTH>(streamed_array)));
   }
 
-  DEVICE void load_mixed(MixedPanel panel, int index) const {
+  DEVICE void load_result_operand(ResultPanel panel, int index) const {
     constexpr int PASS_COLUMNS = ROWS_PER_PASS / STEP * PANEL_COLUMNS;
-    const auto rows = streamed<MIXED_DIM>(operands_.mixed);
+    const auto rows = streamed<RESULT_DIM>(operands_.result_operand);
     const int row = index * STEP + u32(own_row()) % STEP;
     const int column = floor_div(own_row(), STEP) * PANEL_COLUMNS + own_chunk() * CHUNK_ELEMENTS;
     const u32 to = panel.at(own_row(), own_chunk());
 #pragma unroll
-    for (int pass = 0; pass * PASS_COLUMNS < MIXED_DIM; ++pass) {
-      const bool in_row = (pass + 1) * PASS_COLUMNS <= MIXED_DIM || column < MIXED_DIM - pass * PASS_COLUMNS;
+    for (int pass = 0; pass * PASS_COLUMNS < RESULT_DIM; ++pass) {
+      const bool in_row = (pass + 1) * PASS_COLUMNS <= RESULT_DIM || column < RESULT_DIM - pass * PASS_COLUMNS;
       copy_async<CHUNK_BYTES>(panel.moved(to, pass * ROWS_PER_PASS, 0), rows.row(row) + column + pass * PASS_COLUMNS,
                               in_row && row < rows.count);
     }
   }
 
-  DEVICE void load_terms() const {
-    const auto terms = own_.query_scalars(operands_.terms, ahead_.head).from(block_ * BLOCK_Q);
-    TermsTile<BLOCK_Q>{shared_base() + BYTES}.load(terms.row(thread_index()), terms.count);
+  DEVICE void load_stats() const {
+    const auto stats = own_.query_scalars(operands_.stats, ahead_.head).from(block_ * BLOCK_Q);
+    StatsTile<BLOCK_Q>{shared_base() + BYTES}.load(stats.row(thread_index()), stats.count);
   }
 
   const Operands& operands_;
   const Own& own_;
   Warp warp_;
-  int slot_ = 0;  // Of the panel that is awaited next.
-  Walk ahead_;    // These three name the panel that is copied next.
+  int slot_ = 0;         // The slot of the panel that is awaited next.
+  BlockIterator ahead_;  // This, `block_` and `panel_` identify the panel that is copied next.
   int block_, panel_ = 0;
 };
 
-// The warp's scores in the step at which `walk` stands.
-DEVICE Patch patch_at(const Block& own, const Walk& walk, Warp warp) {
-  const BlockEntry entry = HAS_BLOCK_MASK ? walk.entry(own.p).uniform() : walk.entry(own.p);
-  return {own.scores(walk.head), own.first_row + warp.row(), entry.block * STREAMED_ROWS + warp.column(), entry.kind};
+// Returns the warp's score tile for the iterator's current step.
+DEVICE WarpScoreTile score_tile_at(const ResidentBlock& own, const BlockIterator& iter, Warp warp) {
+  const BlockEntry entry = HAS_BLOCK_MASK ? iter.entry(own.p).uniform() : iter.entry(own.p);
+  return {own.scores(iter.head), own.first_row + warp.row(), entry.block * STREAMED_ROWS + warp.column(), entry.kind};
 }

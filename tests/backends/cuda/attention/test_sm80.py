@@ -1,4 +1,4 @@
-"""What the shared suite misses of the portable kernels: the tiles for less shared memory, and the wide kernels."""
+"""Covers what the shared suite misses of the portable kernels: tiles for less shared memory, and large heads."""
 
 import contextlib
 
@@ -30,9 +30,9 @@ def _planned_for(request, monkeypatch):
         yield
 
 
-def inputs(dtype, widths, **changes):
+def inputs(dtype, head_dims, **changes):
     sizes = {"batch": (B,), "q_len": T, "kv_len": S, "heads": H, "kv_heads": 1} | changes
-    return compare.inputs(**sizes, head_dim=widths[0], value_dim=widths[1], dtype=dtype)
+    return compare.inputs(**sizes, head_dim=head_dims[0], value_dim=head_dims[1], dtype=dtype)
 
 
 def lengths():
@@ -43,7 +43,7 @@ def everything(dtype):
     rng = np.random.default_rng(0)
     return lengths() | {
         "bias": normal((1, H, T, S), dtype, 5),
-        "mask": (rng.random((B, 1, T, S)) < 0.9) & (np.arange(S) // 64 != 1),  # The routes have a gap.
+        "mask": (rng.random((B, 1, T, S)) < 0.9) & (np.arange(S) // 64 != 1),  # The block lists have a gap.
         "scale": np.array(-0.05, "f4"),
         "local_window_size": (150, 90),
         "segment_ids": (np.arange(T) // 100, np.arange(S) // 170),
@@ -58,7 +58,7 @@ SLOPE = {"score_mod_slope": lambda s, b, h, p, j: 1 + h / 4}
 
 
 @pytest.mark.parametrize(
-    ("dtype", "widths", "options"),
+    ("dtype", "head_dims", "options"),
     [
         ("bfloat16", (128, 128), {"is_causal": True}),
         ("float16", (256, 256), {}),
@@ -74,8 +74,8 @@ SLOPE = {"score_mod_slope": lambda s, b, h, p, j: 1 + h / 4}
     ],
     ids=str,
 )
-def test_widths_and_dtypes(dtype, widths, options):
-    compare.check("cuda_sm80", *inputs(dtype, widths, batch=(1,)), **options)
+def test_head_dims_and_dtypes(dtype, head_dims, options):
+    compare.check("cuda_sm80", *inputs(dtype, head_dims, batch=(1,)), **options)
 
 
 @pytest.mark.parametrize("_planned_for", [80], indirect=True)
@@ -84,24 +84,24 @@ def test_tiles_for_163_kb(dtype):
     compare.check("cuda_sm80", *inputs(dtype, (128, 128), batch=(1,), q_len=270), is_causal=True)
 
 
-@pytest.mark.parametrize(("dtype", "widths"), [("float16", (128, 128)), ("float16", (320, 272))], ids=str)
-def test_everything_together(dtype, widths):
-    compare.check("cuda_sm80", *inputs(dtype, widths), **everything(dtype), for_oracle=SLOPE)
+@pytest.mark.parametrize(("dtype", "head_dims"), [("float16", (128, 128)), ("float16", (320, 272))], ids=str)
+def test_everything_together(dtype, head_dims):
+    compare.check("cuda_sm80", *inputs(dtype, head_dims), **everything(dtype), for_oracle=SLOPE)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "q_len"), [(4, 2, 70), (4, 1, 520)], ids=["whole", "in-parts"])
-def test_wide_head_groups(heads, kv_heads, q_len):
+@pytest.mark.parametrize(("heads", "kv_heads", "q_len"), [(4, 2, 70), (4, 1, 520)], ids=["unsplit", "gqa-split"])
+def test_gqa_with_large_heads(heads, kv_heads, q_len):
     arrays = inputs("bfloat16", (264, 40), batch=(1,), heads=heads, kv_heads=kv_heads, q_len=q_len, kv_len=60)
     compare.check("cuda_sm80", *arrays)
 
 
-def test_dropout_in_wide_heads():
+def test_dropout_with_large_heads():
     options = {"dropout_rate": 0.3, "dropout_rng": jax.random.key(0)}
     for_oracle = {"dropout_keeps": pattern(T, S, batch=1, heads=H, rate=0.3)}
     compare.check("cuda_sm80", *inputs("float32", (260, 260), batch=(1,)), **options, for_oracle=for_oracle)
 
 
-def test_padding_cannot_leak_into_wide_heads():
+def test_padding_cannot_leak_with_large_heads():
     arrays, options = inputs("bfloat16", (264, 264), heads=1), lengths()
     cotangents = compare.cotangents_for(*arrays, "out")
     clean = compare.check("cuda_sm80", *arrays, cotangents=cotangents, return_residual=False, **options)
@@ -113,13 +113,13 @@ def test_padding_cannot_leak_into_wide_heads():
         )
         return {"out": out}, dict(zip(("query", "key", "value"), pullback(d_out), strict=True))
 
-    def spoilt(x):
+    def with_nan_padding(x):
         ends = options["query_seq_lengths" if x.shape[1] == T else "key_value_seq_lengths"]
         return np.where((np.arange(x.shape[1]) < ends[:, None])[..., None, None], x, np.nan).astype(x.dtype)
 
-    compare.assert_same_bits(run(*map(spoilt, (*arrays, cotangents["out"]))), clean)
+    compare.assert_same_bits(run(*map(with_nan_padding, (*arrays, cotangents["out"]))), clean)
 
 
-def test_too_wide_a_head_is_refused():
-    with pytest.raises(ValueError, match="up to 576 and 512 wide, not 64 and 520"):
+def test_too_large_a_head_dim_is_refused():
+    with pytest.raises(ValueError, match="up to 576 for keys and 512 for values, not 64 and 520"):
         jaxattn.dot_product_attention(*inputs("bfloat16", (64, 520)), implementation="cuda_sm80")

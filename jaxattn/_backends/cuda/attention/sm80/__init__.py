@@ -1,1 +1,1 @@
-"""Flash attention with mma.sync, for every GPU from Ampere on."""
+"""FlashAttention with mma.sync, for every GPU from Ampere on."""

@@ -1,4 +1,4 @@
-"""Plans the three ordinary portable kernels, which keep whole rows in shared memory."""
+"""The launches of the forward, dQ and dK/dV kernels of attention/sm80/, whose tiles span the whole head dim."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def tiles(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles:
 
 
 def limits(*kernels: Pass) -> Decline:
-    """The registry's `limits` for a pass that launches these kernels."""
+    """Returns the registry's `limits` for a pass that launches these kernels."""
 
     def decline(call: Call, shapes: Shapes, target: Target) -> str | None:
         assert isinstance(call.problem, Attention)
@@ -35,7 +35,7 @@ def limits(*kernels: Pass) -> Decline:
         }
         g = FlashGeometry.of(call.problem, shapes, **sizes)
         fits = all(choose(kernel, g, target.cuda_gpu) for kernel in kernels)
-        return None if fits else "no tiles of whole rows fit the registers and shared memory"
+        return None if fits else "no tile size fits the registers and shared memory at these shapes"
 
     return decline
 
@@ -44,13 +44,13 @@ def forward(work: Work, lse: Mapping[str, Any]) -> list[Launch]:
     return [_launch(Pass.FORWARD, work, ("out",), {"lse": lse})]
 
 
-def backward_q(work: Work, terms: Mapping[str, Any]) -> list[Launch]:
-    return [_launch(Pass.BACKWARD_Q, work, ("d_out", "d_query"), {"terms": terms})]
+def backward_dq(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
+    return [_launch(Pass.BACKWARD_Q, work, ("d_out", "d_query"), {"stats": stats})]
 
 
-def backward_kv(work: Work, terms: Mapping[str, Any]) -> list[Launch]:
-    parts = {name: work.parts.pointer(name) for name in ("d_key_partials", "d_value_partials")}
-    return [_launch(Pass.BACKWARD_KV, work, ("d_out", "d_key", "d_value"), {"terms": terms["saved"], **parts})]
+def backward_dkv(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
+    partials = {name: work.gqa_split.pointer(name) for name in ("d_key_partials", "d_value_partials")}
+    return [_launch(Pass.BACKWARD_KV, work, ("d_out", "d_key", "d_value"), {"stats": stats["saved"], **partials})]
 
 
 def _launch(kernel: Pass, work: Work, buffers: tuple[str, ...], params: Mapping[str, Any]) -> Launch:

@@ -1,4 +1,4 @@
-"""Assembles the plans of the portable flash kernels, from the launches of sm80 or of sm80_large_head."""
+"""Assembles the plans of the portable FlashAttention kernels, from the launches of sm80 or of sm80_large_head."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -14,31 +14,32 @@ from jaxattn._plan import Launch, Plan, Pointer
 
 
 class Launches(Protocol):
-    """The `launches` module of either folder."""
+    """What the `launches` modules of sm80 and sm80_large_head both provide."""
 
     def tiles(self, kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles: ...
     def forward(self, work: Work, lse: Mapping[str, Any]) -> list[Launch]: ...
-    def backward_q(self, work: Work, terms: Mapping[str, Any]) -> list[Launch]: ...
-    def backward_kv(self, work: Work, terms: Mapping[str, Any]) -> list[Launch]: ...
+    def backward_dq(self, work: Work, stats: Mapping[str, Any]) -> list[Launch]: ...
+    def backward_dkv(self, work: Work, stats: Mapping[str, Any]) -> list[Launch]: ...
 
 
 def plan_forward(launches: Launches, g: FlashGeometry, gpu: Gpu) -> Plan:
-    work = Work.holding_queries(g, launches.tiles(Pass.FORWARD, g, gpu))
+    work = Work.with_resident_queries(g, launches.tiles(Pass.FORWARD, g, gpu))
     lse = {name: Pointer(name) if name in g.results() else None for name in ("lse", "lse_lo")}
     steps = work.block_lists.steps() + launches.forward(work, lse)
     return Plan("flash_forward", g.inputs, g.results() | work.block_lists.scratch(), steps)
 
 
 def plan_backward(dq: Launches, dkv: Launches, g: FlashGeometry, gpu: Gpu) -> Plan:
-    terms = {
+    """dQ runs first and saves the row statistics for dK and dV. The two halves may come from different modules."""
+    stats = {
         **{name: g.optional(name) for name in ("out", "lse", "lse_lo", "d_lse")},
         "deltas": Pointer("deltas") if g.gives_deltas else None,
-        "saved": Pointer("saved_terms"),
+        "saved": Pointer("saved_stats"),
     }
-    queries = Work.holding_queries(g, dq.tiles(Pass.BACKWARD_Q, g, gpu))
-    keys = Work.holding_keys(g, dkv.tiles(Pass.BACKWARD_KV, g, gpu), gpu)
+    queries = Work.with_resident_queries(g, dq.tiles(Pass.BACKWARD_Q, g, gpu))
+    keys = Work.with_resident_keys(g, dkv.tiles(Pass.BACKWARD_KV, g, gpu), gpu)
     steps = queries.block_lists.steps() + keys.block_lists.steps()
-    steps += dq.backward_q(queries, terms) + dkv.backward_kv(keys, terms) + keys.parts.steps()
-    outputs = g.gradients() | {"saved_terms": jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, 3), np.float32)}
-    outputs |= queries.block_lists.scratch() | keys.block_lists.scratch() | keys.parts.scratch()
+    steps += dq.backward_dq(queries, stats) + dkv.backward_dkv(keys, stats) + keys.gqa_split.steps()
+    outputs = g.gradients() | {"saved_stats": jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, 3), np.float32)}
+    outputs |= queries.block_lists.scratch() | keys.block_lists.scratch() | keys.gqa_split.scratch()
     return Plan("flash_backward", g.inputs, outputs, steps)

@@ -1,4 +1,4 @@
-"""The host's side of attention/sm80/work.cuh: how a launch divides its work among blocks."""
+"""The host's side of attention/sm80/work.cuh: how a launch divides its work among CTAs."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Launch
 
 _L2_GROUP_BYTES = 32 << 20
-"""What the heads in progress may stream together. On an H100, half as much is 1% slower and twice as much no faster."""
+"""How much the heads of one L2 group may stream. On an H100, half as much is 1% slower and twice as much no faster."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Work:
     tiles: Tiles
     block_lists: BlockLists
     schedule: TileSchedule
-    parts: GqaSplit
+    gqa_split: GqaSplit
 
     @classmethod
-    def holding_queries(cls, g: FlashGeometry, tiles: Tiles) -> "Work":
+    def with_resident_queries(cls, g: FlashGeometry, tiles: Tiles) -> "Work":
         count, kv_heads = math.ceil(g.q_len / tiles.block_q), _heads_per_l2_group(g, g.kv_len)
         if g.options.shares_bias_across_batch:
             schedule = TileSchedule(g.batch, g.heads, count, min(kv_heads, g.batch), across_batch=True)
@@ -37,23 +37,23 @@ class Work:
         return cls(g, tiles, BlockLists(g, tiles.block_q, tiles.block_kv), schedule, GqaSplit(g, 1))
 
     @classmethod
-    def holding_keys(cls, g: FlashGeometry, tiles: Tiles, gpu: Gpu) -> "Work":
-        parts = GqaSplit.choose(g, block_kv=tiles.block_kv, resident_blocks=gpu.sm_count * tiles.blocks_per_sm)
-        section = _heads_per_l2_group(g, g.q_len * parts.heads_per_split)
+    def with_resident_keys(cls, g: FlashGeometry, tiles: Tiles, gpu: Gpu) -> "Work":
+        gqa_split = GqaSplit.choose(g, block_kv=tiles.block_kv, resident_blocks=gpu.sm_count * tiles.blocks_per_sm)
+        l2_group = _heads_per_l2_group(g, g.q_len * gqa_split.heads_per_split)
         across_batch = g.options.shares_bias_across_batch
         schedule = TileSchedule(
             g.batch,
-            g.kv_heads * parts.count,
+            g.kv_heads * gqa_split.count,
             math.ceil(g.kv_len / tiles.block_kv),
-            min(section, g.batch) if across_batch else section,
+            min(l2_group, g.batch) if across_batch else l2_group,
             across_batch,
         )
-        return cls(g, tiles, BlockLists(g, tiles.block_q, tiles.block_kv, kv_is_resident=True), schedule, parts)
+        return cls(g, tiles, BlockLists(g, tiles.block_q, tiles.block_kv, kv_is_resident=True), schedule, gqa_split)
 
     def launch(
         self, entry: EntryPoint, params: Mapping[str, Any], shared_bytes: int, constants: Constants | None = None
     ) -> Launch:
-        """Adds the parameter `work`, and the constants that all the kernels take."""
+        """Makes a launch, adding the parameter `work` and the constants that all these kernels take."""
         g, tiles = self.geometry, self.tiles
         work = {
             "scores": g.options.params(),
@@ -61,8 +61,8 @@ class Work:
             "schedule": self.schedule.params(),
             "kv_heads": g.kv_heads,
             "heads_per_kv": g.heads_per_kv,
-            "parts": self.parts.count,
-            "heads_per_part": self.parts.heads_per_split,
+            "gqa_splits": self.gqa_split.count,
+            "heads_per_split": self.gqa_split.heads_per_split,
         }
         all_constants = {
             **g.constants(),

@@ -1,1 +1,1 @@
-"""Flash attention with mma.sync, for head dims whose rows do not fit in shared memory."""
+"""FlashAttention with mma.sync, for large heads, where tiles of whole rows do not fit in shared memory."""
