@@ -1,7 +1,7 @@
-// Arrays in global memory, of any float type, alignment and broadcast form.
+// Arrays in global memory, of any float type and alignment, with any axes broadcast.
 //
-// A "pair" is a batch item and a query head, numbered batch * heads + head. Each pair has one matrix in each array.
-// Grouped heads and broadcast axes are pairs that share a matrix, so no array is ever expanded.
+// A flat head is a query head of one sequence, numbered batch * heads + head. Each flat head has one matrix in each
+// array. With GQA or a broadcast axis several flat heads share a matrix, so no array is ever expanded.
 #pragma once
 
 #include "common/math.cuh"
@@ -22,10 +22,11 @@ DEVICE To convert(From x) {
 // A null table stands for 0, 1, 2 and so on.
 DEVICE int look_up(const int* table, int index) { return table ? table[index] : index; }
 
-// [items, rows, interleaved, columns], where `interleaved` is the heads of a query, key or value and otherwise 1.
+// An array [batch, rows, interleaved, columns]. `interleaved` is the number of heads for a query, key or value. For an
+// array whose heads come before its rows it is 1, and the heads count as part of the batch.
 struct Array {
   void* data;
-  const int* numbers;  // Of each pair's matrix: item * interleaved + head.
+  const int* matrix_indices;  // Each flat head's matrix, as batch * interleaved + head.
   int rows, interleaved, columns;
 };
 
@@ -35,27 +36,27 @@ struct Matrix {
   i64 stride;
   int rows, columns;
 
-  static DEVICE Matrix numbered(const Array& a, int number) {
-    const int item = floor_div(number, a.interleaved), head = number - item * a.interleaved;
+  static DEVICE Matrix at_index(const Array& a, int matrix) {
+    const int batch = floor_div(matrix, a.interleaved), head = matrix - batch * a.interleaved;
     const i64 stride = i64(a.interleaved) * a.columns;
-    return {static_cast<T*>(a.data) + item * stride * a.rows + i64(head) * a.columns, stride, a.rows, a.columns};
+    return {static_cast<T*>(a.data) + batch * stride * a.rows + i64(head) * a.columns, stride, a.rows, a.columns};
   }
-  static DEVICE Matrix of(const Array& a, int pair) { return numbered(a, look_up(a.numbers, pair)); }
+  static DEVICE Matrix of(const Array& a, int flat_head) { return at_index(a, look_up(a.matrix_indices, flat_head)); }
 
   DEVICE T* at(int row, int column) const { return first + row * stride + column; }
-  // What lies below and to the right, which may be nothing.
+  // Returns the submatrix that starts at this element, which may be empty.
   DEVICE Matrix from(int row, int column) const { return {at(row, column), stride, rows - row, columns - column}; }
   DEVICE bool has(int row, int column) const { return row < rows && column < columns; }
   // Clamping both broadcasts an axis of size 1 and keeps a tile's overhang in bounds.
   DEVICE T nearest(int row, int column) const { return *at(min(row, rows - 1), min(column, columns - 1)); }
 };
 
-// The pairs whose contributions add up to each matrix of a result: `count` for each, in a fixed order.
-struct Terms {
-  const int* pairs;
+// Lists the flat heads that add up to each matrix of a result: `count` for each matrix, in a fixed order.
+struct AddendHeads {
+  const int* flat_heads;
   int count;
 };
 
-DEVICE int pair_of(const Terms& terms, int number, int term) {
-  return look_up(terms.pairs, number * terms.count + term);
+DEVICE int flat_head_of(const AddendHeads& addend_heads, int matrix, int addend) {
+  return look_up(addend_heads.flat_heads, matrix * addend_heads.count + addend);
 }

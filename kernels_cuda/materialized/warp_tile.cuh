@@ -1,6 +1,6 @@
-// A warp's patch of a matrix product, and how operands and results move between global and shared memory.
+// A warp's tile of a GEMM, and the copies of operands and results between global and shared memory.
 //
-// Constants: Element; Real (the type of sums); BLOCK_COLUMNS; and those of arch/sm80/tile.cuh.
+// Constants: Element, Real (the accumulator's type), BLOCK_COLUMNS, and those of arch/sm80/tile.cuh.
 #pragma once
 
 #include "arch/sm80/mma.cuh"
@@ -17,46 +17,49 @@ DEVICE u32 address_of(Tile<ROWS, WIDTH> tile, int row, int column) {
   return tile.at(row, 0) + column * u32(sizeof(Element));
 }
 
-// Whether rows start and end at chunks. Views start at a multiple of 16 columns, so the width decides.
+// Returns whether the rows start and end on chunk boundaries. Views start at a multiple of 16 columns, so the number of
+// columns decides.
 DEVICE bool is_aligned(const Matrix<Element>& m) { return m.columns % CHUNK_ELEMENTS == 0; }
 
-// Shares a tile among TEAM neighbouring threads, RUN elements at a time, and calls fn(row, column) for each run.
-template <int TEAM, int RUN, int ROWS, int WIDTH, typename Fn>
-DEVICE void for_own_runs(Tile<ROWS, WIDTH>, Fn fn) {
-  constexpr int PER_ROW = WIDTH / RUN, ROWS_PER_PASS = TEAM >= PER_ROW ? TEAM / PER_ROW : 1;
-  static_assert((TEAM % PER_ROW == 0 || PER_ROW % TEAM == 0) && ROWS % ROWS_PER_PASS == 0,
-                "every pass must give each thread a run");
-  [[maybe_unused]] constexpr int UNROLLED = RUN == 1 ? 4 : ROWS;  // Single elements would fill the registers.
-  const u32 member = u32(thread_index()) % TEAM;
+// Divides a tile among COPIERS neighbouring threads in vectors of LENGTH elements, and calls fn(row, column) for each
+// of this thread's vectors.
+template <int COPIERS, int LENGTH, int ROWS, int WIDTH, typename Fn>
+DEVICE void for_own_vectors(Tile<ROWS, WIDTH>, Fn fn) {
+  constexpr int PER_ROW = WIDTH / LENGTH, ROWS_PER_PASS = COPIERS >= PER_ROW ? COPIERS / PER_ROW : 1;
+  static_assert((COPIERS % PER_ROW == 0 || PER_ROW % COPIERS == 0) && ROWS % ROWS_PER_PASS == 0,
+                "every pass must give each thread a vector");
+  // Fully unrolled, a copy of single elements would fill the registers.
+  [[maybe_unused]] constexpr int UNROLLED = LENGTH == 1 ? 4 : ROWS;
+  const u32 copier = u32(thread_index()) % COPIERS;
 #pragma unroll UNROLLED
   for (int row = 0; row < ROWS; row += ROWS_PER_PASS) {
 #pragma unroll
-    for (int run = 0; run < PER_ROW; run += TEAM) fn(row + member / PER_ROW, (run + member % PER_ROW) * RUN);
+    for (int vector = 0; vector < PER_ROW; vector += COPIERS)
+      fn(row + copier / PER_ROW, (vector + copier % PER_ROW) * LENGTH);
   }
 }
 
-// TEAM threads start to copy the corner of `source`. What it lacks becomes zeros.
-template <int TEAM, int ROWS, int WIDTH>
+// COPIERS threads start to copy the top left of `source`. Elements that lie outside it become zeros.
+template <int COPIERS, int ROWS, int WIDTH>
 DEVICE void start_load(Tile<ROWS, WIDTH> tile, const Matrix<Element>& source) {
   if (is_aligned(source)) {
-    for_own_runs<TEAM, CHUNK_ELEMENTS>(tile, [&](int row, int column) {
+    for_own_vectors<COPIERS, CHUNK_ELEMENTS>(tile, [&](int row, int column) {
       copy_async<CHUNK_BYTES>(address_of(tile, row, column), source.at(row, column), source.has(row, column));
     });
   } else {
-    for_own_runs<TEAM, 1>(tile, [&](int row, int column) {
+    for_own_vectors<COPIERS, 1>(tile, [&](int row, int column) {
       store_shared(address_of(tile, row, column), source.has(row, column) ? *source.at(row, column) : Element{});
     });
   }
 }
 
-// A barrier must follow before other threads read what this one copied.
+// Waits for this thread's copies. A barrier must follow before other threads read them.
 DEVICE void finish_loads() {
   commit_copies();
   wait_copies<0>();
 }
 
-// A factor of a product in shared memory. `outer` counts along the axis that is not summed, and `inner` along the
-// one that is.
+// A GEMM operand in shared memory. `inner` counts along K, the axis that is summed over, and `outer` along the other.
 template <int OUTER, int INNER, bool ROWS_ARE_INNER>
 struct Operand {
   using Storage = Tile<ROWS_ARE_INNER ? INNER : OUTER, ROWS_ARE_INNER ? OUTER : INNER>;
@@ -71,7 +74,7 @@ struct Operand {
     return load_shared<T>(address(outer, inner));
   }
 
-  // 16 x STEP elements, as the tensor cores take a left factor.
+  // Loads 16 x MMA_K elements in the register layout of an MMA's A operand.
   DEVICE void load_step(u32 (&words)[4], int outer, int inner) const {
     const u32 lane = lane_index(), step = address(outer, inner) - tile.address;
     if constexpr (!ROWS_ARE_INNER) {
@@ -94,11 +97,12 @@ struct Operand {
   }
 };
 
-// A warp's own way to and from global memory, so that it moves whole rows and not an accumulator's scattered pairs.
-using Stage = Tile<WARP_ROWS, BLOCK_COLUMNS>;
-constexpr int STAGES_BYTES = THREADS / 32 * Stage::BYTES;
+// Each warp stages its tiles in shared memory, so that it reads and writes global memory in whole rows and not in an
+// accumulator's scattered pairs.
+using StagingTile = Tile<WARP_ROWS, BLOCK_COLUMNS>;
+constexpr int STAGING_BYTES = THREADS / 32 * StagingTile::BYTES;
 
-DEVICE Stage own_stage(u32 first) { return {first + warp_row() / WARP_ROWS * Stage::BYTES}; }
+DEVICE StagingTile own_staging(u32 first) { return {first + warp_row() / WARP_ROWS * StagingTile::BYTES}; }
 
 template <typename T>
 DEVICE auto rounded_pair(Real low, Real high) {
@@ -109,8 +113,8 @@ DEVICE auto rounded_pair(Real low, Real high) {
   }
 }
 
-// WARP_ROWS x BLOCK_COLUMNS sums, laid out as in a tensor-core accumulator. A lane has a share in two rows.
-struct Patch {
+// A warp's WARP_ROWS x BLOCK_COLUMNS sums, laid out as an MMA accumulator. Each lane has elements in two rows.
+struct WarpTile {
   static constexpr int SIZE = BLOCK_COLUMNS / 2;
   Real at[SIZE];
 
@@ -118,7 +122,7 @@ struct Patch {
   static DEVICE int row_of(int i) { return lane_row() + 8 * lane_row_of(i); }
   static DEVICE int column_of(int i) { return lane_column() + i / 4 * 8 + i % 2; }
 
-  // Calls fn(at[i], i).
+  // Calls fn(at[i], i) on each of the lane's elements.
   template <typename Fn>
   DEVICE void for_each(Fn fn) {
 #pragma unroll
@@ -126,8 +130,8 @@ struct Patch {
   }
 
   // Adds the warp's rows of A B.
-  template <int INNER, bool A_FORM, bool B_FORM>
-  DEVICE void mma(Operand<BLOCK_ROWS, INNER, A_FORM> a, Operand<BLOCK_COLUMNS, INNER, B_FORM> b) {
+  template <int INNER, bool A_ROWS_ARE_INNER, bool B_ROWS_ARE_INNER>
+  DEVICE void mma(Operand<BLOCK_ROWS, INNER, A_ROWS_ARE_INNER> a, Operand<BLOCK_COLUMNS, INNER, B_ROWS_ARE_INNER> b) {
     if constexpr (IS_FLOAT64) {
 #pragma unroll 2
       for (int k = 0; k < INNER; ++k) {
@@ -136,26 +140,26 @@ struct Patch {
         });
       }
     } else {
-      // Unrolled in full, the three products of true float32 take long to compile.
+      // If this loop is fully unrolled, the three MMAs of true float32 compile slowly.
       [[maybe_unused]] constexpr int UNROLLED = TRUE_FLOAT32 ? 1 : INNER / STEP;
 #pragma unroll UNROLLED
       for (int k = 0; k < INNER; k += STEP) add_step(at, a, b, k);
     }
   }
 
-  // The i-th element of a patch that was loaded into `stage`.
-  static DEVICE Real staged(Stage stage, int i) {
-    return convert<Real>(load_shared<Vector<Element, 2>>(address_of(stage, row_of(i), column_of(i & ~1))).at[i % 2]);
+  // Returns the lane's i-th element of a tile that was loaded into `staging`.
+  static DEVICE Real staged(StagingTile staging, int i) {
+    return convert<Real>(load_shared<Vector<Element, 2>>(address_of(staging, row_of(i), column_of(i & ~1))).at[i % 2]);
   }
 
-  // Rounds the patch and writes it to the corner of `to`, as far as that reaches.
-  DEVICE void store(Stage stage, const Matrix<Element>& to) const {
+  // Rounds the tile and writes it to the top left of `to`, leaving out what lies outside `to`.
+  DEVICE void store(StagingTile staging, const Matrix<Element>& to) const {
     sync_warp();
 #pragma unroll
     for (int i = 0; i < SIZE; i += 2)
-      store_shared(address_of(stage, row_of(i), column_of(i)), rounded_pair<Element>(at[i], at[i + 1]));
+      store_shared(address_of(staging, row_of(i), column_of(i)), rounded_pair<Element>(at[i], at[i + 1]));
     sync_warp();
-    is_aligned(to) ? copy_out<CHUNK_ELEMENTS>(stage, to) : copy_out<1>(stage, to);
+    is_aligned(to) ? copy_out<CHUNK_ELEMENTS>(staging, to) : copy_out<1>(staging, to);
   }
 
  private:
@@ -171,12 +175,12 @@ struct Patch {
     }
   }
 
-  template <int RUN>
-  static DEVICE void copy_out(Stage stage, const Matrix<Element>& to) {
-    using Run = Vector<Element, RUN>;
-    for_own_runs<32, RUN>(stage, [&](int row, int column) {
+  template <int LENGTH>
+  static DEVICE void copy_out(StagingTile staging, const Matrix<Element>& to) {
+    using Elements = Vector<Element, LENGTH>;
+    for_own_vectors<32, LENGTH>(staging, [&](int row, int column) {
       if (!to.has(row, column)) return;
-      *reinterpret_cast<Run*>(to.at(row, column)) = load_shared<Run>(address_of(stage, row, column));
+      *reinterpret_cast<Elements*>(to.at(row, column)) = load_shared<Elements>(address_of(staging, row, column));
     });
   }
 };

@@ -1,4 +1,4 @@
-"""What is particular to the kernels of `attention_with_weights`: their tables, their split sums and their scratch."""
+"""Covers what is particular to the kernels of `attention_with_weights`: index tables, split sums and scratch."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ def _kernels():
 
 
 def assert_agree(program, *args):
-    """`program` takes `attention_with_weights` first."""
+    """Runs `program` with the kernels and with XLA. Its first argument is the `attention_with_weights` to call."""
     found, expected = (jax.tree.leaves(jax.jit(functools.partial(program, f))(*args)) for f in (ours, theirs))
     for x, y in zip(found, expected, strict=True):
         assert x.dtype == y.dtype
@@ -68,7 +68,7 @@ def test_mapped_cotangents_share_the_saved_weights():
 @pytest.mark.parametrize(
     "shape",
     [(1, 1, 1, 1, 11), (2, 1, 4, 1, 11), (1, 3, 1, 9, 11), (2, 3, 4, 9, 11), (2, 3, 4, 9, 1)],
-    ids=["in_parts", "over_rows", "over_items_and_heads", "whole", "constant_along_keys"],
+    ids=["split", "over_rows", "over_batch_and_heads", "whole", "constant_along_keys"],
 )
 def test_bias_gradient_sums(shape):
     program = jax.grad(loss, FLOATS)
@@ -76,15 +76,17 @@ def test_bias_gradient_sums(shape):
 
 
 @pytest.mark.parametrize("sizes", [{"head_dim": 0}, {"value_dim": 0}], ids=str)
-def test_zero_widths(sizes):
+def test_head_dim_of_zero(sizes):
     assert_agree(jax.value_and_grad(loss, FLOATS), *inputs(**sizes), compare.normal((4, 9, 11)), np.float32(0.4))
 
 
 def test_8_bit_bias():
     bias = compare.normal((4, 9, 11), "float8_e4m3fn")
-    narrow, wide = (jax.grad(loss, 4)(ours, *inputs(), x, np.float32(0.4)) for x in (bias, bias.astype("float32")))
-    assert np.asarray(wide).any()
-    compare.assert_same_bits(narrow, wide.astype(bias.dtype))
+    from_8_bits, from_float32 = (
+        jax.grad(loss, 4)(ours, *inputs(), x, np.float32(0.4)) for x in (bias, bias.astype("float32"))
+    )
+    assert np.asarray(from_float32).any()
+    compare.assert_same_bits(from_8_bits, from_float32.astype(bias.dtype))
 
 
 def test_infinite_cotangent_of_a_hidden_weight():
