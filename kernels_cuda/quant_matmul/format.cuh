@@ -1,12 +1,13 @@
-// Reads quants, scales and minimums from the device's layout, which jaxattn/_quants/formats.py describes.
+// Dequantisation: reads quants, scales and minimums from the device layout that jaxattn/_quants/formats.py describes.
 //
-// A step is 256 weights of a row. In the layouts, g = lane / 4 and t = lane % 4.
+// A step is 256 consecutive weights of a row. In the register layouts, g = lane / 4 and t = lane % 4.
 //
-// A small integer that is placed in the mantissa of a power of two, where its lowest bit is worth 1, adds to that power
-// exactly. So a logic operation and a subtraction convert it, or two at once in 16 bits.
+// Integers become floats without a conversion instruction. A small integer that is placed in the mantissa of a power of
+// two, where its lowest bit is worth 1, adds to that power exactly. So one logic operation and one subtraction convert
+// it, or two at once in 16 bits.
 //
 // Constants: Operand (bf16 or f16); QUANT_BITS, QUANT_ZERO, QUANT_FLIP; GROUP, SCALE_BITS, SCALE_ZERO, SCALE_FLIP,
-// HAS_MINIMUMS, HAS_FACTORS; HEADER_BYTES of a step.
+// HAS_MINIMUMS, HAS_FACTORS; HEADER_BYTES (the size of one step's headers).
 #pragma once
 
 #include "constants.cuh"
@@ -25,6 +26,7 @@ DEVICE u32 shift_pair_right(u32 low, u32 high, u32 count) { return (u64(high) <<
 // ---------------------------------------------------------------- quants
 
 constexpr int MANTISSA_BITS = is_same<Operand, bf16> ? 7 : 10;
+// Returns the bits of the power of two in whose mantissa this bit is worth 1.
 constexpr u32 power_with_unit_at(int bit) {
   return u32((is_same<Operand, bf16> ? 127 : 15) + MANTISSA_BITS - bit) << MANTISSA_BITS;
 }
@@ -35,22 +37,22 @@ DEVICE u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<Operand>(a, 
 
 static_assert(QUANT_BITS < 8 || (QUANT_FLIP == 128 && QUANT_ZERO == 128), "8-bit quants must be in two's complement");
 
-// A lane's share of one step of 16 rows: word t of each chunk, in rows g and g + 8. Of octet n, which is quants 8n to
-// 8n + 7, it has quant 8n + 2t and the next.
+// A lane's quants for one step of 16 rows: word t of each chunk, in rows g and g + 8. Octet n is quants 8n to 8n + 7,
+// and of those the lane has quant 8n + 2t and the next.
 struct Quants {
-  u32 words[QUANT_BITS][4];  // As ldmatrix gives two chunks.
+  u32 words[QUANT_BITS][4];  // Each four words are two chunks, in the order that ldmatrix returns them.
 
   DEVICE u32 word(int row, int chunk) const { return words[chunk / 2][chunk % 2 * 2 + row]; }
 
-  // Where in the mantissa an octet goes. Two that fit there together share a shift.
-  static constexpr int place(int octet) { return 2 * QUANT_BITS <= MANTISSA_BITS ? octet % 2 * QUANT_BITS : 0; }
+  // Returns the mantissa bit at which an octet's quants go. Two octets that fit there together share a shift.
+  static constexpr int mantissa_bit(int octet) { return 2 * QUANT_BITS <= MANTISSA_BITS ? octet % 2 * QUANT_BITS : 0; }
   static constexpr u32 offsets(int octet) {
-    return in_both_halves(power_with_unit_at(place(octet)) | QUANT_ZERO << place(octet));
+    return in_both_halves(power_with_unit_at(mantissa_bit(octet)) | QUANT_ZERO << mantissa_bit(octet));
   }
 
-  // The pair, too large by its offsets.
+  // Returns the lane's two quants of an octet as 16-bit floats, each still too large by `offsets(octet)`.
   DEVICE u32 offset_pair(int row, int octet) const {
-    const int chunk = octet * QUANT_BITS / 16, from = octet * QUANT_BITS % 16, to = place(octet);
+    const int chunk = octet * QUANT_BITS / 16, from = octet * QUANT_BITS % 16, to = mantissa_bit(octet);
     const int here = min(QUANT_BITS, 16 - from), above = to + here;
     const u32 power = in_both_halves(power_with_unit_at(to) | QUANT_FLIP << to);
     const u32 bits = and_xor(move_bits(word(row, chunk), from, to), in_both_halves(ones(here) << to), power);
@@ -58,6 +60,7 @@ struct Quants {
     return and_xor(word(row, chunk + 1) << above, in_both_halves(ones(QUANT_BITS - here) << above), bits);
   }
 
+  // Returns the lane's two quants of an octet as exact 16-bit floats.
   DEVICE u32 pair(int row, int octet) const {
     if constexpr (QUANT_BITS <= MANTISSA_BITS) return subtract_pairs(offset_pair(row, octet), offsets(octet));
     // The sign bit is worth -128, so it can go in what is subtracted.
@@ -68,7 +71,7 @@ struct Quants {
 
 // ---------------------------------------------------------------- headers
 
-// The scale or minimum that starts at bit `from` of `word`, and may end in `next`. Without its factor.
+// Returns the scale or minimum that starts at bit `from` of `word` and may end in `next`. Its factor is not applied.
 DEVICE float header_number(u32 word, u32 next, int from, u32 zero = 0, u32 flip = 0) {
   if constexpr (!HAS_FACTORS) return unpack<f16>(word, from / 16);
   const int shift = from + SCALE_BITS > 23 ? 16 : 0, to = from - shift;
@@ -77,7 +80,7 @@ DEVICE float header_number(u32 word, u32 next, int from, u32 zero = 0, u32 flip 
   return float_of(and_xor(bits, ones(SCALE_BITS) << to, power | flip << to)) - float_of(power | zero << to);
 }
 
-// Some consecutive groups' part of a header.
+// The scales and minimums of some consecutive groups, still packed as in the header.
 template <int WORDS>
 struct GroupNumbers {
   u32 words[WORDS];
@@ -89,6 +92,7 @@ struct GroupNumbers {
   DEVICE float minimum(int group) const { return number(group * GROUP_BITS + SCALE_BITS); }
 };
 
+// The factors by which a K-quant multiplies its groups' scales and minimums.
 struct Factors {
   float scale, minimum;
 };
@@ -108,7 +112,7 @@ struct Header {
     return groups;
   }
 
-  // Groups `first` + 2t and the next.
+  // Returns the scales and minimums of group `first` + 2t and the next.
   DEVICE GroupNumbers<2> two_groups(int first) const {
     const u32 bit = (first + lane_index() % 4 * 2) * GROUP_BITS, from = address + bit / 32 * 4;
     if constexpr (GROUP_BITS == 32) {

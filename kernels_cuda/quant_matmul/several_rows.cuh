@@ -1,42 +1,44 @@
-// A strip's product with up to 8 rows of x, which are the columns of B. Where x has fewer, its last repeats.
+// Multiplies a row tile by up to 8 rows of x, which are the columns of the B operand. If x has fewer, its last repeats.
 #pragma once
 
 #include "quant_matmul/mma.cuh"
 
-// The minimums' part of a step is the product of the minimums and each group's sum of x. Tensor cores make both.
+// The minimums contribute to a step their matmul with each group's sum of x. The tensor cores compute both the sums and
+// the matmul.
 struct GroupSums {
-  Sums eights[GROUPS / 8];
+  Sums group_sets[GROUPS / 8];  // Each accumulator covers a set of eight groups.
 
-  // Takes 32 columns of x, as the A operand, times a matrix whose ones send each column to its group.
+  // Adds 32 columns of x to their groups' sums. Here x is the A operand, and the ones in B select each column's group.
   DEVICE void add_columns(const u32 (&x)[4], int first) {
     const auto selector = [](int column) { return lane_index() / 4 == column / GROUP % 8 ? PAIR_OF_ONES : 0; };
-    mma_m16n8k16<Operand>(eights[first / GROUP / 8].at, x, selector(first), selector(first + 16));
+    mma_m16n8k16<Operand>(group_sets[first / GROUP / 8].at, x, selector(first), selector(first + 16));
   }
 
   DEVICE Sums times_minimums(const Header (&headers)[2]) const {
-    Sums product;
+    Sums result;
 #pragma unroll
-    for (int eight = 0; eight < GROUPS / 8; ++eight) {
+    for (int group_set = 0; group_set < GROUPS / 8; ++group_set) {
       u32 minimums[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) minimums[i] = bits_of(headers[i % 2].two_groups(8 * eight).minimum(i / 2));
-      // The lane has row g's sums for groups 2t and 2t + 1, each in two parts. That is a B operand as it stands.
+      for (int i = 0; i < 4; ++i) minimums[i] = bits_of(headers[i % 2].two_groups(8 * group_set).minimum(i / 2));
+      // The lane has row g's sums for groups 2t and 2t + 1, each in two parts. That is already a B operand's layout.
       u32 leading[2], trailing[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        // TF32 holds any minimum exactly, but a sum needs two terms.
-        const float sum = eights[eight].at[i] + eights[eight].at[i + 2];
+        // TF32 holds any minimum exactly, but a sum must be split into two TF32 addends.
+        const float sum = group_sets[group_set].at[i] + group_sets[group_set].at[i + 2];
         leading[i] = bits_of(sum) & 0xffffe000;
         trailing[i] = bits_of(sum - float_of(leading[i]));
       }
-      mma_m16n8k8_tf32(product.at, minimums, trailing[0], trailing[1]);
-      mma_m16n8k8_tf32(product.at, minimums, leading[0], leading[1]);
+      mma_m16n8k8_tf32(result.at, minimums, trailing[0], trailing[1]);
+      mma_m16n8k8_tf32(result.at, minimums, leading[0], leading[1]);
     }
-    return product;
+    return result;
   }
 };
 
-// Q2_K's scales go into the A operand, which holds such a product of 6 bits exactly. That spares scaling each group.
+// For Q2_K, a scale times a quant has 6 bits, which the A operand holds exactly. Folding the scales into it saves
+// scaling each group's sums.
 constexpr bool FOLDS_SCALES = HAS_FACTORS && GROUP == 16 && GROUP_BITS == 8 && QUANT_BITS + SCALE_BITS <= MANTISSA_BITS;
 
 class SeveralRows {
@@ -57,21 +59,21 @@ class SeveralRows {
   }
 
  public:
-  // Which chunk of a row's step lies at this place in its buffer.
-  static DEVICE u32 x_chunk(u32 row, u32 place) { return Layout::column(row, place); }
+  // Returns which chunk of a row's step belongs at this position of its buffer.
+  static DEVICE u32 x_chunk(u32 row, u32 position) { return Layout::column(row, position); }
 
-  DEVICE void add_step(const Strip& strip, u32 x_buffer, int rows) {
+  DEVICE void add_step(const RowTile& row_tile, u32 x_buffer, int rows) {
     const u32 lane = lane_index(), own_row = x_buffer + Layout::offset(min(lane % 8, rows - 1), lane / 8);
-    const Numbers numbers[2] = {strip.headers[0].all_groups(), strip.headers[1].all_groups()};
+    const Numbers numbers[2] = {row_tile.headers[0].all_groups(), row_tile.headers[1].all_groups()};
     Sums scaled;
     GroupSums x_sums;
 #pragma unroll
     for (int first = 0; first < STEP; first += 32) {
-      Columns x;
+      XOperands x;
 #pragma unroll
-      for (int term = 0; term < TERMS; ++term) {
-        load_matrices(x[term], Layout::advanced(own_row, first / 8) + term * MAX_ROWS * X_STEP_BYTES);
-        if constexpr (HAS_MINIMUMS) x_sums.add_columns(x[term], first);
+      for (int addend = 0; addend < X_ADDENDS; ++addend) {
+        load_matrices(x[addend], Layout::advanced(own_row, first / 8) + addend * MAX_ROWS * X_STEP_BYTES);
+        if constexpr (HAS_MINIMUMS) x_sums.add_columns(x[addend], first);
       }
 #pragma unroll
       for (int half = 0; half < 32 / GROUP; ++half) {
@@ -79,19 +81,20 @@ class SeveralRows {
         if constexpr (FOLDS_SCALES) {
           u32 a[4];
 #pragma unroll
-          for (int i = 0; i < 4; ++i) a[i] = scaled_pair(strip.quants, numbers[i % 2], i % 2, 2 * group + i / 2);
-          scaled.add_product(a, x, half);
+          for (int i = 0; i < 4; ++i) a[i] = scaled_pair(row_tile.quants, numbers[i % 2], i % 2, 2 * group + i / 2);
+          scaled.add_mma(a, x, half);
         } else {
-          scaled.add_scaled(group_product(strip.quants, group, x, half), numbers[0].scale(group),
+          scaled.add_scaled(group_mma(row_tile.quants, group, x, half), numbers[0].scale(group),
                             numbers[1].scale(group));
         }
       }
     }
-    const Factors upper = strip.headers[0].factors(), lower = strip.headers[1].factors();
+    const Factors upper = row_tile.headers[0].factors(), lower = row_tile.headers[1].factors();
     totals_.add_scaled(scaled, upper.scale, lower.scale);
-    if constexpr (HAS_MINIMUMS) totals_.add_scaled(x_sums.times_minimums(strip.headers), upper.minimum, lower.minimum);
+    if constexpr (HAS_MINIMUMS)
+      totals_.add_scaled(x_sums.times_minimums(row_tile.headers), upper.minimum, lower.minimum);
   }
 
-  // Its columns are the rows of x.
+  // The result's columns correspond to the rows of x.
   DEVICE Sums result() const { return totals_; }
 };

@@ -1,4 +1,4 @@
-"""The matrix-vector kernel of `gguf.matmul`."""
+"""Plans the GEMV kernel of `gguf.matmul`, which multiplies a few rows by a quantised matrix."""
 
 import math
 
@@ -10,8 +10,7 @@ from jax import lax
 from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.stacking import Stacking
 from jaxattn._backends.common.target import Gpu, LeftToXla, Target
-from jaxattn._backends.cuda.quant_matmul import tiles as quantized_tiles
-from jaxattn._backends.cuda.quant_matmul.tiles import MAX_ROWS, STEP, Footprint
+from jaxattn._backends.cuda.quant_matmul.tiles import MAX_ROWS, STEP, Footprint, choose
 from jaxattn._backends.cuda.runtime import handler
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, Pointer
@@ -21,7 +20,7 @@ from jaxattn._quants.formats import CHUNK, Format
 
 KERNEL = EntryPoint("quant_matmul/gemv.cu")
 _MAX_OUT_FEATURES = 2**30
-_MAX_IN_FEATURES = 2**24  # A block's rows are told apart by 32-bit offsets.
+_MAX_IN_FEATURES = 2**24  # A CTA addresses its rows of the matrix with 32-bit offsets.
 
 
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
@@ -40,39 +39,42 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
     stacking = Stacking(call, arrays)
     x, weights = stacking.stack(arrays["x"]), stacking.stack_weights(arrays["weights"])
     out = jax.ShapeDtypeStruct((*x.shape[:2], weights.shape[1]), x.dtype)
-    inputs = {"x": _terms(x, problem.precision), "weights": weights}
+    inputs = {"x": _as_addends(x, problem.precision), "weights": weights}
     return {"out": stacking.unstack(handler.run(plan(problem.format, inputs, out, gpu), inputs, gpu)["out"])}
 
 
-def _terms(x: jax.Array, precision: lax.Precision) -> jax.Array:
-    """`[matrices, terms, rows, in_features]` in 16 bits. Two terms hold 16 bits of a float32, and three hold all."""
+def _as_addends(x: jax.Array, precision: lax.Precision) -> jax.Array:
+    """Returns `x` as `[matrices, addends, rows, in_features]` in a 16-bit dtype.
+
+    A float32 is split into bfloat16 addends. Two of them keep 16 of its significant bits, and three keep all.
+    """
     if x.dtype != np.float32:
         return x[:, None]
-    terms = []
+    x_addends = []
     for _ in range(3 if precision == lax.Precision.HIGHEST else 2):
-        # A cast there and back would be optimised away.
-        terms.append(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
-        x -= terms[-1]
-    return jnp.stack(terms, axis=1).astype(jnp.bfloat16)
+        # A cast to bfloat16 and back would be optimised away.
+        x_addends.append(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
+        x -= x_addends[-1]
+    return jnp.stack(x_addends, axis=1).astype(jnp.bfloat16)
 
 
 def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) -> Plan:
-    matrices, terms, rows, in_features = inputs["x"].shape
+    matrices, x_addends, rows, in_features = inputs["x"].shape
     out_features = out.shape[-1]
-    footprint = Footprint(format, terms, max_rows=1 if rows == 1 else MAX_ROWS)
-    tiles = quantized_tiles.choose(footprint, matrices, out_features, gpu)
-    blocks_per_matrix = math.ceil(out_features / tiles.features)
+    footprint = Footprint(format, x_addends, max_rows=1 if rows == 1 else MAX_ROWS)
+    tiles = choose(footprint, matrices, out_features, gpu)
+    ctas_per_matrix = math.ceil(out_features / tiles.features)
     constants = {
         **_format_constants(format),
         "Element": np.dtype(out.dtype),
         "Operand": np.dtype(inputs["x"].dtype),
-        "TERMS": terms,
+        "X_ADDENDS": x_addends,
         "MAX_ROWS": footprint.max_rows,
         "HEADER_BYTES": footprint.header_bytes,
-        "STRIPS": tiles.strips,
-        "RUN": tiles.run,
+        "ROW_TILES": tiles.row_tiles,
+        "STAGE_STEPS": tiles.stage_steps,
         "PRODUCERS": tiles.producers,
-        "DEPTH_WARPS": tiles.depth_warps,
+        "K_WARPS": tiles.k_warps,
         "STAGES": tiles.stages,
         "BLOCKS_PER_SM": tiles.blocks_per_sm,
     }
@@ -85,12 +87,12 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
         "x_chunks": in_features // CHUNK,
         "quant_chunks": quant_size // CHUNK,
         "row_chunks": (quant_size + header_size) // CHUNK,
-        "blocks_per_matrix": blocks_per_matrix,
+        "ctas_per_matrix": ctas_per_matrix,
     }
     launch = KERNEL.launch(
         constants,
         params,
-        blocks=matrices * blocks_per_matrix,
+        blocks=matrices * ctas_per_matrix,
         threads=32 * tiles.warps,
         shared_bytes=footprint.shared_bytes(tiles),
     )

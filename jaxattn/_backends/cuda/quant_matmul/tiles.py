@@ -1,4 +1,4 @@
-"""How the matrix-vector kernel divides a quantised matrix among blocks and warps."""
+"""Chooses how the GEMV kernel divides a quantised matrix among CTAs and warps."""
 
 import dataclasses
 import math
@@ -9,37 +9,37 @@ from jaxattn._quants.formats import Format
 
 MAX_ROWS = 8
 STEP = 256
-_RESERVED_BYTES = 1024  # What the driver takes for each block.
+_RESERVED_BYTES = 1024  # The shared memory that the driver reserves for each CTA.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiles:
-    strips: int
-    """Of 16 rows of the matrix, in a block."""
-    depth_warps: int
-    """They share a strip's steps."""
-    run: int
-    """Steps in a stage."""
+    row_tiles: int
+    """Row tiles in a CTA. Each is 16 rows of the matrix."""
+    k_warps: int
+    """Warps that divide one row tile's steps among them (split-K)."""
+    stage_steps: int
+    """Steps in one pipeline stage."""
     stages: int
     blocks_per_sm: int
     producers: int
-    """Warps that only copy. With none, each warp has stages of its own."""
+    """Warps that only copy. If there are none, each warp fills stages of its own."""
 
     @property
     def features(self) -> int:
-        return 16 * self.strips
+        return 16 * self.row_tiles
 
     @property
     def warps(self) -> int:
-        return self.strips * self.depth_warps + self.producers
+        return self.row_tiles * self.k_warps + self.producers
 
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """What steps of 256 columns take in shared memory."""
+    """Counts the shared memory that steps of 256 columns take. It mirrors `Stage` of quant_matmul/staging.cuh."""
 
     format: Format
-    terms: int
+    x_addends: int
     max_rows: int
 
     @property
@@ -47,10 +47,10 @@ class Footprint:
         return 2 * self.format.header_size * STEP // self.format.block
 
     def shared_bytes(self, tiles: Tiles) -> int:
-        headers = tiles.run * self.header_bytes
+        headers = tiles.stage_steps * self.header_bytes
         header_chunks = math.ceil((headers + 16 - math.gcd(headers, 16)) / 16) | 1
-        row_bytes = tiles.run * STEP * self.format.quant_bits // 8 + 16 * header_chunks
-        stage = tiles.features * row_bytes + tiles.run * self.terms * self.max_rows * 2 * STEP
+        row_bytes = tiles.stage_steps * STEP * self.format.quant_bits // 8 + 16 * header_chunks
+        stage = tiles.features * row_bytes + tiles.stage_steps * self.x_addends * self.max_rows * 2 * STEP
         return stage * tiles.stages * (1 if tiles.producers else tiles.warps)
 
 
@@ -59,35 +59,38 @@ def choose(footprint: Footprint, matrices: int, out_features: int, gpu: Gpu) -> 
         return tiles.blocks_per_sm * (footprint.shared_bytes(tiles) + _RESERVED_BYTES) <= room
 
     room = gpu.shared_bytes + _RESERVED_BYTES
-    strips = math.ceil(out_features / 16)
-    candidates = _for_one_row() if footprint.max_rows == 1 else _for_several_rows(footprint, matrices, strips, gpu)
+    row_tiles = math.ceil(out_features / 16)
+    candidates = _for_one_row() if footprint.max_rows == 1 else _for_several_rows(footprint, matrices, row_tiles, gpu)
     return next(filter(fits, candidates))
 
 
-# Best first, as measured on an H100 in bfloat16, from 1536 x 768 to 65536 x 4096. The last of each fits every GPU.
+# Both functions below yield the fastest tiles first, as measured on an H100 in bfloat16 with matrices from 1536 x 768
+# to 65536 x 4096. The last tiles of each fit every GPU.
 
 
 def _for_one_row() -> Iterator[Tiles]:
     for blocks_per_sm in (4, 3, 2, 1):
-        yield Tiles(strips=1, depth_warps=4, run=1, stages=3, blocks_per_sm=blocks_per_sm, producers=0)
+        yield Tiles(row_tiles=1, k_warps=4, stage_steps=1, stages=3, blocks_per_sm=blocks_per_sm, producers=0)
 
 
-def _for_several_rows(footprint: Footprint, matrices: int, strips: int, gpu: Gpu) -> Iterator[Tiles]:
-    strips_per_sm = matrices * strips / gpu.sm_count
+def _for_several_rows(footprint: Footprint, matrices: int, row_tiles: int, gpu: Gpu) -> Iterator[Tiles]:
+    row_tiles_per_sm = matrices * row_tiles / gpu.sm_count
 
-    def tall_blocks_fill_waves(blocks_per_sm: int) -> bool:
-        waves = math.ceil(matrices * math.ceil(strips / 7) / (blocks_per_sm * gpu.sm_count))
-        return strips_per_sm >= 0.9 * waves * blocks_per_sm * 7
+    def tall_ctas_fill_waves(blocks_per_sm: int) -> bool:
+        waves = math.ceil(matrices * math.ceil(row_tiles / 7) / (blocks_per_sm * gpu.sm_count))
+        return row_tiles_per_sm >= 0.9 * waves * blocks_per_sm * 7
 
-    # Tall blocks read x least often, but there are few of them to share among the SMs. With several terms, 16 warps
+    # Tall CTAs read x least often, but there are few of them to share among the SMs. If x has several addends, 16 warps
     # would not have enough registers.
-    if footprint.terms == 1 and tall_blocks_fill_waves(2):
+    if footprint.x_addends == 1 and tall_ctas_fill_waves(2):
         for stages in (3, 2):
-            yield Tiles(strips=7, depth_warps=1, run=2, stages=stages, blocks_per_sm=2, producers=1)
-    if tall_blocks_fill_waves(1):
-        depth_warps = 2 if footprint.terms == 1 else 1
-        yield Tiles(strips=7, depth_warps=depth_warps, run=2, stages=3, blocks_per_sm=1, producers=depth_warps)
-    if strips_per_sm <= 2:
-        yield Tiles(strips=1, depth_warps=4, run=4, stages=3, blocks_per_sm=2, producers=1)
-    for run, stages in ((4, 3), (2, 3), (2, 2)):
-        yield Tiles(strips=2, depth_warps=run, run=run, stages=stages, blocks_per_sm=1, producers=2)
+            yield Tiles(row_tiles=7, k_warps=1, stage_steps=2, stages=stages, blocks_per_sm=2, producers=1)
+    if tall_ctas_fill_waves(1):
+        k_warps = 2 if footprint.x_addends == 1 else 1
+        yield Tiles(row_tiles=7, k_warps=k_warps, stage_steps=2, stages=3, blocks_per_sm=1, producers=k_warps)
+    if row_tiles_per_sm <= 2:
+        yield Tiles(row_tiles=1, k_warps=4, stage_steps=4, stages=3, blocks_per_sm=2, producers=1)
+    for stage_steps, stages in ((4, 3), (2, 3), (2, 2)):
+        yield Tiles(
+            row_tiles=2, k_warps=stage_steps, stage_steps=stage_steps, stages=stages, blocks_per_sm=1, producers=2
+        )
