@@ -1,144 +1,151 @@
-// Joins the partial results of the items that were cut into several pieces.
+// The combine step of split-KV decoding. It merges the partial results of each sequence that has several splits.
 //
-// An item gets the blocks of all the workers that continue it, so the work is even however the items were cut. A team
-// of threads takes four columns of one row. Each member joins its share of the pieces, and the first then joins those
-// shares through shared memory. The order depends only on the number of pieces.
+// A sequence gets the CTAs of all the groups that had one of its splits after the first, so the work is even however
+// the sequences were split. The unit of work is a vector of four columns of one row. Several threads may share a
+// vector: each merges some of the splits, and the first then merges their results through shared memory. The order of
+// the sums depends only on the number of splits.
+//
+// Constants: CTAS_PER_SM, and those of epilogue.cuh.
 #include "decode/epilogue.cuh"
 
 struct Params {
   Results results;
-  FastDivmod blocks_per_worker;
+  FastDivmod ctas_per_group;
 };
 
-using Four = Vector<float, 4>;
-constexpr int FOURS = PARTIAL_COLUMNS / 4;
-constexpr int MOST_MEMBERS = 32;  // The teams that lie side by side in a block still read 64 bytes in a row.
-constexpr int LOADS = 8;          // That a member makes at once. One round then covers a piece from each SM.
-static_assert(SHARED_BYTES == THREADS * (sizeof(Four) + sizeof(Totals)),
+using Float4 = Vector<float, 4>;
+constexpr int VECTORS_PER_ROW = PARTIAL_COLUMNS / 4;
+constexpr int MAX_THREADS_PER_VECTOR = 32;  // With this many, a CTA's vectors still cover 64 contiguous bytes.
+constexpr int LOADS = 8;                    // Loads in flight per thread. One round then covers a split from each SM.
+static_assert(SHARED_BYTES == THREADS * (sizeof(Float4) + sizeof(SoftmaxStats)),
               "the planner counts shared memory differently");
 
 struct Partial {
-  Totals totals = {minus_infinity(), 0};
-  Four out = {};
+  SoftmaxStats stats = {minus_infinity(), 0};
+  Float4 out = {};
 };
 
 template <int N>
-DEVICE Partial merge(const Partial (&parts)[N]) {
-  Partial joined;
+DEVICE Partial merge(const Partial (&partials)[N]) {
+  Partial merged;
 #pragma unroll
-  for (const Partial& part : parts) joined.totals.reference = fmaxf(joined.totals.reference, part.totals.reference);
+  for (const Partial& partial : partials) merged.stats.row_max = fmaxf(merged.stats.row_max, partial.stats.row_max);
 #pragma unroll
-  for (const Partial& part : parts) {
-    const float weight = relative_weight(part.totals.reference, joined.totals.reference);
-    joined.totals.sum = fmaf(part.totals.sum, weight, joined.totals.sum);
+  for (const Partial& partial : partials) {
+    const float rescale = exp_relative(partial.stats.row_max, merged.stats.row_max);
+    merged.stats.sum = fmaf(partial.stats.sum, rescale, merged.stats.sum);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) joined.out.at[i] = fmaf(part.out.at[i], weight, joined.out.at[i]);
+    for (int i = 0; i < 4; ++i) merged.out.at[i] = fmaf(partial.out.at[i], rescale, merged.out.at[i]);
   }
-  return joined;
+  return merged;
 }
 
-// Joins fetch(i) for every `stride`-th i from `first` up to `end`, fetching LOADS at a time.
+// Merges fetch(i) for every `stride`-th i from `first` up to `end`, fetching LOADS at a time.
 template <typename Fetch>
-DEVICE Partial join(int first, int end, int stride, Fetch fetch) {
-  Partial joined;
+DEVICE Partial reduce(int first, int end, int stride, Fetch fetch) {
+  Partial merged;
 #pragma unroll 1
   for (; first < end; first += LOADS * stride) {
-    Partial parts[LOADS + 1] = {joined};
+    Partial partials[LOADS + 1] = {merged};
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
       const bool exists = first + i * stride < end;  // A branch here would keep the loads from overlapping.
-      const Partial part = fetch(exists ? first + i * stride : first);
-      if (exists) parts[i + 1] = part;
+      const Partial partial = fetch(exists ? first + i * stride : first);
+      if (exists) partials[i + 1] = partial;
     }
-    joined = merge(parts);
+    merged = merge(partials);
   }
-  return joined;
+  return merged;
 }
 
-// All threads take part. Only the first member of each team gets the result.
-DEVICE Partial join_members(const Partial& own, int teams) {
-  const auto out_at = [](int thread) { return shared_base() + thread * sizeof(Four); };
-  const auto totals_at = [&](int thread) { return out_at(THREADS) + thread * sizeof(Totals); };
+// Merges the results of the threads that share a vector. All threads must call it; only each vector's first thread gets
+// the result.
+DEVICE Partial reduce_across_threads(const Partial& own, int vectors_per_cta) {
+  const auto out_at = [](int thread) { return shared_base() + thread * sizeof(Float4); };
+  const auto stats_at = [&](int thread) { return out_at(THREADS) + thread * sizeof(SoftmaxStats); };
   sync_block();
   store_shared(out_at(thread_index()), own.out);
-  store_shared(totals_at(thread_index()), own.totals);
+  store_shared(stats_at(thread_index()), own.stats);
   sync_block();
-  return join(thread_index(), thread_index() < teams ? THREADS : 0, teams, [&](int thread) {
-    return Partial{load_shared<Totals>(totals_at(thread)), load_shared<Four>(out_at(thread))};
+  return reduce(thread_index(), thread_index() < vectors_per_cta ? THREADS : 0, vectors_per_cta, [&](int thread) {
+    return Partial{load_shared<SoftmaxStats>(stats_at(thread)), load_shared<Float4>(out_at(thread))};
   });
 }
 
-// Four columns of a row of the item that a block is to finish.
-struct Place {
+// Four columns of one row of the sequence that a CTA combines.
+struct OutputVector {
   const Results& r;
-  const Duty& duty;
+  const CombineTask& task;
   int row, column;
 
-  DEVICE Place(const Results& r, const Duty& duty, u64 four)
-      : r(r), duty(duty), row(four / FOURS), column(four % FOURS * 4) {}
+  DEVICE OutputVector(const Results& r, const CombineTask& task, u64 vector)
+      : r(r), task(task), row(vector / VECTORS_PER_ROW), column(vector % VECTORS_PER_ROW * 4) {}
 
   DEVICE bool exists() const { return row < r.rows; }
 
-  DEVICE Partial fetch(int piece) const {
-    const i64 at = i64(duty.first_slot + piece) * r.rows + min(row, r.rows - 1);
+  DEVICE Partial fetch(int split) const {
+    const i64 at = i64(task.first_slot + split) * r.rows + min(row, r.rows - 1);
     const PartialSum* sums = r.partial_out + at * PARTIAL_COLUMNS + column;
-    Partial part = {load_constant(r.totals + at)};
+    Partial partial = {load_constant(r.partial_stats + at)};
     if constexpr (is_same<PartialSum, float>) {
-      part.out = load_constant(reinterpret_cast<const Four*>(sums));
+      partial.out = load_constant(reinterpret_cast<const Float4*>(sums));
     } else {
       const auto pairs = load_constant(reinterpret_cast<const Vector<u32, 2>*>(sums));
       const float scale = load_constant(r.partial_scales + 2 * at + (2 * column >= PARTIAL_COLUMNS));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) part.out.at[i] = unpack<f16>(pairs.at[i / 2], i % 2) * scale;
+      for (int i = 0; i < 4; ++i) partial.out.at[i] = unpack<f16>(pairs.at[i / 2], i % 2) * scale;
     }
-    return part;
+    return partial;
   }
 
-  DEVICE void finish(Partial joined) const {
+  DEVICE void finish(Partial merged) const {
     if (!exists()) return;
-    const Ending ending = ending_of(r, duty.item, row, joined.totals);
-    const i64 at = i64(duty.item) * r.rows + row;
+    const FinalRow final_row = finalize_row(r, task.batch, row, merged.stats);
+    const i64 at = i64(task.batch) * r.rows + row;
 #pragma unroll
-    for (float& x : joined.out.at) x *= ending.factor;
-    store_columns<VALUE_DIM>(r.out + at * VALUE_DIM, column, joined.out.at);
-    if (column == 0) r.lse[at] = ending.lse;
+    for (float& x : merged.out.at) x *= final_row.factor;
+    store_columns<VALUE_DIM>(r.out + at * VALUE_DIM, column, merged.out.at);
+    if (column == 0) r.lse[at] = final_row.lse;
   }
 };
 
-// An item in two pieces, as most are in a large batch. A thread takes several places, to keep as many loads in flight.
-DEVICE void combine_two(const Results& r, const Duty& duty, int block, int blocks) {
-  constexpr int PLACES = LOADS / 2;
-  const i64 stride = i64(blocks) * THREADS;
+// Combines a sequence with two splits, the usual case in a large batch. A thread takes several vectors, so that it
+// still has LOADS loads in flight.
+DEVICE void combine_two(const Results& r, const CombineTask& task, int cta, int ctas) {
+  constexpr int VECTORS = LOADS / 2;
+  const i64 stride = i64(ctas) * THREADS;
 #pragma unroll 1
-  for (i64 four = i64(block) * THREADS + thread_index(); four < i64(r.rows) * FOURS; four += PLACES * stride) {
-    Partial parts[PLACES][2];
+  for (i64 vector = i64(cta) * THREADS + thread_index(); vector < i64(r.rows) * VECTORS_PER_ROW;
+       vector += VECTORS * stride) {
+    Partial partials[VECTORS][2];
 #pragma unroll
-    for (int i = 0; i < LOADS; ++i) parts[i / 2][i % 2] = Place(r, duty, four + i / 2 * stride).fetch(i % 2);
+    for (int i = 0; i < LOADS; ++i)
+      partials[i / 2][i % 2] = OutputVector(r, task, vector + i / 2 * stride).fetch(i % 2);
 #pragma unroll
-    for (int i = 0; i < PLACES; ++i) Place(r, duty, four + i * stride).finish(merge(parts[i]));
+    for (int i = 0; i < VECTORS; ++i) OutputVector(r, task, vector + i * stride).finish(merge(partials[i]));
   }
 }
 
-DEVICE void combine_many(const Results& r, const Duty& duty, int block, i64 blocks) {
-  int members = 1, teams = THREADS, member = 0;
-  while (members < MOST_MEMBERS && members * LOADS < duty.count) {
-    members *= 2, teams /= 2;
-    member = 2 * member + bool(thread_index() & teams);
+DEVICE void combine_many(const Results& r, const CombineTask& task, int cta, i64 ctas) {
+  int threads_per_vector = 1, vectors_per_cta = THREADS, rank = 0;
+  while (threads_per_vector < MAX_THREADS_PER_VECTOR && threads_per_vector * LOADS < task.split_count) {
+    threads_per_vector *= 2, vectors_per_cta /= 2;
+    rank = 2 * rank + bool(thread_index() & vectors_per_cta);
   }
 #pragma unroll 1
-  for (i64 first = i64(block) * teams; first < i64(r.rows) * FOURS; first += blocks * teams) {
-    const Place place(r, duty, first + (thread_index() & (teams - 1)));
-    Partial joined = join(member, duty.count, members, [&](int piece) { return place.fetch(piece); });
-    if (members > 1) joined = join_members(joined, teams);
-    if (member == 0) place.finish(joined);
+  for (i64 first = i64(cta) * vectors_per_cta; first < i64(r.rows) * VECTORS_PER_ROW; first += ctas * vectors_per_cta) {
+    const OutputVector output(r, task, first + (thread_index() & (vectors_per_cta - 1)));
+    Partial merged = reduce(rank, task.split_count, threads_per_vector, [&](int split) { return output.fetch(split); });
+    if (threads_per_vector > 1) merged = reduce_across_threads(merged, vectors_per_cta);
+    if (rank == 0) output.finish(merged);
   }
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_decode_combine(PARAMS(Params) p) {
-  const int worker = floor_div(block_index(), p.blocks_per_worker);
-  const Duty duty = p.results.duties[worker];
-  if (duty.number == 0) return;
-  const int block = block_index() - (worker - (duty.number - 1)) * p.blocks_per_worker.value;
-  if (duty.count == 2) return combine_two(p.results, duty, block, p.blocks_per_worker.value);
-  combine_many(p.results, duty, block, i64(duty.count - 1) * p.blocks_per_worker.value);
+KERNEL(THREADS, CTAS_PER_SM) jaxattn_decode_combine(PARAMS(Params) p) {
+  const int cta_group = floor_div(block_index(), p.ctas_per_group);
+  const CombineTask task = p.results.combine_tasks[cta_group];
+  if (task.split_index == 0) return;
+  const int cta = block_index() - (cta_group - (task.split_index - 1)) * p.ctas_per_group.value;
+  if (task.split_count == 2) return combine_two(p.results, task, cta, p.ctas_per_group.value);
+  combine_many(p.results, task, cta, i64(task.split_count - 1) * p.ctas_per_group.value);
 }

@@ -1,10 +1,11 @@
-// Where the results of a piece go. A piece that is its item's only one writes `out` and `lse`. The others write
-// partial results to their slots, and combine.cu finishes those.
+// The epilogue of the decoding kernels. A split that is its sequence's only one writes `out` and `lse`. Any other
+// writes a partial result to its slot, and combine.cu merges those.
 //
-// A row is a query and a head, numbered query * heads + head.
+// A row is a pair of a query and a head, numbered query * heads + head.
 //
-// Partial sums are float32 or, where a kernel's own time goes into writing them, float16 times a power of two for each
-// half of a row. That is only for an output in bfloat16, whose own rounding is eight times as coarse.
+// Partial outputs are float32. A kernel that spends much of its time writing them may use float16, with a power-of-two
+// scale for each half of a row. That is allowed only for a bfloat16 output, whose own rounding is eight times as
+// coarse.
 //
 // Constants: Out, PartialSum, VALUE_DIM, and those of split_kv_scheduler.cuh.
 #pragma once
@@ -14,57 +15,59 @@
 
 constexpr int PARTIAL_COLUMNS = VALUE_DIM ? round_up(VALUE_DIM, 4) : 4;
 
-// A softmax over some keys. The two stay apart, because beside a huge bias a logarithm of the sum would be lost.
-struct alignas(8) Totals {
-  float reference;  // A score in natural units, at or near the greatest. Minus infinity if there is none.
-  float sum;        // Of exp(score - reference).
+// A row's online softmax state over some keys. It is not folded into a log-sum-exp, because log(sum) would be lost
+// beside a very large bias.
+struct alignas(8) SoftmaxStats {
+  float row_max;  // A score in natural units, which may lag the true maximum. Minus infinity if no key was seen.
+  float sum;      // The sum of exp(score - row_max).
 };
 
-// The workers that continue an item, with its pieces after the first, share the work of combining it.
-struct alignas(16) Duty {
-  int item, first_slot;
-  int number, count;  // As in a Piece. The number is 0 if the worker continues no item.
+// What a CTA group does in combine.cu. The groups that had a sequence's splits after the first share the work of
+// combining that sequence.
+struct alignas(16) CombineTask {
+  int batch, first_slot;
+  int split_index, split_count;  // As in Split. An index of 0 means that the group has nothing to combine.
 };
 
 struct Results {
-  Out* out;                   // [items, rows, VALUE_DIM]
-  float* lse;                 // [items, rows]
-  PartialSum* partial_out;    // [slots, rows, PARTIAL_COLUMNS]: sums of values, weighted as in `Totals::sum`.
-  float* partial_scales;      // [slots, rows, 2], for float16.
-  Totals* totals;             // [slots, rows]
-  Duty* duties;               // [workers]
-  BatchedArray sinks;         // float [heads]
-  BatchedArray value_scales;  // float [kv_heads]
+  Out* out;                     // [batch, rows, VALUE_DIM]
+  float* lse;                   // [batch, rows]
+  PartialSum* partial_out;      // [slots, rows, PARTIAL_COLUMNS]: unnormalised P V, relative to `row_max`.
+  float* partial_scales;        // [slots, rows, 2]; used only with float16 partials.
+  SoftmaxStats* partial_stats;  // [slots, rows]
+  CombineTask* combine_tasks;   // [cta_groups]
+  BatchedArray sinks;           // float [heads]
+  BatchedArray value_scales;    // float [kv_heads]
   int rows;
   FastDivmod heads, heads_per_kv;
 };
 
-// One thread of each worker calls this with the worker's first piece, or with `Piece{}` if it has none.
-DEVICE void write_duty(const Results& r, int worker, const Piece& first) {
-  r.duties[worker] = {first.item, first.slot - first.number, first.number, first.count};
+// One thread of each CTA group calls this with the group's first split, or with `Split{}` if it has none.
+DEVICE void write_combine_task(const Results& r, int cta_group, const Split& first) {
+  r.combine_tasks[cta_group] = {first.batch, first.slot - first.index, first.index, first.count};
 }
 
-// exp(score - reference), which is 0 for a score of minus infinity, whatever the reference.
-DEVICE float relative_weight(float score, float reference) {
-  return fast_exp2((score - (reference == minus_infinity() ? 0 : reference)) * LOG2_E);
+// Returns exp(score - row_max). A score of minus infinity gives 0 even if `row_max` is minus infinity too.
+DEVICE float exp_relative(float score, float row_max) {
+  return fast_exp2((score - (row_max == minus_infinity() ? 0 : row_max)) * LOG2_E);
 }
 
-struct Ending {
-  float factor;  // Turns the row's sums of values into its output.
+struct FinalRow {
+  float factor;  // This factor turns the row's accumulated P V into its output.
   float lse;
 };
 
-// `totals` are over all of the row's keys.
-DEVICE Ending ending_of(const Results& r, int item, int row, Totals totals) {
+// Applies the attention sink and the value scale. `stats` must cover all of the row's keys.
+DEVICE FinalRow finalize_row(const Results& r, int batch, int row, SoftmaxStats stats) {
   const int head = remainder_of(row, r.heads);
-  const float logit = r.sinks.data ? batch_slice_of<float>(r.sinks, item)[head] : minus_infinity();
+  const float logit = r.sinks.data ? batch_slice_of<float>(r.sinks, batch)[head] : minus_infinity();
   const float sink = min_or_nan(logit, LARGEST_FLOAT);
   const float scale =
-      r.value_scales.data ? batch_slice_of<float>(r.value_scales, item)[floor_div(head, r.heads_per_kv)] : 1;
-  const float reference = fmaxf(totals.reference, sink), share = relative_weight(totals.reference, reference);
-  const float sum = totals.sum * share + relative_weight(sink, reference);
+      r.value_scales.data ? batch_slice_of<float>(r.value_scales, batch)[floor_div(head, r.heads_per_kv)] : 1;
+  const float row_max = fmaxf(stats.row_max, sink), rescale = exp_relative(stats.row_max, row_max);
+  const float sum = stats.sum * rescale + exp_relative(sink, row_max);
   if (sum == 0) return {0, minus_infinity()};
-  return {share * fast_reciprocal(sum) * scale, max_or_nan(fmaf(fast_log2(sum), LN_2, reference), logit)};
+  return {rescale * fast_reciprocal(sum) * scale, max_or_nan(fmaf(fast_log2(sum), LN_2, row_max), logit)};
 }
 
 // Writes N neighbouring columns of a row of WIDTH, from `column` on, which is a multiple of N.
@@ -90,27 +93,28 @@ DEVICE void store_columns(T* row, int column, const float (&x)[N]) {
   }
 }
 
-// Where one row of a piece goes. Several threads may make the same one, and each write some of its columns.
+// Writes one row of a split's result, final or partial. Several threads may construct a writer for the same row, and
+// each write some of its columns.
 class RowWriter {
  public:
-  // `totals` are over the piece's keys.
-  DEVICE RowWriter(const Results& r, const Piece& piece, int row, Totals totals)
-      : r_(r), totals_(totals), is_final_(piece.count == 1) {
-    at_ = i64(is_final_ ? piece.item : piece.slot) * r.rows + row;
-    if (is_final_) ending_ = ending_of(r, piece.item, row, totals);
+  // `stats` cover the split's keys.
+  DEVICE RowWriter(const Results& r, const Split& split, int row, SoftmaxStats stats)
+      : r_(r), stats_(stats), is_final_(split.count == 1) {
+    flat_row_ = i64(is_final_ ? split.batch : split.slot) * r.rows + row;
+    if (is_final_) final_row_ = finalize_row(r, split.batch, row, stats);
   }
 
-  // One thread calls this.
-  DEVICE void write_totals() const {
+  // Writes the log-sum-exp or the partial statistics. Only one of the row's threads calls this.
+  DEVICE void write_stats() const {
     if (is_final_) {
-      r_.lse[at_] = ending_.lse;
+      r_.lse[flat_row_] = final_row_.lse;
     } else {
-      r_.totals[at_] = totals_;
+      r_.partial_stats[flat_row_] = stats_;
     }
   }
 
-  // `sums(i, x)` sets x to N weighted sums of values, which belong in the columns from first + i * stride on. Columns
-  // past VALUE_DIM must be given too, up to PARTIAL_COLUMNS; any beyond are dropped.
+  // `sums(i, x)` sets x to the N accumulated columns that start at first + i * stride. The padding columns from
+  // VALUE_DIM up to PARTIAL_COLUMNS must be given too; any beyond those are dropped.
   template <int RUNS, int N, typename Sums>
   DEVICE void write_columns(int first, int stride, Sums sums) const {
     float x[N];
@@ -119,22 +123,22 @@ class RowWriter {
       for (int i = 0; i < RUNS; ++i) {
         sums(i, x);
 #pragma unroll
-        for (float& each : x) each *= ending_.factor;
-        store_columns<VALUE_DIM>(r_.out + at_ * VALUE_DIM, first + i * stride, x);
+        for (float& each : x) each *= final_row_.factor;
+        store_columns<VALUE_DIM>(r_.out + flat_row_ * VALUE_DIM, first + i * stride, x);
       }
     } else {
 #pragma unroll
       for (int i = 0; i < RUNS; ++i) {
         sums(i, x);
-        store_columns<PARTIAL_COLUMNS>(r_.partial_out + at_ * PARTIAL_COLUMNS, first + i * stride, x);
+        store_columns<PARTIAL_COLUMNS>(r_.partial_out + flat_row_ * PARTIAL_COLUMNS, first + i * stride, x);
       }
     }
   }
 
  private:
   const Results& r_;
-  Totals totals_;
+  SoftmaxStats stats_;
   bool is_final_;
-  i64 at_;
-  Ending ending_ = {};
+  i64 flat_row_;
+  FinalRow final_row_ = {};
 };

@@ -1,23 +1,23 @@
-// Finds a sequence's tokens in its caches, which may be pools of pages.
+// Locates a sequence's tokens in a contiguous or paged KV cache.
 #pragma once
 
 #include "common/broadcast.cuh"
 #include "common/fast_divmod.cuh"
 
-struct Caches {
-  BatchedArray key, key_pe, value;  // [tokens, kv_heads, width], where a pool has pages * page_size tokens.
-  BatchedArray page_table;          // int. Null if each item has its tokens in order.
+struct KvCache {
+  BatchedArray key, key_pe, value;  // [tokens, kv_heads, head_dim]; a page pool has pages * page_size tokens.
+  BatchedArray page_table;          // int [pages per sequence], or null if the cache is contiguous.
   int kv_heads, pages;
   FastDivmod page_size;
 };
 
-// Where a key's entry lies in its item's row of the page table.
-DEVICE int table_index(const Caches& c, int key) { return floor_div(key, c.page_size); }
+// Returns the index of a key's entry in its sequence's row of the page table.
+DEVICE int table_index(const KvCache& c, int key) { return floor_div(key, c.page_size); }
 
-// An entry of the page table may be anything. The keys of a page that is not in the pool are hidden, and never read.
-DEVICE bool is_in_pool(const Caches& c, int entry) { return u32(entry) < u32(c.pages); }
+// A page table entry may hold any value. The keys of a page that is not in the pool are masked, and never read.
+DEVICE bool is_in_pool(const KvCache& c, int entry) { return u32(entry) < u32(c.pages); }
 
-// A key's token in a pool, given its entry. It is in bounds even if the page is not.
-DEVICE i64 paged_token(const Caches& c, int key, int entry) {
+// Returns a key's token index in the pool, given its page table entry. It is in bounds even if the page is not.
+DEVICE i64 paged_token(const KvCache& c, int key, int entry) {
   return i64(is_in_pool(c, entry) ? entry : 0) * c.page_size.value + remainder_of(key, c.page_size);
 }

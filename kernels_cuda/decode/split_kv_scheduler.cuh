@@ -1,10 +1,16 @@
-// Divides the keys of a batch among workers, by the lengths that the sequences have at run time.
+// The split-KV (flash-decoding) scheduler. It divides a batch's keys among CTA groups, by the lengths that the
+// sequences have at run time.
 //
-// Keys are counted in blocks, from the first that a sequence's queries see. The blocks of all sequences are laid end to
-// end and each worker takes an equal run of them, so a long sequence goes to many workers and many short ones to one.
-// What a worker has of one sequence is a piece. All thread blocks of a worker get the same pieces, for different heads.
-// Every warp works the division out for itself, which is quicker than launching a kernel to do it. The planner sees to
-// it that the blocks of a full batch can be counted in an int.
+// A split is the range of one sequence's keys that one CTA group attends to. All CTAs of a group get the same splits,
+// for different heads. Keys are counted in blocks of BLOCK_KV, from the first that a sequence's queries see. There are
+// two modes:
+//
+//   balanced       The blocks of all sequences are laid end to end and each group takes an equal run of them. So a long
+//                  sequence goes to many groups, and many short ones go to one.
+//   per sequence   Each sequence has the same number of groups to itself, so no group has more than one split.
+//
+// Every warp computes the schedule for itself, which is quicker than launching a kernel to do it. The planner ensures
+// that the block count of a full batch fits in an int.
 //
 // Constants: BLOCK_KV, HAS_LEFT_EDGE, HAS_RIGHT_EDGE.
 #pragma once
@@ -13,141 +19,148 @@
 #include "common/broadcast.cuh"
 #include "common/fast_divmod.cuh"
 
-// An int for each batch item, or none.
-struct PerItem {
+// An optional int for each sequence of the batch. `data` is null if the call has none.
+struct PerSequence {
   const int* data;
-  int stride;  // 0 if all items share one.
+  int stride;  // The stride is 0 if all sequences share one value.
 };
 
-DEVICE int value_or(const PerItem& x, int item, int otherwise) {
-  return x.data ? load_constant(x.data + item * x.stride) : otherwise;
+DEVICE int value_or(const PerSequence& x, int batch, int otherwise) {
+  return x.data ? load_constant(x.data + batch * x.stride) : otherwise;
 }
 
-struct Division {
-  PerItem lengths;     // They may be anything; without them, `capacity`.
-  PerItem q_offsets;   // Only for causal calls. Without them, the last query is at the last key.
-  PerItem first_keys;  // An item sees no more than `split_length` keys from here on; without them, from 0.
-  int items, q_len, capacity, split_length;
-  FastDivmod workers;
-  int left;             // Of the window.
-  FastDivmod parts;     // workers / items, rounded down.
-  int always_in_parts;  // If not 0, each item has so many workers to itself, whatever the lengths.
-  int smallest_share;   // In blocks. Less would save less time than another partial result takes.
-  int blocks_to_start;  // What the start and end of a piece cost. An item's run begins with so many idle blocks.
+struct SplitKvScheduler {
+  PerSequence lengths;     // KV lengths, which may hold any value. The default is `capacity`.
+  PerSequence q_offsets;   // First query positions, for causal calls. By default the last query is at the last key.
+  PerSequence first_keys;  // A sequence sees at most `split_length` keys from this one on. The default is 0.
+  int batch_size, q_len, capacity;
+  int split_length;  // The length of one of `mla_decode_partials`' key ranges, and otherwise `capacity`.
+  FastDivmod cta_groups;
+  int left;                   // The sliding window's left bound.
+  FastDivmod groups_per_seq;  // cta_groups / batch_size, rounded down.
+  int always_per_sequence;    // If not 0, the mode is per sequence whatever the lengths.
+  int min_blocks_per_split;   // Fewest KV blocks in a split; fewer would not repay the combine step.
+  int overhead_blocks;        // The cost of a split's prologue and epilogue, as idle blocks before each sequence.
 };
 
+// Where one sequence's queries are, and which keys they see.
 struct Sequence {
   int q_offset;  // The position of the first query.
-  Span keys;     // Those that any query sees, by position. No others may be read.
+  Span keys;     // The positions of the keys that any query sees. No other key may be read.
 
-  static DEVICE Sequence of(const Division& d, int item) {
-    // A length past the capacity still places the queries. Its bound keeps sums of positions within an int.
-    const int length = min(max(value_or(d.lengths, item, d.capacity), 0), 1 << 30);
-    const int q_offset = HAS_RIGHT_EDGE ? value_or(d.q_offsets, item, length - d.q_len) : length - d.q_len;
-    Span keys = {HAS_LEFT_EDGE ? max(q_offset - d.left, 0) : 0,
-                 min(max(q_offset + d.q_len, 0), min(length, d.capacity))};
-    const int first = value_or(d.first_keys, item, 0);
-    keys = {max(keys.begin, first), min(keys.end, first + d.split_length)};
+  static DEVICE Sequence of(const SplitKvScheduler& s, int batch) {
+    // A length past the capacity still places the queries. The upper clamp keeps sums of positions within an int.
+    const int length = min(max(value_or(s.lengths, batch, s.capacity), 0), 1 << 30);
+    const int q_offset = HAS_RIGHT_EDGE ? value_or(s.q_offsets, batch, length - s.q_len) : length - s.q_len;
+    Span keys = {HAS_LEFT_EDGE ? max(q_offset - s.left, 0) : 0,
+                 min(max(q_offset + s.q_len, 0), min(length, s.capacity))};
+    const int first = value_or(s.first_keys, batch, 0);
+    keys = {max(keys.begin, first), min(keys.end, first + s.split_length)};
     return {q_offset, {min(keys.begin, keys.end), keys.end}};
   }
 
   DEVICE int blocks() const { return ceil_div(keys.end - keys.begin, BLOCK_KV); }
 };
 
-struct Piece {
-  int item, q_offset;
-  Span keys;   // It may be empty. Only an item's last piece ends in part of a block.
-  int number;  // Among the item's pieces, in the order of their keys. Only a worker's first piece can have more than 0.
-  int count;   // Of the item's pieces. It is at least 1, so every item's result gets written.
-  int slot;    // For its partial result. An item's pieces have consecutive slots, and no two pieces share one.
+struct Split {
+  int batch, q_offset;
+  Span keys;  // The range may be empty. Only a sequence's last split ends in an incomplete block.
+  int index;  // The index among the sequence's splits, in key order. Only a group's first split can have one above 0.
+  int count;  // The sequence's number of splits. It is at least 1, so every sequence's result gets written.
+  int slot;   // Where the partial result goes. A sequence's splits have consecutive slots, and no two splits share one.
 };
 
-// The pieces of one worker:   for (Pieces pieces(d, worker); pieces.remain();) { Piece piece = pieces.next(); ... }
-class Pieces {
+// Iterates over the splits of one CTA group:
+//
+//   for (SplitIterator splits(scheduler, cta_group); splits.has_next();) { Split split = splits.next(); ... }
+class SplitIterator {
  public:
-  // All lanes of a warp take part.
-  DEVICE Pieces(const Division& d, int worker)
-      : d_(d), worker_(worker), is_in_parts_(d.always_in_parts), item_(d.items) {
-    if (!is_in_parts_) start_balanced();
-    if (!is_in_parts_ || worker >= d.items * d.parts.value) return;
-    const int item = floor_div(worker, d.parts), blocks = Sequence::of(d, item).blocks();
-    share_ = max(ceil_div(blocks, d.parts), d.smallest_share);
-    if ((worker - item * d.parts.value) * share_ < max(blocks, 1)) item_ = item;
+  // All lanes of a warp must call the constructor together.
+  DEVICE SplitIterator(const SplitKvScheduler& s, int cta_group)
+      : s_(s), cta_group_(cta_group), is_per_sequence_(s.always_per_sequence), batch_(s.batch_size) {
+    if (!is_per_sequence_) start_balanced();
+    if (!is_per_sequence_ || cta_group >= s.batch_size * s.groups_per_seq.value) return;
+    const int batch = floor_div(cta_group, s.groups_per_seq), blocks = Sequence::of(s, batch).blocks();
+    blocks_per_group_ = max(ceil_div(blocks, s.groups_per_seq), s.min_blocks_per_split);
+    if ((cta_group - batch * s.groups_per_seq.value) * blocks_per_group_ < max(blocks, 1)) batch_ = batch;
   }
 
-  DEVICE bool remain() const { return item_ < d_.items; }
+  DEVICE bool has_next() const { return batch_ < s_.batch_size; }
 
-  DEVICE Piece next() {
-    const int item = item_;
-    const Sequence sequence = Sequence::of(d_, item);
-    if (is_in_parts_) {
-      const int number = worker_ - item * d_.parts.value, count = max(ceil_div(sequence.blocks(), share_), 1);
-      item_ = d_.items;
-      return {item, sequence.q_offset, keys_from(sequence, number * share_), number, count, worker_};
+  DEVICE Split next() {
+    const int batch = batch_;
+    const Sequence sequence = Sequence::of(s_, batch);
+    if (is_per_sequence_) {
+      const int index = cta_group_ - batch * s_.groups_per_seq.value,
+                count = max(ceil_div(sequence.blocks(), blocks_per_group_), 1);
+      batch_ = s_.batch_size;
+      return {batch, sequence.q_offset, keys_from(sequence, index * blocks_per_group_), index, count, cta_group_};
     }
-    const int start = worker_ * share_, item_end = item_start_ + cost(sequence);
-    const int first_worker = floor_div(item_start_, share_), last_worker = floor_div(item_end - 1, share_);
-    const Span keys = keys_from(sequence, start - item_start_ - d_.blocks_to_start);
-    item_ = item_end < start + share_ ? item + 1 : d_.items;
-    item_start_ = item_end;
-    return {item, sequence.q_offset, keys, worker_ - first_worker, last_worker - first_worker + 1, worker_ + item};
+    const int start = cta_group_ * blocks_per_group_, seq_end = seq_start_ + cost(sequence);
+    const int first_group = floor_div(seq_start_, blocks_per_group_),
+              last_group = floor_div(seq_end - 1, blocks_per_group_);
+    const Span keys = keys_from(sequence, start - seq_start_ - s_.overhead_blocks);
+    batch_ = seq_end < start + blocks_per_group_ ? batch + 1 : s_.batch_size;
+    seq_start_ = seq_end;
+    return {batch, sequence.q_offset, keys, cta_group_ - first_group, last_group - first_group + 1, cta_group_ + batch};
   }
 
  private:
-  // Sets `is_in_parts_` instead if that is no slower. Then no worker has a second piece to start.
+  // Finds the group's first sequence in balanced mode. Switches to per-sequence mode instead if that is no slower,
+  // because then no group has a second split to start.
   DEVICE void start_balanced() {
-    const Division& d = d_;
-    // Each lane sums a run of items. The sums before it then tell whether the worker starts among them.
-    const int lane = lane_index(), per_lane = ceil_div(d.items, 32);
-    const int first = min(lane * per_lane, d.items), end = min(first + per_lane, d.items);
-    int own = 0, longest = 0;
+    const SplitKvScheduler& s = s_;
+    // Each lane sums the costs of a run of sequences. A prefix sum then tells in which lane's run the group starts.
+    const int lane = lane_index(), per_lane = ceil_div(s.batch_size, 32);
+    const int first = min(lane * per_lane, s.batch_size), end = min(first + per_lane, s.batch_size);
+    int lane_cost = 0, longest = 0;
 #pragma unroll 1
-    for (int item = first; item < end; ++item) {
-      const Sequence sequence = Sequence::of(d, item);
-      own += cost(sequence);
+    for (int batch = first; batch < end; ++batch) {
+      const Sequence sequence = Sequence::of(s, batch);
+      lane_cost += cost(sequence);
       longest = max(longest, sequence.blocks());
     }
-    int before = 0, total = own;
+    int before = 0, total = lane_cost;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       const int other = shuffle_xor(total, distance);
       before += lane & distance ? other : 0;
       total += other;
     }
-    share_ = max(ceil_div(total, d.workers), d.smallest_share);
-    if (d.parts.value && !any_in_warp(longest > i64(share_) * d.parts.value)) {
-      is_in_parts_ = true;
+    blocks_per_group_ = max(ceil_div(total, s.cta_groups), s.min_blocks_per_split);
+    if (s.groups_per_seq.value && !any_in_warp(longest > i64(blocks_per_group_) * s.groups_per_seq.value)) {
+      is_per_sequence_ = true;
       return;
     }
 
-    const int start = worker_ * share_;
-    if (before <= start && start < before + own) {
+    const int start = cta_group_ * blocks_per_group_;
+    if (before <= start && start < before + lane_cost) {
       int after = before;
-      item_ = first - 1;
+      batch_ = first - 1;
 #pragma unroll 1
-      while (after <= start) item_start_ = after, after += cost(Sequence::of(d, ++item_));
+      while (after <= start) seq_start_ = after, after += cost(Sequence::of(s, ++batch_));
     }
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      item_ = min(item_, shuffle_xor(item_, distance));
-      item_start_ = max(item_start_, shuffle_xor(item_start_, distance));
+      batch_ = min(batch_, shuffle_xor(batch_, distance));
+      seq_start_ = max(seq_start_, shuffle_xor(seq_start_, distance));
     }
   }
 
-  DEVICE int cost(const Sequence& sequence) const { return d_.blocks_to_start + sequence.blocks(); }
+  DEVICE int cost(const Sequence& sequence) const { return s_.overhead_blocks + sequence.blocks(); }
 
-  // The keys in a share that starts at `block`, which may lie outside the sequence.
+  // Returns the sequence's keys in a group's run that starts at `block`, which may lie outside the sequence.
   DEVICE Span keys_from(const Sequence& sequence, int block) const {
     const auto key = [&](int b) {
       return min(sequence.keys.begin + min(max(b, 0), sequence.blocks()) * BLOCK_KV, sequence.keys.end);
     };
-    return {key(block), key(block + share_)};
+    return {key(block), key(block + blocks_per_group_)};
   }
 
-  const Division& d_;
-  int worker_;
-  bool is_in_parts_;
-  int item_;
-  int share_;           // In blocks.
-  int item_start_ = 0;  // The blocks before the item's run.
+  const SplitKvScheduler& s_;
+  int cta_group_;
+  bool is_per_sequence_;
+  int batch_;  // The sequence of the next split, or `batch_size` if there is none.
+  int blocks_per_group_;
+  int seq_start_ = 0;  // In balanced mode, the total cost of the sequences before `batch_`, in blocks.
 };

@@ -1,4 +1,5 @@
-// Runs before every sparse kernel: turns each list of indices into one of `Lists` (lists.cuh). A warp takes a list.
+// The pre-pass of every sparse kernel. It drops the invalid indices from each list, and turns the rest into the rows of
+// `IndexLists` (lists.cuh). One warp packs one list.
 #include "common/math.cuh"
 #include "constants.cuh"
 #include "ptx/math.cuh"
@@ -6,10 +7,10 @@
 
 struct Params {
   const int* indices;    // [batch, q_len, kv_heads, topk]
-  const int* q_offsets;  // [batch]; if null, q_offset serves.
+  const int* q_offsets;  // [batch], or null to use `q_offset`.
   int *rows, *counts;
   u32 lists;
-  int topk, length;  // Of a list before and after.
+  int topk, length;  // A list has `topk` entries before packing, and `length` after.
   int q_len, kv_len, kv_heads;
   int is_causal, q_offset;
 };
@@ -27,7 +28,7 @@ KERNEL(THREADS, 1) jaxattn_sparse_mla_pack_lists(PARAMS(Params) p) {
 
   u32 count = 0;
   for (u32 first = 0; first < p.topk; first += 32 * LOADS_IN_FLIGHT) {
-    u32 indices[LOADS_IN_FLIGHT];  // Unsigned, a negative one is too large.
+    u32 indices[LOADS_IN_FLIGHT];  // They are unsigned, so a negative index fails the bounds check too.
 #pragma unroll
     for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       const u32 at = first + 32 * i + lane;

@@ -1,13 +1,13 @@
-// What the two wide backward kernels share: a pipelined matrix product, and the scratch that lies between them.
+// What the two large-head backward kernels share: a pipelined GEMM, and the scratch buffers that lie between them.
 //
-// dK and dV of 64 keys would fill the register file, and recomputing S and dP for each gradient would take eight
-// products instead of five. So backward_scores.cu stores P and dS, rounded, and backward_gradients.cu multiplies them
-// by dO, Q and K. To bound that scratch, the two take turns over chunks of the heads and queries.
+// dK and dV of 64 keys would fill the register file, and recomputing S and dP for each gradient would take eight GEMMs
+// instead of five. So backward_scores.cu stores P and dS, rounded, and backward_gradients.cu multiplies them by dO, Q
+// and K. To bound that scratch, the two take turns over chunks of the heads and queries.
 //
-//   warp 0         one thread claims tiles and loads, 64 of the summed axis to a stage
-//   warps 4..11    two warpgroups, each with 64 of a tile's 128 rows, and up to 256 columns
+//   warp 0         the producer: one thread claims tiles and loads, TILE_K = 64 of the reduction axis to a stage
+//   warps 4..11    two consumer warpgroups, each with 64 of a tile's 128 rows, and up to 256 columns
 //
-// Barriers: `full` and `empty` for each stage, and for the notes that announce tiles.
+// Barriers: `full` and `empty` for each stage, and for each entry of the ring that tells consumers their next tile.
 #pragma once
 
 #include "arch/sm90/mma.cuh"
@@ -16,24 +16,24 @@
 #include "attention/sm90/load_map.cuh"
 #include "attention/tile_scheduler.cuh"
 
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = PANEL_COLUMNS;
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, TILE_K = PANEL_COLUMNS;
 constexpr int CONSUMER_WARPS = 8, STAGES = 4;
 static_assert(THREADS == 3 * WARPGROUP_THREADS);
 
-// A range of heads, counted through the batch, by a range of query tiles, by the key blocks that those can see.
+// A chunk is a range of heads, counted through the batch, by a range of query tiles, by the key blocks that those see.
 struct Chunk {
-  u32* counters;  // From zero. Number `counter` counts the claims of this launch.
+  u32* counters;  // The counters start at zero. This launch's CTAs claim tiles from counters[counter].
   int counter;
   int first_head;
-  int first_tile, tiles;    // Of TILE_ROWS queries.
-  int first_block, blocks;  // Of TILE_COLUMNS keys.
+  int first_tile, tiles;    // A tile has TILE_ROWS queries.
+  int first_block, blocks;  // A block has TILE_COLUMNS keys.
 };
 
-// Scratch is made of panels of a tile's queries by 64 keys, each an image of shared memory.
+// The scratch is made of panels of a tile's queries by 64 keys, each laid out exactly as in shared memory.
 constexpr int SCRATCH_PANEL_BYTES = TILE_ROWS * ROW_BYTES;
 DEVICE u64 scratch_offset_bytes(const Chunk& c, int flat_head, int query, int key) {
   const u64 tile = u64(flat_head - c.first_head) * c.tiles + (floor_div(query, TILE_ROWS) - c.first_tile);
-  const u64 panel = tile * c.blocks * panels_of(TILE_COLUMNS) + floor_div(key - c.first_block * TILE_COLUMNS, DEPTH);
+  const u64 panel = tile * c.blocks * panels_of(TILE_COLUMNS) + floor_div(key - c.first_block * TILE_COLUMNS, TILE_K);
   return panel * SCRATCH_PANEL_BYTES + u32(query) % TILE_ROWS * ROW_BYTES;
 }
 
@@ -41,20 +41,20 @@ DEVICE SeqStart query_start(const Mask& mask, int batch) { return SeqStart::of(b
 DEVICE SeqStart key_start(const Mask& mask, int batch) { return SeqStart::of(batch, mask.p.kv_len, mask.kv_len()); }
 
 // A stage holds the left operands of both warpgroups, then the right one.
-constexpr int LEFT_BYTES = TILE_ROWS * DEPTH * sizeof(Element), RIGHT_BYTES = TILE_COLUMNS * DEPTH * sizeof(Element);
-constexpr int STAGING_PANELS = 2, STAGING_BYTES = STAGING_PANELS * WARP_ROWS * ROW_BYTES;  // Of a warp.
+constexpr int LEFT_BYTES = TILE_ROWS * TILE_K * sizeof(Element), RIGHT_BYTES = TILE_COLUMNS * TILE_K * sizeof(Element);
+constexpr int STAGING_PANELS = 2, STAGING_BYTES = STAGING_PANELS * WARP_ROWS * ROW_BYTES;  // Each warp has its own.
 
-// `Work` is a tile's note. All zeros mean that the work is done.
+// `Work` is the metadata that describes a tile to the consumers. All zeros mean that no tile is left.
 template <typename Work>
 struct Pipeline {
   using WorkRing = Ring<SharedStart, 2, 0, Work>;
   using StageRing = Ring<WorkRing, STAGES, LEFT_BYTES + RIGHT_BYTES>;
   using StagingRegion = Region<StageRing, CONSUMER_WARPS * STAGING_BYTES>;
 
-  WorkRing notes;
+  WorkRing work_ring;
   StageRing stages;
 
-  // Runs a block: produce(pipeline, index) in one thread, for each index below `count` that it claims, and
+  // Runs one CTA: produce(pipeline, index) in one thread, for each index below `count` that it claims, and
   // consume(pipeline, warp) in each of the consumer warps.
   template <typename Produce, typename Consume>
   static DEVICE void run(const Chunk& chunk, u32 count, Produce produce, Consume consume) {
@@ -72,7 +72,7 @@ struct Pipeline {
       if (warp == 0 && elect_one()) {
         u32* claimed = chunk.counters + chunk.counter;
         for (u32 i = block_index(); i < count; i = block_count() + fetch_increment(claimed)) produce(pipeline, i);
-        pipeline.announce({});
+        pipeline.publish_work({});
         if (WATCHDOG) pipeline.stages.drain();
       }
     } else {
@@ -82,13 +82,13 @@ struct Pipeline {
     }
   }
 
-  DEVICE void announce(const Work& work) {
-    notes.wait_empty();
-    notes.set_metadata(work);
-    notes.full().arrive();
-    notes.advance();
+  DEVICE void publish_work(const Work& work) {
+    work_ring.wait_empty();
+    work_ring.set_metadata(work);
+    work_ring.full().arrive();
+    work_ring.advance();
   }
-  // load(left, right, barrier) starts `bytes` into the next stage.
+  // Fills the next stage. load(left, right, barrier) must start copies of `bytes` in all.
   template <typename Load>
   DEVICE void fill(int bytes, Load load) {
     stages.wait_empty();
@@ -98,15 +98,15 @@ struct Pipeline {
   }
 
   DEVICE Work next_work() {
-    notes.wait_full();
-    const Work work = notes.metadata();
+    work_ring.wait_full();
+    const Work work = work_ring.metadata();
     sync_warp();
-    notes.release();
+    work_ring.release();
     return work;
   }
   static DEVICE u32 staging(int warp) { return StagingRegion::address() + warp * STAGING_BYTES; }
 
-  // Starts d += left right on the next stage, and releases the stage before, if this is not the `first` step.
+  // Starts d += left * right on the next stage, and releases the previous stage unless this is the `first` step.
   template <typename Left, typename Right, int R>
   DEVICE void step(float (&d)[R], int warp, bool first) {
     stages.wait_full();
@@ -114,7 +114,7 @@ struct Pipeline {
     const Right right(stages.data() + LEFT_BYTES);
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < DEPTH / 16; ++k) {
+    for (int k = 0; k < TILE_K / 16; ++k) {
       Wgmma<Element, 2 * R>::template from_shared<Left::TRANSPOSED, Right::TRANSPOSED>(d, left.slice(k), right.slice(k),
                                                                                        true);
     }
@@ -124,7 +124,7 @@ struct Pipeline {
     in_use = stages.empty();
     stages.advance();
   }
-  // Ends a product, if it had `any` steps.
+  // Waits for a GEMM to end, and releases its last stage if it had `any` steps.
   template <int R>
   DEVICE void finish(float (&d)[R], bool any = true) {
     wgmma_wait<0>();
@@ -133,5 +133,5 @@ struct Pipeline {
   }
 
  private:
-  Barrier in_use = {};  // The `empty` of the stage that the last step reads.
+  Barrier in_use = {};  // The `empty` barrier of the stage that the latest step reads.
 };

@@ -1,5 +1,5 @@
-// Flash attention's forward pass on Hopper for widths above 256. Blocks are persistent; a tile is 64 queries of one
-// head, and visits its key blocks last to first. roles.cuh says who does what, and slots.cuh names the barriers.
+// Flash attention's forward pass on Hopper, for head dims above 256. CTAs are persistent. A tile is 64 queries of one
+// head, and visits its key blocks last to first. roles.cuh gives the warp roles, and slots.cuh the barriers.
 //
 // Constants: those of slots.cuh and attention/scores.cuh.
 #include "attention/sm90/load_map.cuh"
@@ -11,7 +11,7 @@ struct Params {
   LoadMap key, value;
   TensorMap out;
   float *lse, *lse_lo;  // [batch, heads, q_len]
-  u32* claimed;         // Counts tiles from zero.
+  u32* claimed;         // The CTAs claim tiles from this counter, which starts at zero.
   ScoreParams scores;
   BlockListParams block_lists;
   TileSchedule schedule;
@@ -26,11 +26,11 @@ struct alignas(16) Work {
 };
 
 struct alignas(16) KeyBlock {
-  Coordinates at;  // In the maps of K and V.
+  Coordinates at;  // The block's coordinates in the tensor maps of K and V.
   BlockEntry entry;
 };
 
-// The first warp of one mixer claims tiles and loads Q and K; that of the other loads V.
+// The first warp of one PV warpgroup claims tiles and loads Q and K; the first warp of the other loads V.
 struct Loader {
   static constexpr int ARRIVALS = 1;
   static constexpr bool GATHERS = false;
@@ -39,37 +39,38 @@ struct Loader {
 
   const Params& p;
   const int warp;
-  u32 upcoming = block_index();  // The next tile; in lane 0.
+  u32 next_tile = block_index();  // Only lane 0 keeps this up to date.
   int kv_head = 0;
   SeqStart start = {};
-  BlockList block_list = {};  // What is left of it.
+  BlockList block_list = {};  // The tile's blocks that are still to be loaded.
   bool ended = false;
 
   DEVICE Loader(const Params& p, int warp) : p(p), warp(warp) {}
 
   template <typename Metadata, typename Map>
-  static DEVICE void load(const Slot& slot, Kind kind, const Metadata& metadata, const Map& map, Coordinates at) {
+  static DEVICE void load(const Slot& slot, SlotKind kind, const Metadata& metadata, const Map& map, Coordinates at) {
     slot.wait_empty();
     if (elect_one()) {
-      slot.describe(kind, metadata);
-      kind == Kind::END ? slot.keys_full(0).arrive() : slot.expect_keys();
+      slot.set_metadata(kind, metadata);
+      kind == SlotKind::END ? slot.keys_full(0).arrive() : slot.expect_keys();
 #pragma unroll
-      for (int i = 0; i < KEY_PANELS && kind != Kind::END; ++i) {
+      for (int i = 0; i < KEY_PANELS && kind != SlotKind::END; ++i) {
         tma_load(slot.panel(i), map, {i * PANEL_COLUMNS, at.row, at.head, at.batch}, slot.panel_full(i));
       }
     }
     sync_warp();
   }
 
-  // Padded queries need no zeros: all their scores are replaced.
+  // Padded queries need not be loaded as zeros, because all their scores are replaced.
   DEVICE void open_tile(const Slot& slot) {
-    const u32 index = warp_uniform(upcoming);
+    const u32 index = warp_uniform(next_tile);
     ended = index >= tile_count(p.schedule);
-    if (ended) return load(slot, Kind::END, 0, p.query, {});
+    if (ended) return load(slot, SlotKind::END, 0, p.query, {});
     const TileCoord coord = tile_coord_of(p.schedule, index);
     const int tile = p.schedule.tiles_per_head - 1 - coord.rank, row = tile * BLOCK;
     const Mask mask = Mask::of(p.scores.mask, coord.batch);
-    load(slot, Kind::QUERIES, Work{row, coord.head, coord.batch, mask.seq}, p.query, {0, row, coord.head, coord.batch});
+    load(slot, SlotKind::QUERIES, Work{row, coord.head, coord.batch, mask.seq}, p.query,
+         {0, row, coord.head, coord.batch});
     const Span range = mask.keys_seen_by({row, row + BLOCK}).blocks(BLOCK);
     block_list = BlockList::of(p.block_lists, coord.batch, coord.head, tile, range).uniform();
     kv_head = warp_uniform(floor_div(coord.head, p.heads_per_kv));
@@ -83,19 +84,19 @@ struct Loader {
     } else {
       const BlockEntry entry = block_list.at(p.block_lists, --block_list.indices.end);
       const Coordinates at = {0, start.row + entry.block * BLOCK, kv_head, start.batch};
-      load(slot, Kind::KEYS, KeyBlock{at, entry}, p.key, at);
+      load(slot, SlotKind::KEYS, KeyBlock{at, entry}, p.key, at);
     }
-    // Claimed as late as possible, but with a block left to hide the atomic's latency.
+    // The next tile is claimed as late as possible, but with a block left to hide the atomic's latency.
     if (!block_list.indices.empty()) return;
-    if (lane_index() == 0) upcoming = block_count() + fetch_increment(p.claimed);
+    if (lane_index() == 0) next_tile = block_count() + fetch_increment(p.claimed);
     sync_warp();
   }
 
   DEVICE void after_keys(const Slot& slot) const {
     if (warp != VALUE_WARP) return;
-    using ValueTile = Tile<BLOCK, VALUE_DIM>;  // A mixer may have columns past these, which it never stores.
-    producer_wait(slot.scored(), slot.parity);
-    const bool has_values = slot.kind() == Kind::KEYS;
+    using ValueTile = Tile<BLOCK, VALUE_DIM>;  // A PV warpgroup may have columns past these, which it never stores.
+    producer_wait(slot.qk_done(), slot.parity);
+    const bool has_values = slot.kind() == SlotKind::KEYS;
     const Coordinates at = slot.metadata<KeyBlock>().at;
     const int row = warp_uniform(at.row), head = warp_uniform(at.head), batch = warp_uniform(at.batch);
     if (elect_one()) {
@@ -108,15 +109,15 @@ struct Loader {
   DEVICE void wait_values(const Slot& slot) const { producer_wait(slot.values_full(), slot.parity); }
 };
 
-struct Rule {
+struct ScorePolicy {
   const Params& p;
   const Work work;
-  const int first_query;  // Of the warp.
+  const int first_query;  // The first of the warp's 16 queries.
   const Scores scores;
   BlockEntry entry;
   BiasFragment<BLOCK / 2, false> bias;
 
-  DEVICE Rule(const Params& p, int warp, const Slot& slot)
+  DEVICE ScorePolicy(const Params& p, int warp, const Slot& slot)
       : p(p),
         work(slot.metadata<Work>().uniform()),
         first_query(work.row + WARP_ROWS * warp),
@@ -124,7 +125,7 @@ struct Rule {
 
   DEVICE FragmentOrigin<false> origin() const { return {first_query, entry.block * BLOCK}; }
 
-  DEVICE void approach(const Slot& slot) {
+  DEVICE void begin_block(const Slot& slot) {
     entry = slot.metadata<KeyBlock>().entry.uniform();
     scores.load_bias(bias, origin());
   }
@@ -134,7 +135,7 @@ struct Rule {
     return origin();
   }
 
-  DEVICE void close(const Softmax& softmax, float (&factors)[2]) const {
+  DEVICE void finish_tile(const Softmax& softmax, float (&factors)[2]) const {
     const RowResult rows[2] = {softmax.finish(0, scores), softmax.finish(1, scores)};
     const int q_len = p.scores.mask.q_len;
     write_lse(p.lse, p.lse_lo, u64(work.batch * p.schedule.heads + work.head) * q_len, first_query, q_len, rows);
@@ -150,7 +151,7 @@ KERNEL(THREADS, 1) jaxattn_attention_sm90_large_head_forward(PARAMS(Params) p) {
     prefetch_map(p.value);
     prefetch_map(p.out);
   }
-  run_roles<Rule, Loader>(
+  run_roles<ScorePolicy, Loader>(
       p, [&](const Work& work, int warp, const PvOutput& out, const float (&factors)[2], PvStaging staging) {
         const int row = work.row + warp % 4 * WARP_ROWS;
         check_for_repair(p.scores.repair_flag, out, factors);

@@ -1,20 +1,20 @@
-// The mixers: two warpgroups that each accumulate half of the output's columns. See slots.cuh.
+// The two PV warpgroups, which each accumulate half of the output's columns. See slots.cuh.
 //
 // The register file has no room for a producer warpgroup, so they also load. A kernel gives them a Loader, constructed
-// from the parameters and the warp (0 to 7). Every mixer thread makes its calls, and the loader picks who does what:
+// from the parameters and the warp (0 to 7). Every PV thread calls its methods, and the loader picks which threads act:
 //
-//   ARRIVALS             how many complete each of a slot's `keys_full`
+//   ARRIVALS             how many arrivals complete each of a slot's `keys_full`
 //   GATHERS              whether it copies by cp.async
-//   TileMetadata             the note that comes with QUERIES. Its `uniform()` keeps what `write` needs
-//   refill(slot)         waits until the slot is empty, and starts the stream's next item into it, if END is not past
-//   after_keys(slot)     may wait until the slot's item is scored, and start its values
-//   wait_values(slot)    returns when the slot holds the block's values
+//   TileMetadata         the metadata that comes with QUERIES. Its `uniform()` keeps what `write` needs
+//   refill(slot)         waits until the slot is empty and starts the stream's next load into it; does nothing after
+//   END after_keys(slot)     may wait for the slot's `qk_done`, and start to load V wait_values(slot)    returns when
+//   the slot holds the block's V
 //
-// The kernel also gives them
+// The kernel also gives them an epilogue:
 //
-//   write(tile note, warp, out, factors, staging)   stores a warp's 16 rows of its half of the output, times `factors`
+//   write(tile metadata, warp, out, factors, staging)   stores a warp's 16 rows of its half of `out`, times `factors`
 //
-// Any deadlock leaves a mixer waiting, so theirs are the waits that the watchdog bounds.
+// Any deadlock leaves a PV warp waiting, so theirs are the waits that the watchdog bounds.
 #pragma once
 
 #include "attention/sm90_large_head/slots.cuh"
@@ -31,7 +31,7 @@ DEVICE void rescale(PvOutput& out, const float (&factors)[2]) {
 
 template <typename Loader>
 struct PvWarpgroup {
-  const int warp;  // Owns rows 16 (warp % 4) and on of half warp / 4.
+  const int warp;  // The warp owns 16 rows from 16 (warp % 4) on, in half warp / 4 of the columns.
   Loader loader;
   Slot slot;
   PvOutput out;
@@ -39,8 +39,8 @@ struct PvWarpgroup {
   template <typename Params>
   DEVICE PvWarpgroup(const Params& p, int warp) : warp(warp), loader(p, warp) {}
 
-  DEVICE Kind next_kind() const {
-    producer_wait(slot.ready(), slot.parity);
+  DEVICE SlotKind next_kind() const {
+    producer_wait(slot.p_full(), slot.parity);
     return slot.kind();
   }
   DEVICE void release() {
@@ -49,18 +49,18 @@ struct PvWarpgroup {
     slot = slot.next();
   }
 
-  // Rescales while the scorer has the tensor cores, then adds P V.
-  DEVICE void mix() {
+  // Rescales the output while the QK warpgroup has the tensor cores, then accumulates P V.
+  DEVICE void pv_gemm() {
     rescale(out, slot.factors().at);
     loader.wait_values(slot);
-    const auto weights = Tile<BLOCK, BLOCK>{slot.weights()}.over_columns();
+    const auto probs = Tile<BLOCK, BLOCK>{slot.p_tile()}.over_columns();
     const auto values = Tile<BLOCK, PV_COLUMNS>{slot.panel(warp / 4 * PV_PANELS)}.over_rows();
     if (TAKES_TURNS) sync_named(slot.turn(), THREADS);
     pin(out);
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < BLOCK / 16; ++k) {
-      Wgmma<Element, PV_COLUMNS>::from_shared<false, true>(out, weights.slice(k), values.slice(k), true);
+      Wgmma<Element, PV_COLUMNS>::from_shared<false, true>(out, probs.slice(k), values.slice(k), true);
     }
     wgmma_commit();
     loader.after_keys(slot.next());
@@ -73,15 +73,15 @@ struct PvWarpgroup {
 #pragma unroll 1
     for (Slot first; first.parity == 0; first = first.next()) loader.refill(first);
     loader.after_keys(slot);
-    for (Kind kind = next_kind(); kind != Kind::END;) {
+    for (SlotKind kind = next_kind(); kind != SlotKind::END;) {
       const auto tile = slot.metadata<typename Loader::TileMetadata>().uniform();
       clear(out);
       sync_warp();
       release();
       loader.after_keys(slot);
 #pragma unroll 1
-      while ((kind = next_kind()) == Kind::KEYS) {
-        mix();
+      while ((kind = next_kind()) == SlotKind::KEYS) {
+        pv_gemm();
         release();
       }
       const PvStaging staging{slot.panel(0) + warp * PV_PANELS * WARP_ROWS * ROW_BYTES};

@@ -1,7 +1,8 @@
-// The wide forward kernels' block. One warpgroup cannot hold 512 columns of output, so the work is split by role:
+// The warp roles of the large-head forward kernels: flash attention, MLA decoding and sparse MLA. One warpgroup cannot
+// hold 512 columns of output, so the work is split by role:
 //
-//   warps 0..3     the scorer (qk_warpgroup.cuh)
-//   warps 4..11    two mixers (pv_warpgroup.cuh), which also load
+//   warps 0..3     the QK warpgroup (qk_warpgroup.cuh)
+//   warps 4..11    two PV warpgroups (pv_warpgroup.cuh), which also load
 //
 // The tensor cores run QK(j), PV(j - 1), QK(j + 1), PV(j) and so on, so the softmax of block j hides under PV(j - 1).
 #pragma once
@@ -9,8 +10,8 @@
 #include "attention/sm90_large_head/pv_warpgroup.cuh"
 #include "attention/sm90_large_head/qk_warpgroup.cuh"
 
-// qk_warpgroup.cuh says what a Rule is, and pv_warpgroup.cuh what a Loader and `write` are.
-template <typename Rule, typename Loader, typename Params, typename Write>
+// Runs one CTA. qk_warpgroup.cuh says what a ScorePolicy is, and pv_warpgroup.cuh what a Loader and `write` are.
+template <typename ScorePolicy, typename Loader, typename Params, typename Write>
 DEVICE void run_roles(const Params& p, Write write) {
   const int warp = warp_uniform(thread_index() / 32);
   if (thread_index() == 0) {
@@ -19,11 +20,11 @@ DEVICE void run_roles(const Params& p, Write write) {
   }
   sync_block();
 
-  if (warp < SCORER_WARPS) {
+  if (warp < QK_WARPS) {
     grow_registers<QK_REGISTERS>();
-    QkWarpgroup<Rule, Loader::GATHERS>(warp).run(p);
+    QkWarpgroup<ScorePolicy, Loader::GATHERS>(warp).run(p);
   } else {
     shrink_registers<PV_REGISTERS>();
-    PvWarpgroup<Loader>(p, warp - SCORER_WARPS).run(write);
+    PvWarpgroup<Loader>(p, warp - QK_WARPS).run(write);
   }
 }

@@ -1,7 +1,8 @@
-// Brings a run of keys from the caches through a ring of stages in shared memory, BLOCK_KV at a time.
+// Streams a split's keys and values from the KV cache through a ring of stages in shared memory, BLOCK_KV tokens at a
+// time.
 //
-// The page table comes the same way, a ring's length ahead of the keys that it locates. An ordinary load would return
-// only after the copies that were started before it, and so would keep all but one stage empty.
+// The page table also comes by cp.async, a ring's length ahead of the keys that it locates. An ordinary load would
+// return only after the copies that were started before it, and so would keep all but one stage empty.
 //
 // Constants: Key, Value, HEAD_DIM, ROTARY_DIM, VALUE_DIM, KEY_IS_VALUE, IS_PAGED, BLOCK_KV, STAGES, HEAD_WARPS,
 // COLUMN_WARPS.
@@ -11,12 +12,12 @@
 #include "decode/kv_cache.cuh"
 #include "ptx/sm80.cuh"
 
-// Lanes that copy one token together: a cache line's worth, or more where threads would be left over.
+// This many lanes copy one token together: a cache line's worth, or more where threads would be left over.
 constexpr int LANES_PER_TOKEN = THREADS / BLOCK_KV > 8 ? THREADS / BLOCK_KV : 8;
 
-// BLOCK_KV tokens of a cache with rows of WIDTH: those of HEAD_WARPS heads side by side. Each head is filled with zeros
-// up to COLUMN_WARPS slices of whole 32 bytes. The 16-byte chunk c of token t lies at c ^ (t % 8), which spreads what
-// ldmatrix reads over all banks.
+// A shared-memory tile of BLOCK_KV tokens, each with HEAD_WARPS heads of WIDTH elements side by side. Each head is
+// padded with zeros to COLUMN_WARPS slices, each a multiple of 32 bytes. The 16-byte chunk c of token t is swizzled to
+// c ^ (t % 8), which keeps ldmatrix free of bank conflicts.
 template <typename T, int WIDTH>
 struct CacheTile {
   using Stored = T;
@@ -30,18 +31,19 @@ struct CacheTile {
   u32 address;
 
   DEVICE u32 at(u32 token, u32 byte) const { return address + token * TOKEN_BYTES + (byte ^ token % 8 * 16); }
-  // The tokens from `first` on, which is a multiple of 8.
+  // Returns a view of the tokens from `first` on, which must be a multiple of 8.
   DEVICE CacheTile starting_at(u32 first) const { return {address + first * TOKEN_BYTES}; }
 
   // LANES_PER_TOKEN threads start to copy one token, or zeros if it is not `valid`.
   DEVICE void load(int token, const T* source, bool valid) const {
     if constexpr (WIDTH > 0) {
-      constexpr int BYTES_A_PASS = LANES_PER_TOKEN * UNIT, PASSES = ceil_div(HEAD_WARPS * HEAD_BYTES, BYTES_A_PASS);
-      [[maybe_unused]] constexpr int UNROLLED = UNIT == 16 ? PASSES : 4;
-      const u32 own = u32(thread_index()) % LANES_PER_TOKEN * UNIT;
+      constexpr int BYTES_PER_PASS = LANES_PER_TOKEN * COPY_BYTES,
+                    PASSES = ceil_div(HEAD_WARPS * HEAD_BYTES, BYTES_PER_PASS);
+      [[maybe_unused]] constexpr int UNROLLED = COPY_BYTES == 16 ? PASSES : 4;
+      const u32 own = u32(thread_index()) % LANES_PER_TOKEN * COPY_BYTES;
 #pragma unroll UNROLLED
       for (int pass = 0; pass < PASSES; ++pass) {
-        const u32 byte = own + pass * BYTES_A_PASS;
+        const u32 byte = own + pass * BYTES_PER_PASS;
         if (byte >= HEAD_WARPS * HEAD_BYTES) break;
         const u32 head = HEAD_BYTES == WIDTH_BYTES ? 0 : byte / HEAD_BYTES, within = byte - head * HEAD_BYTES;
         const u8* from = reinterpret_cast<const u8*>(source) + head * WIDTH_BYTES + within;
@@ -51,13 +53,13 @@ struct CacheTile {
   }
 
  private:
-  // The most that can move at once, given where rows start.
-  static constexpr int UNIT = WIDTH_BYTES % 16 ? WIDTH_BYTES & -WIDTH_BYTES : 16;
+  // The largest copy that the alignment of the rows allows.
+  static constexpr int COPY_BYTES = WIDTH_BYTES % 16 ? WIDTH_BYTES & -WIDTH_BYTES : 16;
 
   static DEVICE void copy(u32 to, const u8* from, bool valid) {
-    if constexpr (UNIT >= 4) {
-      copy_async<UNIT>(to, from, valid);
-    } else if constexpr (UNIT == 2) {
+    if constexpr (COPY_BYTES >= 4) {
+      copy_async<COPY_BYTES>(to, from, valid);
+    } else if constexpr (COPY_BYTES == 2) {
       store_shared(to, valid ? load_constant(reinterpret_cast<const u16*>(from)) : u16{});
     } else {
       store_shared(to, valid ? load_constant(from) : u8{});
@@ -79,23 +81,23 @@ struct Stage {
   DEVICE ValueTile value() const { return {KEY_IS_VALUE ? address : address + KeyTile::BYTES + RotaryTile::BYTES}; }
 };
 
-// All threads of the block take part in everything.
-class CacheStream {
+// All threads of the CTA must call the constructor and `await` together.
+class KvLoader {
   static constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;
   static constexpr int TABLE_STAGES = 2 * AHEAD + 1, TABLE_STAGE_BYTES = BLOCK_KV * sizeof(int);
 
  public:
   static constexpr int BYTES = STAGES * Stage::BYTES + TABLE_STAGES * TABLE_STAGE_BYTES;
 
-  // Starts the first copies. No thread may still be reading from an earlier stream.
-  DEVICE CacheStream(u32 address, const Caches& c, int item, int first_kv_head, Span keys)
-      : c_(c),
+  // Starts the first copies. No thread may still be reading an earlier loader's stages.
+  DEVICE KvLoader(u32 address, const KvCache& cache, int batch, int first_kv_head, Span keys)
+      : cache_(cache),
         address_(address),
         keys_(keys),
-        key_(batch_slice_of<Key>(c.key, item) + i64(first_kv_head) * HEAD_DIM),
-        key_pe_(batch_slice_of<Element>(c.key_pe, item) + i64(first_kv_head) * ROTARY_DIM),
-        value_(batch_slice_of<Value>(c.value, item) + i64(first_kv_head) * VALUE_DIM),
-        table_(batch_slice_of<int>(c.page_table, item)) {
+        key_(batch_slice_of<Key>(cache.key, batch) + i64(first_kv_head) * HEAD_DIM),
+        key_pe_(batch_slice_of<Element>(cache.key_pe, batch) + i64(first_kv_head) * ROTARY_DIM),
+        value_(batch_slice_of<Value>(cache.value, batch) + i64(first_kv_head) * VALUE_DIM),
+        table_(batch_slice_of<int>(cache.page_table, batch)) {
     if (IS_PAGED) {
 #pragma unroll 1
       for (int step = 0; step < AHEAD; ++step) load_table(step);
@@ -107,7 +109,7 @@ class CacheStream {
     for (int step = 0; step < STAGES - 1; ++step) load(step);
   }
 
-  // Waits for the stage of this step, which is valid until the next call. It is a barrier too.
+  // Waits for this step's stage, which stays valid until the next call. It also synchronises the CTA.
   DEVICE Stage await(int step) const {
     if constexpr (STAGES == 1) {
       sync_block();
@@ -119,9 +121,9 @@ class CacheStream {
     return stage(step);
   }
 
-  // Whether token `even + odd` of the step that was awaited last lies in the pool.
+  // Returns whether the page of token `even + odd` is in the pool. `step` must be the one that was awaited last.
   DEVICE bool is_present(int step, int even, int odd) const {
-    return !IS_PAGED || is_in_pool(c_, load_shared<Vector<int, 2>>(entry_at(step, even)).at[odd]);
+    return !IS_PAGED || is_in_pool(cache_, load_shared<Vector<int, 2>>(entry_at(step, even)).at[odd]);
   }
 
  private:
@@ -134,34 +136,34 @@ class CacheStream {
   DEVICE void load_table(int step) const {
     static_assert(THREADS >= BLOCK_KV, "a thread copies one entry");
     const int token = thread_index(), key = key_at(step, token);
-    if (token < BLOCK_KV) copy_async<4>(entry_at(step, token), table_ + table_index(c_, key), key < keys_.end);
+    if (token < BLOCK_KV) copy_async<4>(entry_at(step, token), table_ + table_index(cache_, key), key < keys_.end);
   }
 
   DEVICE void load(int step) const {
     if (key_at(step, 0) < keys_.end) {
-      constexpr int TOKENS_A_PASS = THREADS / LANES_PER_TOKEN, PASSES = BLOCK_KV / TOKENS_A_PASS;
+      constexpr int TOKENS_PER_PASS = THREADS / LANES_PER_TOKEN, PASSES = BLOCK_KV / TOKENS_PER_PASS;
       const int first = floor_div(thread_index(), LANES_PER_TOKEN);
       i64 rows[PASSES];
       bool is_valid[PASSES];
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        const int key = key_at(step, first + pass * TOKENS_A_PASS);
-        rows[pass] = i64(key) * c_.kv_heads;
+        const int key = key_at(step, first + pass * TOKENS_PER_PASS);
+        rows[pass] = i64(key) * cache_.kv_heads;
         is_valid[pass] = key < keys_.end;
       }
       if (IS_PAGED) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-          const int token = first + pass * TOKENS_A_PASS, entry = load_shared<int>(entry_at(step, token));
-          rows[pass] = paged_token(c_, key_at(step, token), entry) * c_.kv_heads;
-          is_valid[pass] &= is_in_pool(c_, entry);
+          const int token = first + pass * TOKENS_PER_PASS, entry = load_shared<int>(entry_at(step, token));
+          rows[pass] = paged_token(cache_, key_at(step, token), entry) * cache_.kv_heads;
+          is_valid[pass] &= is_in_pool(cache_, entry);
         }
         load_table(step + AHEAD);
       }
       const Stage to = stage(step);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        const int token = first + pass * TOKENS_A_PASS;
+        const int token = first + pass * TOKENS_PER_PASS;
         const bool valid = is_valid[pass];
         to.key().load(token, key_ + rows[pass] * HEAD_DIM, valid);
         to.key_pe().load(token, key_pe_ + rows[pass] * ROTARY_DIM, valid);
@@ -171,7 +173,7 @@ class CacheStream {
     commit_copies();
   }
 
-  const Caches& c_;
+  const KvCache& cache_;
   u32 address_;
   Span keys_;
   const Key* key_;

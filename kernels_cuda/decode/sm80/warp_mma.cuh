@@ -1,7 +1,7 @@
-// One warp's two products, on its share of the keys and its slice of the columns of a stage's tiles.
+// One warp's QK^T and PV GEMMs, on its share of a stage's keys and its slice of the columns.
 //
-// A warp has 16 rows, laid out as in any tensor-core accumulator: a lane has a share in row lane / 4 and in the one 8
-// below. With LANE_ROWS = 1 only the upper eight are in use. 8-bit caches are widened in registers.
+// A warp has 16 rows, laid out as in any tensor-core accumulator: a lane holds part of rows lane / 4 and lane / 4 + 8.
+// With LANE_ROWS = 1 only the first eight rows are in use. FP8 and INT8 caches are converted in registers.
 #pragma once
 
 #include "arch/sm80/mma.cuh"
@@ -11,30 +11,30 @@
 constexpr int WARP_KV = BLOCK_KV / KEY_WARPS;
 
 // A lane's element i is in its row i / 2 % 2, and belongs to key 8 (i / 4) + 2 (lane % 4) + i % 2.
-using Products = float[WARP_KV / 2];
+using ScoreFragment = float[WARP_KV / 2];
 
-// Two bytes of a word, widened to the two words of a pair of floats.
-template <typename Narrow, int LOW, int HIGH>
+// Converts bytes LOW and HIGH of a word to the bits of two floats.
+template <typename Byte, int LOW, int HIGH>
 DEVICE Vector<u32, 2> widen_to_floats(u32 word) {
-  const u32 pair = widen_pair<Narrow, LOW, HIGH>(word);
+  const u32 pair = widen_pair<Byte, LOW, HIGH>(word);
   return {{bits_of(unpack<f16>(pair, 0)), bits_of(unpack<f16>(pair, 1))}};
 }
 
-// The tensor cores would truncate a float to TF32, which biases every product.
-DEVICE u32 as_factor(u32 bits) { return IS_TF32 ? round_tf32(float_of(bits)) : bits; }
+// Rounds an MMA operand to TF32 where that is in use. The tensor cores would truncate it, which biases every product.
+DEVICE u32 as_operand(u32 bits) { return IS_TF32 ? round_tf32(float_of(bits)) : bits; }
 
-// The queries' columns that meet a slice of Tile, in registers.
+// The A operand of QK^T, in registers: the columns of Q that match one slice of Tile.
 template <typename Tile, int WIDTH>
 class QuerySlice {
   using Stored = typename Tile::Stored;
-  static constexpr bool IS_NARROW = sizeof(Stored) == 1;
+  static constexpr bool IS_8_BIT = sizeof(Stored) == 1;
   static constexpr int PER_WORD = 4 / sizeof(Element);
-  static constexpr int WORDS = Tile::SLICE_COLUMNS / (4 * PER_WORD);  // Of a lane's row; a product takes two.
+  static constexpr int WORDS = Tile::SLICE_COLUMNS / (4 * PER_WORD);  // Words per row in a lane. An MMA takes two.
 
  public:
-  // Starts to load a row, whose columns from `first` on are the slice's. If it is not `valid`, it is zeros.
+  // Starts to load the slice of a row that begins at column `first`, or zeros if the row is not `valid`.
   DEVICE void load(int r, const Element* row, int first, bool valid) {
-    // A word of keys holds this many columns. The order of a sum is free, so the queries follow the keys' order.
+    // A word of keys holds RUN columns. A dot product may be summed in any order, so Q follows the order of K.
     constexpr int RUN = 4 / sizeof(Stored), RUN_WORDS = RUN / PER_WORD;
 #pragma unroll
     for (int w = 0; w < WORDS; ++w) {
@@ -50,7 +50,7 @@ class QuerySlice {
   }
 
   // s += Q K^T, over the slice that starts at `first_byte` of each token.
-  DEVICE void multiply(Products& s, Tile tile, u32 first_byte) const {
+  DEVICE void multiply(ScoreFragment& s, Tile tile, u32 first_byte) const {
     const u32 lane = lane_index();
 #pragma unroll
     for (int byte = 0; byte < Tile::SLICE_BYTES; byte += 32) {
@@ -62,11 +62,11 @@ class QuerySlice {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           float* c = s + key / 2 + 4 * half;
-          if constexpr (IS_NARROW) {
-            multiply_narrow(c, byte / 16, k[2 * half]);
-            multiply_narrow(c, byte / 16 + 1, k[2 * half + 1]);
+          if constexpr (IS_8_BIT) {
+            multiply_8_bit(c, byte / 16, k[2 * half]);
+            multiply_8_bit(c, byte / 16 + 1, k[2 * half + 1]);
           } else {
-            multiply(c, byte / 32, as_factor(k[2 * half]), as_factor(k[2 * half + 1]));
+            multiply(c, byte / 32, as_operand(k[2 * half]), as_operand(k[2 * half + 1]));
           }
         }
       }
@@ -75,12 +75,12 @@ class QuerySlice {
 
  private:
   DEVICE void multiply(float* c, int step, u32 b0, u32 b1) const {
-    const auto word = [&](int r, int w) { return r < LANE_ROWS ? as_factor(words_[r][2 * step + w]) : 0; };
+    const auto word = [&](int r, int w) { return r < LANE_ROWS ? as_operand(words_[r][2 * step + w]) : 0; };
     multiply_step(c, {word(0, 0), word(1, 0), word(0, 1), word(1, 1)}, b0, b1);
   }
 
   // `word` is the lane's part of the slice's `chunk`-th 16 columns.
-  DEVICE void multiply_narrow(float* c, int chunk, u32 word) const {
+  DEVICE void multiply_8_bit(float* c, int chunk, u32 word) const {
     if constexpr (is_same<Element, f16>) {
       multiply(c, chunk, widen_pair<Stored, 0, 1>(word), widen_pair<Stored, 2, 3>(word));
     } else {
@@ -98,22 +98,22 @@ class QuerySlice {
   u32 words_[2][WORDS ? WORDS : 1];
 };
 
-// The weighted sums of a slice of the values.
+// The accumulator of PV, for one slice of the value columns.
 class OutSlice {
-  static constexpr bool IS_NARROW = sizeof(Value) == 1;
+  static constexpr bool IS_8_BIT = sizeof(Value) == 1;
   static constexpr int COLUMNS = ValueTile::SLICE_COLUMNS;
 
  public:
   // A lane has RUN neighbouring columns in every 4 RUN, from RUN (lane % 4) on. ldmatrix transposes pairs of bytes, so
-  // of 16 narrow columns one product gets the even ones and another the odd ones.
-  static constexpr int RUN = IS_NARROW ? 4 : 2, RUNS = COLUMNS / (4 * RUN);
+  // of 16 8-bit columns one MMA gets the even ones and another the odd ones.
+  static constexpr int RUN = IS_8_BIT ? 4 : 2, RUNS = COLUMNS / (4 * RUN);
 
   DEVICE void get(int r, int run, float (&x)[RUN]) const {
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) x[i] = sums_[place_of(r, run, i)];
+    for (int i = 0; i < RUN; ++i) x[i] = sums_[index_of_sum(r, run, i)];
   }
 
-  static constexpr int ROW_SUMS = COLUMNS / 4;  // Of a lane.
+  static constexpr int ROW_SUMS = COLUMNS / 4;  // A lane has this many accumulators for each row.
 
   DEVICE float& sum(int r, int i) { return sums_[i / 2 * 4 + 2 * r + i % 2]; }
 
@@ -122,13 +122,13 @@ class OutSlice {
     for (int i = 0; i < ROW_SUMS; ++i) sum(r, i) *= factor;
   }
 
-  // Adds weights times the slice that starts at `first_byte` of each token.
-  DEVICE void add(const Products& weights, ValueTile tile, u32 first_byte) {
+  // Accumulates P V, over the slice that starts at `first_byte` of each token.
+  DEVICE void add(const ScoreFragment& probs, ValueTile tile, u32 first_byte) {
     const u32 lane = lane_index();
 #pragma unroll
     for (int key = 0; key < WARP_KV; key += 16) {
-      const Weights w(weights + key / 2);
-      const u32 below = key * ValueTile::TOKEN_BYTES;
+      const ProbOperand p(probs + key / 2);
+      const u32 key_offset = key * ValueTile::TOKEN_BYTES;
 #pragma unroll
       for (int byte = 0; byte < ValueTile::SLICE_BYTES; byte += 32) {
         float* c = sums_ + byte / sizeof(Value) / 2;
@@ -137,19 +137,19 @@ class OutSlice {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const u32 at = tile.at(lane % 4 * 2 + i % 2, first_byte + byte + lane / 4 * 4);
-            v[i] = as_factor(load_shared<u32>(at + below + i / 2 * 8 * ValueTile::TOKEN_BYTES));
+            v[i] = as_operand(load_shared<u32>(at + key_offset + i / 2 * 8 * ValueTile::TOKEN_BYTES));
           }
-          multiply_step(c, w.at[0], v[0], v[1]);
-          multiply_step(c, w.at[1], v[2], v[3]);
+          multiply_step(c, p.at[0], v[0], v[1]);
+          multiply_step(c, p.at[1], v[2], v[3]);
         } else {
-          load_matrices_transposed(v, tile.at(lane % 16, first_byte + byte + lane / 16 * 16) + below);
+          load_matrices_transposed(v, tile.at(lane % 16, first_byte + byte + lane / 16 * 16) + key_offset);
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            if constexpr (IS_NARROW) {
-              add_narrow<0>(c + 8 * half, w, v[2 * half], v[2 * half + 1]);
-              add_narrow<1>(c + 8 * half + 4, w, v[2 * half], v[2 * half + 1]);
+            if constexpr (IS_8_BIT) {
+              add_8_bit<0>(c + 8 * half, p, v[2 * half], v[2 * half + 1]);
+              add_8_bit<1>(c + 8 * half + 4, p, v[2 * half], v[2 * half + 1]);
             } else {
-              multiply_step(c + 4 * half, w.at[0], v[2 * half], v[2 * half + 1]);
+              multiply_step(c + 4 * half, p.at[0], v[2 * half], v[2 * half + 1]);
             }
           }
         }
@@ -157,7 +157,7 @@ class OutSlice {
     }
   }
 
-  // Whether all values of that slice are finite. Those that are not have every one of some bits set.
+  // Returns whether all values of that slice are finite. A NaN or an infinity has every one of BITS set.
   static DEVICE bool is_finite(ValueTile tile, u32 first_byte) {
     constexpr u32 BITS = is_same<Value, float>  ? 0x7f800000
                          : is_same<Value, bf16> ? 0x7f807f80
@@ -175,32 +175,32 @@ class OutSlice {
     return !any_in_warp(sums & CARRIES);
   }
 
-  // As `add`, but slowly, one key at a time. A weight whose bit in `masked` is set is left out.
-  DEVICE void add_unmasked(const Products& weights, u32 masked, ValueTile tile, u32 first_byte) {
+  // Does what `add` does, but slowly, one key at a time, and skips each probability whose bit in `masked` is set.
+  DEVICE void add_unmasked(const ScoreFragment& probs, u32 masked, ValueTile tile, u32 first_byte) {
     const int in_quad = lane_index() % 4;
 #pragma unroll 1
     for (int key = 0; key < WARP_KV; ++key) {
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        const int place = key / 8 * 4 + 2 * r + key % 2, to_owner = in_quad ^ key / 2 % 4;
-        float weight = 0;
+        const int index = key / 8 * 4 + 2 * r + key % 2, to_owner = in_quad ^ key / 2 % 4;
+        float prob = 0;
 #pragma unroll
-        for (int i = 0; i < WARP_KV / 2; ++i) weight = i == place ? weights[i] : weight;
-        weight = shuffle_xor(weight, to_owner);
-        if (shuffle_xor(masked, to_owner) >> place & 1) continue;
+        for (int i = 0; i < WARP_KV / 2; ++i) prob = i == index ? probs[i] : prob;
+        prob = shuffle_xor(prob, to_owner);
+        if (shuffle_xor(masked, to_owner) >> index & 1) continue;
 #pragma unroll
         for (int i = 0; i < RUNS * RUN; ++i) {
           const int column = (i / RUN * 4 + in_quad) * RUN + i % RUN;
-          sums_[place_of(r, i / RUN, i % RUN)] +=
-              weight * load_value<Value>(tile.at(key, first_byte + column * sizeof(Value)));
+          sums_[index_of_sum(r, i / RUN, i % RUN)] +=
+              prob * load_value<Value>(tile.at(key, first_byte + column * sizeof(Value)));
         }
       }
     }
   }
 
  private:
-  static constexpr int place_of(int r, int run, int i) {
-    return 2 * RUN * run + 2 * r + (IS_NARROW ? i % 2 * 4 + i / 2 : i);
+  static constexpr int index_of_sum(int r, int run, int i) {
+    return 2 * RUN * run + 2 * r + (IS_8_BIT ? i % 2 * 4 + i / 2 : i);
   }
 
   template <typename T>
@@ -212,19 +212,19 @@ class OutSlice {
     }
   }
 
-  // Those of 16 keys, as left factors. Floats stay in their lanes, and the values' rows are taken in the same order.
-  // Narrow values widen fastest to f16, which suits weights too, since none is above 1.
-  struct Weights {
+  // P of 16 keys, as the A operand of an MMA. Floats stay in their lanes, and the rows of V are taken in the same
+  // order. 8-bit values convert fastest to f16, which suits P too, since no probability is above 1.
+  struct ProbOperand {
     u32 at[2][4];
 
-    DEVICE Weights(const float* w) {
+    DEVICE ProbOperand(const float* p) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (IS_FLOAT32) {
 #pragma unroll
-          for (int step = 0; step < 2; ++step) at[step][i] = as_factor(bits_of(w[4 * step + i % 2 * 2 + i / 2]));
+          for (int step = 0; step < 2; ++step) at[step][i] = as_operand(bits_of(p[4 * step + i % 2 * 2 + i / 2]));
         } else {
-          at[0][i] = IS_NARROW ? pack<f16>(w[2 * i], w[2 * i + 1]) : pack<Element>(w[2 * i], w[2 * i + 1]);
+          at[0][i] = IS_8_BIT ? pack<f16>(p[2 * i], p[2 * i + 1]) : pack<Element>(p[2 * i], p[2 * i + 1]);
         }
       }
     }
@@ -232,15 +232,15 @@ class OutSlice {
 
   // `first` and `second` each hold two keys' bytes of two columns, of which PARITY picks one.
   template <int PARITY>
-  static DEVICE void add_narrow(float* c, const Weights& w, u32 first, u32 second) {
+  static DEVICE void add_8_bit(float* c, const ProbOperand& p, u32 first, u32 second) {
     if constexpr (IS_FLOAT32) {
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         const Vector<u32, 2> v = widen_to_floats<Value, PARITY, PARITY + 2>(step ? second : first);
-        multiply_step(c, w.at[step], v.at[0], v.at[1]);
+        multiply_step(c, p.at[step], v.at[0], v.at[1]);
       }
     } else {
-      mma_m16n8k16<f16>(c, w.at[0], widen_pair<Value, PARITY, PARITY + 2>(first),
+      mma_m16n8k16<f16>(c, p.at[0], widen_pair<Value, PARITY, PARITY + 2>(first),
                         widen_pair<Value, PARITY, PARITY + 2>(second));
     }
   }

@@ -1,15 +1,15 @@
-// Decoding with a latent that is both key and value, on Hopper. attention/sm90_large_head/roles.cuh says who does what,
-// and attention/sm90_large_head/slots.cuh names the barriers.
+// MLA decoding on Hopper, where the cached latent is both key and value. attention/sm90_large_head/roles.cuh gives the
+// warp roles, and attention/sm90_large_head/slots.cuh the barriers.
 //
-// A tile is 64 of an item's rows, which are its queries times its heads, and one piece of its keys (division.cuh). The
-// blocks of a worker have the same pieces and differ in their rows. A slot holds the latent's panels, then the rotary
-// panel.
+// A tile is 64 of a sequence's rows, which are its queries times its heads, by one split of its keys
+// (decode/split_kv_scheduler.cuh). The CTAs of a group have the same splits and differ in their rows. A slot holds the
+// latent's panels, then the rotary panel.
 //
-// Keys come by TMA in boxes of BOX_ROWS tokens, none of which crosses a page. A cache's map is like a LoadMap of
-// arch/sm90/tile.cuh, with a box in place of a batch item, so tokens past a piece's end arrive as zeros.
+// Keys come by TMA in boxes of BOX_ROWS tokens, none of which crosses a page. A cache's tensor map is like a LoadMap of
+// attention/sm90/load_map.cuh, with a box in place of a sequence, so tokens past a split's end arrive as zeros.
 //
 // Constants: IS_PAGED, BOX_ROWS, and those of attention/sm90_large_head/slots.cuh, attention/scores.cuh and
-// results.cuh.
+// decode/epilogue.cuh.
 #include "attention/sm90_large_head/roles.cuh"
 #include "decode/epilogue.cuh"
 #include "decode/kv_cache.cuh"
@@ -19,43 +19,44 @@ struct Params {
   TensorMap query_map, query_pe_map;
   RaggedMap key_map, key_pe_map;
   TensorMap out_map, partial_map;
-  BatchedArray query, query_pe;  // Only to tell which part of its map an item has.
-  Caches caches;
-  Division division;
+  BatchedArray query, query_pe;  // These only tell which slice of its tensor map a sequence uses.
+  KvCache cache;
+  SplitKvScheduler scheduler;
   Results results;
   ScoreParams scores;
   int row_tiles;
-  int tokens;  // In one item's cache, or in a pool.
+  int tokens;  // The number of tokens in one sequence's cache, or in the page pool.
 };
 
 constexpr int LATENT_PANELS = 2 * PV_PANELS, BOXES = BLOCK / BOX_ROWS;
 static_assert(VALUE_DIM == LATENT_PANELS * PANEL_COLUMNS && KEY_PANELS == LATENT_PANELS + 1);
 
 struct alignas(16) Work {
-  int item;
-  int slot;  // For the partial result; negative if the piece is its item's only one.
+  int batch;
+  int slot;  // Where the partial result goes. It is negative if the split is its sequence's only one.
   int q_offset, end_key;
 
   DEVICE Work uniform() const {
-    return {warp_uniform(item), warp_uniform(slot), warp_uniform(q_offset), warp_uniform(end_key)};
+    return {warp_uniform(batch), warp_uniform(slot), warp_uniform(q_offset), warp_uniform(end_key)};
   }
   DEVICE bool is_final() const { return slot < 0; }
-  DEVICE i64 flat_row(const Results& r, int row) const { return i64(is_final() ? item : slot) * r.rows + row; }
+  DEVICE i64 flat_row(const Results& r, int row) const { return i64(is_final() ? batch : slot) * r.rows + row; }
 };
 
-DEVICE int worker_index(const Params& p) { return floor_div(block_index(), p.row_tiles); }
+DEVICE int cta_group_index(const Params& p) { return floor_div(block_index(), p.row_tiles); }
 DEVICE int first_row(const Params& p) { return block_index() % u32(p.row_tiles) * BLOCK; }
-DEVICE int number_of(const BatchedArray& items, int item) {
-  return items.indices ? load_constant(items.indices + item) : items.stride ? item : 0;
+// Returns which slice of the array a sequence uses.
+DEVICE int slice_index(const BatchedArray& array, int batch) {
+  return array.indices ? load_constant(array.indices + batch) : array.stride ? batch : 0;
 }
 
 struct Box {
-  int used;            // How many of its tokens belong to the piece, and lie in the pool.
-  int latent, rotary;  // Its first token in each cache.
+  int used;            // How many of the box's tokens belong to the split and lie in the pool.
+  int latent, rotary;  // The box's first token in each cache.
 };
 
-// Warp w loads boxes w, w + 8 and so on of each block, and its lane i locates the i-th of those. Warp 0 also
-// loads the queries and writes the notes.
+// PV warp w loads boxes w, w + 8 and so on of each block, and its lane i locates the i-th of those. Warp 0 also loads Q
+// and writes the slots' metadata.
 struct Loader {
   static constexpr int ARRIVALS = 1;
   static constexpr bool GATHERS = false;
@@ -64,34 +65,34 @@ struct Loader {
 
   const Params& p;
   const int warp;
-  Pieces pieces;
-  int item = 0;
-  Span keys = {0, 0};  // Those of this piece that are left.
-  int entry = 0;       // Of the page table, for the next block to be located.
-  Box box = {};        // Of the next block, once that is located.
+  SplitIterator splits;
+  int batch = 0;
+  Span keys = {0, 0};  // The keys of this split that are still to be loaded.
+  int entry = 0;       // The page table entry of the next block to be located.
+  Box box = {};        // This lane's box of the next block, once that is located.
   bool is_located = false, ended;
 
   DEVICE Loader(const Params& p, int warp)
-      : p(p), warp(warp), pieces(p.division, worker_index(p)), ended(warp >= BOXES) {
+      : p(p), warp(warp), splits(p.scheduler, cta_group_index(p)), ended(warp >= BOXES) {
     if (warp == PV_WARPS - 1 && first_row(p) == 0 && lane_index() == 0)
-      write_duty(p.results, worker_index(p), pieces.remain() ? Pieces(pieces).next() : Piece{});
+      write_combine_task(p.results, cta_group_index(p), splits.has_next() ? SplitIterator(splits).next() : Split{});
     sync_warp();
   }
 
   DEVICE int own_key() const { return keys.begin + (warp + u32(lane_index()) % OWN_BOXES * PV_WARPS) * BOX_ROWS; }
 
   DEVICE void open_tile(const Slot& slot) {
-    ended = !warp_uniform(pieces.remain());
-    const Piece piece = ended ? Piece{} : pieces.next();
-    item = warp_uniform(piece.item);
-    keys = {warp_uniform(piece.keys.begin), warp_uniform(piece.keys.end)};
-    ask_for_entry(own_key());
+    ended = !warp_uniform(splits.has_next());
+    const Split split = ended ? Split{} : splits.next();
+    batch = warp_uniform(split.batch);
+    keys = {warp_uniform(split.keys.begin), warp_uniform(split.keys.end)};
+    load_page_entry(own_key());
     if (warp != 0) return;
-    const int latent = warp_uniform(number_of(p.query, item)), rotary = warp_uniform(number_of(p.query_pe, item));
+    const int latent = warp_uniform(slice_index(p.query, batch)), rotary = warp_uniform(slice_index(p.query_pe, batch));
     slot.wait_empty();
     if (elect_one()) {
-      const Work work = {item, piece.count == 1 ? -1 : piece.slot, piece.q_offset, keys.end};
-      slot.describe(ended ? Kind::END : Kind::QUERIES, work);
+      const Work work = {batch, split.count == 1 ? -1 : split.slot, split.q_offset, keys.end};
+      slot.set_metadata(ended ? SlotKind::END : SlotKind::QUERIES, work);
       ended ? slot.keys_full(0).arrive() : slot.expect_keys();
       if (!ended) load_panels(slot, 0, p.query_map, {0, first_row(p), 0, latent}, p.query_pe_map, rotary);
     }
@@ -109,15 +110,15 @@ struct Loader {
              slot.panel_full(LATENT_PANELS));
   }
 
-  DEVICE void ask_for_entry(int key) {
+  DEVICE void load_page_entry(int key) {
     if (!IS_PAGED || keys.empty()) return;
     entry =
-        load_constant(batch_slice_of<int>(p.caches.page_table, item) + table_index(p.caches, min(key, keys.end - 1)));
+        load_constant(batch_slice_of<int>(p.cache.page_table, batch) + table_index(p.cache, min(key, keys.end - 1)));
   }
 
   // Calls visit(i, box) in one thread for each of the warp's boxes.
   template <typename Visitor>
-  DEVICE void each_box(Visitor visit) const {
+  DEVICE void for_each_box(Visitor visit) const {
 #pragma unroll 1
     for (int i = 0; i < OWN_BOXES; ++i) {
       auto of_lane = [&](int x) { return warp_uniform(OWN_BOXES > 1 ? shuffle_xor(x, i) : x); };
@@ -128,20 +129,20 @@ struct Loader {
   }
 
   DEVICE void locate_block() {
-    const int key = own_key(), token = IS_PAGED ? int(paged_token(p.caches, key, entry)) : key;
-    auto within = [&](const BatchedArray& cache) { return number_of(cache, item) * p.tokens + token; };
-    const int used = IS_PAGED && !is_in_pool(p.caches, entry) ? 0 : min(max(keys.end - key, 0), BOX_ROWS);
-    box = {used, within(p.caches.key), within(p.caches.key_pe)};
-    ask_for_entry(key + BLOCK);
+    const int key = own_key(), token = IS_PAGED ? int(paged_token(p.cache, key, entry)) : key;
+    auto within = [&](const BatchedArray& cache) { return slice_index(cache, batch) * p.tokens + token; };
+    const int used = IS_PAGED && !is_in_pool(p.cache, entry) ? 0 : min(max(keys.end - key, 0), BOX_ROWS);
+    box = {used, within(p.cache.key), within(p.cache.key_pe)};
+    load_page_entry(key + BLOCK);
     is_located = true;
   }
 
   DEVICE void load_block(const Slot& slot) {
     if (!is_located) locate_block();
     slot.wait_empty();
-    each_box([&](int i, Box b) {
+    for_each_box([&](int i, Box b) {
       if (warp == 0 && i == 0) {
-        slot.describe(Kind::KEYS, keys.begin);
+        slot.set_metadata(SlotKind::KEYS, keys.begin);
         slot.expect_keys();
       }
       const u32 offset_bytes = (warp + i * PV_WARPS) * BOX_ROWS * ROW_BYTES;
@@ -156,44 +157,44 @@ struct Loader {
     if (!ended) keys.empty() ? open_tile(slot) : load_block(slot);
   }
 
-  // The warp has nothing else to do while PV runs, and the next load is due the moment that it ends.
+  // Locates the next block early: the warp is idle while PV runs, and the next load is due the moment that it ends.
   DEVICE void after_keys(const Slot&) {
     if (keys.empty() || is_located) return;
     locate_block();
-    // One of a worker's blocks asks ahead for the others. That saves 1% on ragged lengths (H100, 128 heads), but costs
-    // time where every block does it, or for small boxes.
+    // One CTA of a group prefetches into L2 for the others. That saves 1% on ragged lengths (H100, 128 heads), but
+    // costs time where every CTA does it, or for small boxes.
     if (BOX_ROWS < 16 || p.row_tiles == 1 || first_row(p) != 0) return;
-    each_box([&](int, Box b) {
+    for_each_box([&](int, Box b) {
       auto prefetch = [&](const BatchedArray& cache, i64 token, int width) {
         bulk_prefetch_l2(static_cast<const Element*>(cache.data) + token * width, b.used * width * sizeof(Element));
       };
-      if (b.used) prefetch(p.caches.key, b.latent, VALUE_DIM);
-      if (b.used) prefetch(p.caches.key_pe, b.rotary, HEAD_DIM - VALUE_DIM);
+      if (b.used) prefetch(p.cache.key, b.latent, VALUE_DIM);
+      if (b.used) prefetch(p.cache.key_pe, b.rotary, HEAD_DIM - VALUE_DIM);
     });
   }
 
   DEVICE void wait_values(const Slot&) const {}
 };
 
-struct Rule {
+struct ScorePolicy {
   const Params& p;
   const Work work;
   const Scores scores;
   FragmentOrigin<false> origin;
-  bool has_absent_box = false;  // Among those that this lane has looked up.
+  bool has_absent_box = false;  // Whether a box that this lane looked up has its page outside the pool.
 
-  DEVICE Rule(const Params& p, int warp, const Slot& slot)
+  DEVICE ScorePolicy(const Params& p, int warp, const Slot& slot)
       : p(p),
         work(slot.metadata<Work>().uniform()),
-        scores(p.scores, {}, work.item, 0),
+        scores(p.scores, {}, work.batch, 0),
         origin{first_row(p) + WARP_ROWS * warp, 0} {}
 
   DEVICE bool is_absent(int key) const {
-    const int* table = batch_slice_of<int>(p.caches.page_table, work.item);
-    return !is_in_pool(p.caches, load_constant(table + table_index(p.caches, min(key, work.end_key - 1))));
+    const int* table = batch_slice_of<int>(p.cache.page_table, work.batch);
+    return !is_in_pool(p.cache, load_constant(table + table_index(p.cache, min(key, work.end_key - 1))));
   }
 
-  DEVICE void approach(const Slot& slot) {
+  DEVICE void begin_block(const Slot& slot) {
     origin.warp_column = warp_uniform(slot.metadata<int>());
     if constexpr (IS_PAGED) {
       const int key = origin.warp_column + u32(lane_index()) % BOXES * BOX_ROWS;
@@ -225,41 +226,42 @@ struct Rule {
     return origin;
   }
 
-  DEVICE void close(const Softmax& softmax, float (&factors)[2]) const {
+  DEVICE void finish_tile(const Softmax& softmax, float (&factors)[2]) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = origin.row(2 * r);
       const float sum = quad_sum(softmax.sum[r]);
-      const Totals totals = {sum == 0 ? minus_infinity() : softmax.reference[r].score(p.scores), sum};
-      const Ending ending = ending_of(p.results, work.item, row, totals);
-      factors[r] = work.is_final() ? ending.factor : 1.f;
+      const SoftmaxStats stats = {sum == 0 ? minus_infinity() : softmax.reference[r].score(p.scores), sum};
+      const FinalRow final_row = finalize_row(p.results, work.batch, row, stats);
+      factors[r] = work.is_final() ? final_row.factor : 1.f;
       if (row < p.results.rows && lane_index() % 4 == 0) {
-        if (work.is_final()) p.results.lse[work.flat_row(p.results, row)] = ending.lse;
-        if (!work.is_final()) p.results.totals[work.flat_row(p.results, row)] = totals;
+        if (work.is_final()) p.results.lse[work.flat_row(p.results, row)] = final_row.lse;
+        if (!work.is_final()) p.results.partial_stats[work.flat_row(p.results, row)] = stats;
       }
       sync_warp();
     }
   }
 };
 
-// Each row's largest sum goes to float16's highest binade but one.
-DEVICE void write_narrow_partial(const Params& p, const Work& work, FragmentOrigin<false> origin, PvOutput& out,
-                                 PvStaging staging) {
-  float gains[2];
+// Writes a float16 partial output. Each row is scaled so that its largest element lies in float16's second highest
+// binade.
+DEVICE void write_float16_partial(const Params& p, const Work& work, FragmentOrigin<false> origin, PvOutput& out,
+                                  PvStaging staging) {
+  float inverse_scales[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     float largest = 0x1p-112f;
 #pragma unroll
     for (int i = 0; i < PV_COLUMNS / 4; ++i) largest = fmaxf(largest, magnitude(out[i / 2 * 4 + 2 * r + i % 2]));
     const u32 scale = (bits_of(quad_max(largest)) & 0x7f800000) - (14 << 23);
-    gains[r] = float_of((254 << 23) - scale);
+    inverse_scales[r] = float_of((254 << 23) - scale);
     if (origin.row(2 * r) < p.results.rows && lane_index() % 4 == 0) {
       const i64 row = work.flat_row(p.results, origin.row(2 * r));
       p.results.partial_scales[2 * row + origin.warp_column / PV_COLUMNS] = float_of(scale);
     }
     sync_warp();
   }
-  rescale(out, gains);
+  rescale(out, inverse_scales);
   staging.store<f16>(p.partial_map, origin.warp_row, 0, work.slot, out, {1.f, 1.f}, origin.warp_column);
 }
 
@@ -268,9 +270,9 @@ DEVICE void write_output(const Params& p, const Work& work, int warp, PvOutput& 
   const FragmentOrigin<false> origin = {first_row(p) + warp % 4 * WARP_ROWS, warp / 4 * PV_COLUMNS};
   rescale(out, factors);
   if (is_same<Out, Element> && work.is_final()) {
-    return staging.store(p.out_map, origin.warp_row, 0, work.item, out, {1.f, 1.f}, origin.warp_column);
+    return staging.store(p.out_map, origin.warp_row, 0, work.batch, out, {1.f, 1.f}, origin.warp_column);
   }
-  if constexpr (is_same<PartialSum, f16>) return write_narrow_partial(p, work, origin, out, staging);
+  if constexpr (is_same<PartialSum, f16>) return write_float16_partial(p, work, origin, out, staging);
   float* rows = static_cast<float*>(work.is_final() ? static_cast<void*>(p.results.out) : p.results.partial_out);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -290,5 +292,5 @@ KERNEL(THREADS, 1) jaxattn_decode_sm90_mla(PARAMS(Params) p) {
     prefetch_map(p.key_map);
     prefetch_map(p.key_pe_map);
   }
-  run_roles<Rule, Loader>(p, [&](auto&&... what) { write_output(p, what...); });
+  run_roles<ScorePolicy, Loader>(p, [&](auto&&... args) { write_output(p, args...); });
 }

@@ -1,12 +1,12 @@
-// Sparse attention's backward pass on Hopper, where the key is the value. A block takes 64 heads through their list, 64
-// keys at a time. Q, dO and one block of keys fill its shared memory.
+// Sparse MLA's backward pass on Hopper, where the key is the value. A CTA takes 64 heads through their list, 64 keys at
+// a time. Q, dO and one block of keys fill its shared memory.
 //
 //   warps 0..3    compute S and P, then the left half of dQ
 //   warps 4..7    compute dP and dS, then the right half of dQ. These eight warps also gather the keys
-//   warps 8..11   take P^T and dS^T into registers, make the keys' gradients 32 columns at a time, and add them to the
-//                 sums. Those additions set the pace, so the others work one block ahead
+//   warps 8..11   take P^T and dS^T into registers, compute dK + dV 32 columns at a time, and add that to the atomic
+//                 sums. Those atomics set the pace, so the other warps work one block ahead
 //
-// All barriers are named ones, between two warpgroups; see Meeting.
+// Barriers: all are named ones, each between two warpgroups; see NamedBarrier.
 //
 // Constants: those of sparse_mla/gradients.cuh.
 #include "arch/sm90/pipeline.cuh"
@@ -16,7 +16,7 @@
 struct Params {
   Operands operands;
   Gradients gradients;
-  Lists lists;
+  IndexLists lists;
   float scale;
 };
 
@@ -24,27 +24,31 @@ constexpr int BLOCK = WARPGROUP_ROWS;
 static_assert(THREADS == 3 * WARPGROUP_THREADS && SUM_WIDTH == HEAD_DIM + ROTARY_DIM);
 static_assert(HEAD_DIM % (2 * PANEL_COLUMNS) == 0 && ROTARY_DIM == PANEL_COLUMNS && VALUE_DIM == HEAD_DIM);
 // Half of dQ and a block's scores take 176 registers, and ptxas keeps wgmma operands out of 26 more.
-constexpr int QK_REGISTERS = 208, ADDER_REGISTERS = 88;
+constexpr int QK_REGISTERS = 208, DKV_REGISTERS = 88;
 
 using JoinedTile = Tile<BLOCK, HEAD_DIM + ROTARY_DIM>;
 using ValueTile = Tile<BLOCK, VALUE_DIM>;
 using ScoreTile = Tile<BLOCK, BLOCK>;
-using Queries = Region<SharedStart, JoinedTile::BYTES>;
-using Cotangents = Region<Queries, ValueTile::BYTES>;
-using Keys = Region<Cotangents, JoinedTile::BYTES>;
-using Weights = Region<Keys, ScoreTile::BYTES>;
-using ScoreGradients = Region<Weights, ScoreTile::BYTES>;
+using QRegion = Region<SharedStart, JoinedTile::BYTES>;
+using DoRegion = Region<QRegion, ValueTile::BYTES>;
+using KRegion = Region<DoRegion, JoinedTile::BYTES>;
+using PRegion = Region<KRegion, ScoreTile::BYTES>;
+using DsRegion = Region<PRegion, ScoreTile::BYTES>;
 
-enum class Meeting {
-  SCORERS = 1,   // Between the first two warpgroups.
-  WEIGHTS_FULL,  // The first to the second.
-  SCORES_FULL,   // The second to the third: P and dS are written.
-  SCORES_EMPTY,  // The third to the first.
+enum class NamedBarrier {
+  QK_WARPGROUPS = 1,  // The first two warpgroups wait for each other.
+  P_FULL,             // The first tells the second that P is written.
+  P_DS_FULL,          // The second tells the third that P and dS are written.
+  P_DS_EMPTY,         // The third tells the first that it has read them.
 };
-DEVICE void wait_at(Meeting m, bool active = true) { sync_named(int(m), 2 * WARPGROUP_THREADS, active); }
-DEVICE void arrive_at(Meeting m, bool active = true) { arrive_named(int(m), 2 * WARPGROUP_THREADS, active); }
+DEVICE void wait_at(NamedBarrier barrier, bool active = true) {
+  sync_named(int(barrier), 2 * WARPGROUP_THREADS, active);
+}
+DEVICE void arrive_at(NamedBarrier barrier, bool active = true) {
+  arrive_named(int(barrier), 2 * WARPGROUP_THREADS, active);
+}
 
-// Columns from `first` on of a tile, for a product that sums over its rows.
+// Returns a tile's columns from `first` on, as the operand of a GEMM that sums over its rows.
 DEVICE auto columns_from(u32 tile, u32 first) {
   return ScoreTile{tile + first / PANEL_COLUMNS * ScoreTile::BYTES + first % PANEL_COLUMNS * 2}.over_rows();
 }
@@ -55,81 +59,81 @@ DEVICE void load_joined(u32 tile, OwnRows rows, const Element* array, const Elem
 }
 
 DEVICE void load_keys(const Params& p, OwnRows rows) {
-  load_joined(Keys::address(), rows, p.operands.key, p.operands.key_pe);
+  load_joined(KRegion::address(), rows, p.operands.key, p.operands.key_pe);
   commit_copies();
 }
 
-// ---------------------------------------------------------------- the scorers
+// ---------------------------------------------------------------- the two QK warpgroups
 
 template <int HALF>
 struct QkWarpgroup {
   const Params& p;
   const HeadTile& tile;
-  const int first_row;  // Of the warp's 16 heads.
-  float products[BLOCK / 2];
+  const int first_row;  // The first of the warp's 16 heads.
+  float acc[BLOCK / 2];
   float dq[accumulators(HEAD_DIM / 2)], dq_pe[accumulators(ROTARY_DIM / 2)];
 
   DEVICE QkWarpgroup(const Params& p, const HeadTile& tile, int warp) : p(p), tile(tile), first_row(WARP_ROWS * warp) {}
 
-  DEVICE HeadTerms terms(int r) const {
-    return load_shared<HeadTerms>(shared_base() + (first_row + lane_index() / 4 + 8 * r) * sizeof(HeadTerms));
+  DEVICE HeadStats stats(int r) const {
+    return load_shared<HeadStats>(shared_base() + (first_row + lane_index() / 4 + 8 * r) * sizeof(HeadStats));
   }
-  // Where this lane points ldmatrix or stmatrix for 16 keys of the warp's heads.
+  // Returns this lane's ldmatrix or stmatrix offset for 16 keys of the warp's heads.
   DEVICE u32 fragment(int step) const { return swizzled(first_row + lane_index() % 16, lane_index() / 16) ^ step * 32; }
 
   template <typename TileType>
-  DEVICE void multiply(TileType heads) {
-    start_mma(products, heads.over_columns(), TileType{Keys::address()}.over_columns());
+  DEVICE void gemm_with_keys(TileType heads) {
+    start_mma(acc, heads.over_columns(), TileType{KRegion::address()}.over_columns());
     wgmma_wait<0>();
-    pin(products);
+    pin(acc);
   }
 
-  DEVICE void write_weights(int key) {
-    multiply(JoinedTile{Queries::address()});
-    const float references[2] = {terms(0).reference, terms(1).reference};
+  DEVICE void write_p(int key) {
+    gemm_with_keys(JoinedTile{QRegion::address()});
+    const float lses[2] = {stats(0).lse, stats(1).lse};
     const int own_left = tile.count - key - lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < BLOCK / 2; ++i) {
-      // Keys past the end are zeros, but must be hidden all the same: exp(0 - lse) could overflow.
-      const float weight = fast_exp2(fmaf(products[i], p.scale * LOG2_E, -references[i / 2 % 2]));
-      products[i] = i / 4 * 8 + i % 2 < own_left ? weight : 0.f;
+      // Keys past the end are zeros, but must be masked all the same: exp(0 - lse) could overflow.
+      const float prob = fast_exp2(fmaf(acc[i], p.scale * LOG2_E, -lses[i / 2 % 2]));
+      acc[i] = i / 4 * 8 + i % 2 < own_left ? prob : 0.f;
     }
     u32 packed[BLOCK / 4];
-    round_into(packed, products);
+    round_into(packed, acc);
     pin(packed);
-    wait_at(Meeting::SCORES_EMPTY, key > 0);
+    wait_at(NamedBarrier::P_DS_EMPTY, key > 0);
 #pragma unroll
-    for (int k = 0; k < BLOCK / 16; ++k) store_matrices(Weights::address() + fragment(k), packed + 4 * k);
-    arrive_at(Meeting::WEIGHTS_FULL);
+    for (int k = 0; k < BLOCK / 16; ++k) store_matrices(PRegion::address() + fragment(k), packed + 4 * k);
+    arrive_at(NamedBarrier::P_FULL);
   }
 
-  // With the scale in them, since dK shares its accumulator with dV.
-  DEVICE void write_score_gradients() {
-    multiply(ValueTile{Cotangents::address()});
-    const float deltas[2] = {terms(0).delta, terms(1).delta};
+  // dS is written with the scale applied, since dK shares its accumulator with dV.
+  DEVICE void write_ds() {
+    gemm_with_keys(ValueTile{DoRegion::address()});
+    const float deltas[2] = {stats(0).delta, stats(1).delta};
 #pragma unroll
-    for (int i = 0; i < BLOCK / 2; ++i) products[i] = (products[i] - deltas[i / 2 % 2]) * p.scale;
-    pin(products);
-    wait_at(Meeting::WEIGHTS_FULL);
+    for (int i = 0; i < BLOCK / 2; ++i) acc[i] = (acc[i] - deltas[i / 2 % 2]) * p.scale;
+    pin(acc);
+    wait_at(NamedBarrier::P_FULL);
 #pragma unroll
     for (int k = 0; k < BLOCK / 16; ++k) {
       u32 pairs[4];
-      load_matrices(pairs, Weights::address() + fragment(k));
+      load_matrices(pairs, PRegion::address() + fragment(k));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float* x = products + 8 * k + 2 * i;
+        const float* x = acc + 8 * k + 2 * i;
         pairs[i] = pack<Element>(x[0] * unpack<Element>(pairs[i], 0), x[1] * unpack<Element>(pairs[i], 1));
       }
-      store_matrices(ScoreGradients::address() + fragment(k), pairs);
+      store_matrices(DsRegion::address() + fragment(k), pairs);
     }
     fence_async_shared();
-    arrive_at(Meeting::SCORES_FULL);
+    arrive_at(NamedBarrier::P_DS_FULL);
   }
 
   DEVICE void add_to_dq() {
-    const auto ds = ScoreTile{ScoreGradients::address()}.over_columns();
-    const auto keys = columns_from(Keys::address(), HALF * HEAD_DIM / 2);
-    const auto rotary = columns_from(Keys::address(), HEAD_DIM + HALF * ROTARY_DIM / 2);
+    const auto ds = ScoreTile{DsRegion::address()}.over_columns();
+    const auto keys = columns_from(KRegion::address(), HALF * HEAD_DIM / 2);
+    const auto rotary = columns_from(KRegion::address(), HEAD_DIM + HALF * ROTARY_DIM / 2);
     pin(dq);
     pin(dq_pe);
     wgmma_fence();
@@ -153,16 +157,16 @@ struct QkWarpgroup {
       const OwnRows next_rows = OwnRows::listed(tile.rows + (is_last ? key : key + BLOCK));
       wait_copies<0>();
       fence_async_shared();
-      wait_at(Meeting::SCORERS);
+      wait_at(NamedBarrier::QK_WARPGROUPS);
       if constexpr (HALF == 0) {
-        write_weights(key);
+        write_p(key);
       } else {
-        write_score_gradients();
+        write_ds();
       }
-      wait_at(Meeting::SCORERS);
+      wait_at(NamedBarrier::QK_WARPGROUPS);
       add_to_dq();
       if (is_last) break;
-      wait_at(Meeting::SCORERS);
+      wait_at(NamedBarrier::QK_WARPGROUPS);
       load_keys(p, next_rows);
     }
     tile.store<HEAD_DIM>(p.gradients.d_query, first_row, HALF * HEAD_DIM / 2, dq);
@@ -170,7 +174,7 @@ struct QkWarpgroup {
   }
 };
 
-// ---------------------------------------------------------------- the adder
+// ---------------------------------------------------------------- the dK and dV warpgroup
 
 DEVICE void load_transposed(u32 (&fragments)[BLOCK / 4], u32 tile, int warp) {
   const u32 lane = lane_index(), first = tile + swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
@@ -185,22 +189,22 @@ DEVICE void load_transposed(u32 (&fragments)[BLOCK / 4], u32 tile, int warp) {
 
 DEVICE void add_key_gradients(const Params& p, const HeadTile& tile, int warp) {
   constexpr int COLUMNS = 32;
-  u32 weights[BLOCK / 4], ds[BLOCK / 4];
+  u32 probs[BLOCK / 4], ds[BLOCK / 4];
   float gradient[accumulators(COLUMNS)];
 #pragma unroll 1
   for (int key = 0; key < tile.count; key += BLOCK) {
-    const KeySums sums(p.gradients.sums, tile.rows + key + WARP_ROWS * warp);
-    wait_at(Meeting::SCORES_FULL);
-    load_transposed(weights, Weights::address(), warp);
-    load_transposed(ds, ScoreGradients::address(), warp);
-    arrive_at(Meeting::SCORES_EMPTY, key + BLOCK < tile.count);
+    const DkvSums sums(p.gradients.sums, tile.rows + key + WARP_ROWS * warp);
+    wait_at(NamedBarrier::P_DS_FULL);
+    load_transposed(probs, PRegion::address(), warp);
+    load_transposed(ds, DsRegion::address(), warp);
+    arrive_at(NamedBarrier::P_DS_EMPTY, key + BLOCK < tile.count);
 
     auto add = [&](int column, bool is_value) {
-      start_accumulating(gradient, ds, columns_from(Queries::address(), column), false);
-      if (is_value) start_accumulating(gradient, weights, columns_from(Cotangents::address(), column));
+      start_accumulating(gradient, ds, columns_from(QRegion::address(), column), false);
+      if (is_value) start_accumulating(gradient, probs, columns_from(DoRegion::address(), column));
       wgmma_wait<0>();
       pin(gradient);
-      pin(weights);
+      pin(probs);
       pin(ds);
       sums.add(column, gradient);
     };
@@ -216,15 +220,15 @@ KERNEL(THREADS, 1) jaxattn_sparse_mla_sm90_backward(PARAMS(Params) p) {
   HeadTile tile = HeadTile::at(p.lists, block_index());
   tile.count = warp_uniform(tile.count);
   if (warp < 8 && tile.count > 0) {
-    load_joined(Queries::address(), OwnRows::heads_of(tile), p.operands.query, p.operands.query_pe);
-    OwnRows::heads_of(tile).copy<VALUE_DIM>(Cotangents::address(), p.gradients.d_out);
+    load_joined(QRegion::address(), OwnRows::heads_of(tile), p.operands.query, p.operands.query_pe);
+    OwnRows::heads_of(tile).copy<VALUE_DIM>(DoRegion::address(), p.gradients.d_out);
     load_keys(p, OwnRows::listed(tile.rows));
   }
-  write_head_terms(p.gradients, tile, shared_base());
+  write_head_stats(p.gradients, tile, shared_base());
   sync_block();
 
   if (warp >= 8) {
-    shrink_registers<ADDER_REGISTERS>();
+    shrink_registers<DKV_REGISTERS>();
     add_key_gradients(p, tile, warp - 8);
   } else {
     grow_registers<QK_REGISTERS>();

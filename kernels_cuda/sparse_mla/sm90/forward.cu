@@ -1,48 +1,48 @@
-// Sparse attention's forward pass on Hopper, where the key is the value. Blocks are persistent, and take tiles of 64
-// heads in turn. attention/sm90_large_head/roles.cuh says who does what; all threads of both mixers gather.
+// Sparse MLA's forward pass on Hopper, where the key is the value. CTAs are persistent, and take tiles of 64 heads in
+// turn. attention/sm90_large_head/roles.cuh gives the warp roles; all threads of both PV warpgroups gather.
 //
-// Constants: those of sparse_mla/lists.cuh, slots.cuh and attention/scores.cuh. Here HEAD_DIM includes the rotary
-// columns.
+// Constants: those of sparse_mla/lists.cuh, attention/sm90_large_head/slots.cuh and attention/scores.cuh. Here HEAD_DIM
+// includes the rotary columns.
 #include "attention/sm90_large_head/roles.cuh"
 #include "ptx/gather.cuh"
 #include "sparse_mla/sm90/gather.cuh"
 
 struct Params {
-  TensorMap out;  // Its rows are a list's heads, and its batch items the lists.
+  TensorMap out;  // The map's rows are a list's heads, and its batch axis runs over the lists.
   Operands operands;
   float* lse;
-  Lists lists;
+  IndexLists lists;
   ScoreParams scores;
   u32 tiles;
 };
 
 static_assert(HEAD_DIM == VALUE_DIM + ROTARY_DIM && VALUE_DIM == 2 * PV_COLUMNS);
 
-// Queries come with their tile's number, and keys with how many are left of the list.
-struct TileNumber {
+// The metadata of QUERIES is their tile's index. That of KEYS is an int: how many keys are left in the list.
+struct TileIndex {
   int index;
 
-  DEVICE TileNumber uniform() const { return {warp_uniform(index)}; }
+  DEVICE TileIndex uniform() const { return {warp_uniform(index)}; }
 };
 
 struct Loader {
   static constexpr int ARRIVALS = 32 * PV_WARPS + 1;
   static constexpr bool GATHERS = true;
-  using TileMetadata = TileNumber;
+  using TileMetadata = TileIndex;
 
   const Params& p;
   const int warp;
-  u32 upcoming = block_index();  // The next tile.
-  const int* block = nullptr;    // Of the list.
+  u32 next_tile = block_index();
+  const int* block = nullptr;  // The next block of the tile's list.
   int keys_left = 0;
-  OwnRows own = {};  // Of that block, fetched one item ahead.
+  OwnRows own = {};  // This thread's rows of that block, fetched one load ahead.
   bool ended = false;
 
   DEVICE Loader(const Params& p, int warp) : p(p), warp(warp) {}
 
-  DEVICE void describe(const Slot& slot, Kind kind, int metadata) const {
+  DEVICE void set_metadata(const Slot& slot, SlotKind kind, int metadata) const {
     if (warp == 0 && elect_one()) {
-      slot.describe(kind, metadata);
+      slot.set_metadata(kind, metadata);
       slot.keys_full(0).arrive();
       slot.keys_full(1).arrive();
     }
@@ -62,19 +62,19 @@ struct Loader {
     slot.wait_empty();
     if (keys_left > 0) {
       gather(slot, own, p.operands.key, p.operands.key_pe);
-      describe(slot, Kind::KEYS, keys_left);
+      set_metadata(slot, SlotKind::KEYS, keys_left);
       keys_left -= BLOCK;
       block += keys_left > 0 ? BLOCK : 0;
-    } else if (upcoming < p.tiles) {
-      const HeadTile tile = HeadTile::at(p.lists, upcoming);
+    } else if (next_tile < p.tiles) {
+      const HeadTile tile = HeadTile::at(p.lists, next_tile);
       gather(slot, OwnRows::heads_of(tile), p.operands.query, p.operands.query_pe);
-      describe(slot, Kind::QUERIES, upcoming);
-      upcoming += block_count();
+      set_metadata(slot, SlotKind::QUERIES, next_tile);
+      next_tile += block_count();
       block = tile.rows;
       keys_left = warp_uniform(tile.count);
     } else {
       slot.keys_full(0).arrive();
-      describe(slot, Kind::END, 0);
+      set_metadata(slot, SlotKind::END, 0);
       ended = true;
     }
     own = OwnRows::listed(block);
@@ -84,16 +84,16 @@ struct Loader {
   DEVICE void wait_values(const Slot&) const {}
 };
 
-struct Rule {
+struct ScorePolicy {
   const Params& p;
   const int warp, index;
   const Scores scores;
   int keys_left;
 
-  DEVICE Rule(const Params& p, int warp, const Slot& slot)
-      : p(p), warp(warp), index(slot.metadata<TileNumber>().uniform().index), scores(p.scores, SeqInfo{}, 0, 0) {}
+  DEVICE ScorePolicy(const Params& p, int warp, const Slot& slot)
+      : p(p), warp(warp), index(slot.metadata<TileIndex>().uniform().index), scores(p.scores, SeqInfo{}, 0, 0) {}
 
-  DEVICE void approach(const Slot& slot) { keys_left = warp_uniform(slot.metadata<int>()); }
+  DEVICE void begin_block(const Slot& slot) { keys_left = warp_uniform(slot.metadata<int>()); }
 
   DEVICE FragmentOrigin<false> evaluate(float (&s)[BLOCK / 2], const Slot&) const {
     const FragmentOrigin<false> origin = {0, 0};
@@ -105,7 +105,7 @@ struct Rule {
     return origin;
   }
 
-  DEVICE void close(const Softmax& softmax, float (&factors)[2]) const {
+  DEVICE void finish_tile(const Softmax& softmax, float (&factors)[2]) const {
     const RowResult rows[2] = {softmax.finish(0, scores), softmax.finish(1, scores)};
     const HeadTile tile = HeadTile::at(p.lists, index);
     write_lse(p.lse, nullptr, tile.first_head, opaque(WARP_ROWS * warp), tile.heads, rows);
@@ -116,8 +116,8 @@ struct Rule {
 
 KERNEL(THREADS, 1) jaxattn_sparse_mla_sm90_forward(PARAMS(Params) p) {
   if (thread_index() == 32) prefetch_map(p.out);
-  run_roles<Rule, Loader>(
-      p, [&](TileNumber tile, int warp, const PvOutput& out, const float (&factors)[2], PvStaging staging) {
+  run_roles<ScorePolicy, Loader>(
+      p, [&](TileIndex tile, int warp, const PvOutput& out, const float (&factors)[2], PvStaging staging) {
         const int list = floor_div(tile.index, p.lists.tiles_per_list);
         const int row = (tile.index - list * p.lists.tiles_per_list) * BLOCK + warp % 4 * WARP_ROWS;
         staging.store(p.out, row, 0, list, out, factors, warp / 4 * PV_COLUMNS);

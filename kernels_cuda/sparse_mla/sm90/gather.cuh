@@ -1,4 +1,4 @@
-// How two warpgroups gather 64 rows into a tile of panels. Eight threads share a row, and each thread has two.
+// Two warpgroups gather 64 rows into a tile of panels by cp.async. Eight threads share a row, and each copies two rows.
 #pragma once
 
 #include "arch/sm90/mma.cuh"

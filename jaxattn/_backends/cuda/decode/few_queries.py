@@ -1,6 +1,6 @@
-"""Gives a forward pass with few queries and many keys to the decoding kernel.
+"""Runs a forward pass with few queries and many keys on the split-KV decoding kernel.
 
-That reads the keys once for a group of heads and divides them over the GPU, where a flash kernel would have a few
+That kernel reads the keys once for a GQA group and splits them over the GPU, where a flash kernel would have a few
 tiles that are mostly empty.
 """
 
@@ -14,9 +14,10 @@ from jaxattn._backends.cuda.decode.sm80 import split_kv
 from jaxattn._problems import Arrays, Attention, Call, Mode, Shapes
 from jaxattn._problems.decode import Decode
 
-# Queries times the heads of a group. With the most, the decoding kernel reads at only 70% of an H100's rate.
-_FEW_ROWS, _MOST_ROWS = 16, 64
-_FEWEST_KEYS = 1024
+# Rows are the queries times the heads of a GQA group. With `_MAX_ROWS`, the decoding kernel reads at only 70% of an
+# H100's bandwidth, so it takes more than `_FEW_ROWS` only where a flash kernel would be wasteful.
+_FEW_ROWS, _MAX_ROWS = 16, 64
+_MIN_KEYS = 1024
 
 
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
@@ -24,7 +25,7 @@ def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
     (q_len, heads), (kv_len, kv_heads) = shapes["query"].shape[-3:-1], shapes["key"].shape[-3:-1]
     flash_tiles = math.prod(call.batch_shape(shapes)) * heads
     flash_is_wasteful = heads > 2 * kv_heads or 3 * flash_tiles <= target.cuda_gpu.sm_count
-    if q_len * heads > (_MOST_ROWS if flash_is_wasteful else _FEW_ROWS) * kv_heads or kv_len < _FEWEST_KEYS:
+    if q_len * heads > (_MAX_ROWS if flash_is_wasteful else _FEW_ROWS) * kv_heads or kv_len < _MIN_KEYS:
         return "a flash kernel is faster with so many queries or so few keys"
     if call.problem.window[1] != 0 and call.problem.window != (None, None):
         return "the decoding kernel takes a sliding window only if it is causal"

@@ -1,4 +1,4 @@
-"""A decoding call as its kernels see it: one batch axis, along which no cache is ever copied."""
+"""A decoding call as its kernels see it: one batch axis, along which the KV cache is never copied."""
 
 import dataclasses
 import math
@@ -16,9 +16,10 @@ from jaxattn._plan import Plan, Pointer
 from jaxattn._problems import Arrays, Call, Shapes
 from jaxattn._problems.decode import Decode
 
-# attention/scores.cuh indexes these by batch item. Any items may share any other operand, but for the next three.
-_ONE_PER_ITEM = ("scale", "batch_index", "head_index")
-_ONE_OR_PER_ITEM = ("lengths", "q_offset", "first_key")
+# Any sequences may share any operand but those listed here. attention/scores.cuh indexes these by sequence.
+_PER_SEQUENCE = ("scale", "batch_index", "head_index")
+# The scheduler takes either one of each for the whole batch, or one for each sequence.
+_SHARED_OR_PER_SEQUENCE = ("lengths", "q_offset", "first_key")
 _MAX_ROWS = 2**30
 
 
@@ -30,7 +31,7 @@ class DecodeGeometry(Geometry):
 
     @property
     def rows(self) -> int:
-        """Of one item's output."""
+        """The number of rows in one sequence's output: one for each query and head."""
         return self.q_len * self.heads
 
     @property
@@ -39,8 +40,8 @@ class DecodeGeometry(Geometry):
 
     @property
     def has_equal_lengths(self) -> bool:
-        """Whether all items see the same keys."""
-        return all(self.inputs[name].shape[0] == 1 for name in _ONE_OR_PER_ITEM if name in self.inputs)
+        """Whether all sequences see the same range of keys."""
+        return all(self.inputs[name].shape[0] == 1 for name in _SHARED_OR_PER_SEQUENCE if name in self.inputs)
 
     @property
     def key_dtype(self) -> np.dtype:
@@ -52,7 +53,7 @@ class DecodeGeometry(Geometry):
 
     @property
     def token_bytes(self) -> int:
-        """What the caches hold for one token."""
+        """The size of one token in the KV cache."""
         value = 0 if self.key_is_value else self.value_dim * self.value_dtype.itemsize
         return self.kv_heads * ((self.head_dim + self.rotary_dim) * self.key_dtype.itemsize + value)
 
@@ -60,18 +61,19 @@ class DecodeGeometry(Geometry):
     def options(self) -> score_options.ScoreOptions:
         return score_options.ScoreOptions(self.problem, self.inputs, self.q_len, self.kv_len, self.heads)
 
-    def items(self, name: str) -> dict[str, Any]:
+    def batched_array(self, name: str) -> dict[str, Any]:
+        """Returns the fields of an input's `BatchedArray`."""
         return self.options.items(name)
 
-    def per_item(self, name: str) -> dict[str, Any]:
-        """`PerItem`."""
+    def per_sequence(self, name: str) -> dict[str, Any]:
+        """Returns the fields of an input's `PerSequence`."""
         x = self.inputs.get(name)
         return {"data": None, "stride": 0} if x is None else {"data": Pointer(name), "stride": x.shape[0] > 1}
 
-    def caches(self) -> dict[str, Any]:
-        """`Caches`."""
+    def kv_cache(self) -> dict[str, Any]:
+        """Returns the fields of `KvCache`."""
         pages, page_size = self.inputs["key"].shape[1:3] if self.problem.is_paged else (1, 1)
-        arrays = {name: self.items(name) for name in ("key", "key_pe", "value", "page_table")}
+        arrays = {name: self.batched_array(name) for name in ("key", "key_pe", "value", "page_table")}
         return {
             **arrays,
             "kv_heads": self.kv_heads,
@@ -89,7 +91,7 @@ def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
 def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[DecodeGeometry, Gpu], Plan]) -> Arrays:
     """Folds the batch axes into one, runs the plan, and unfolds the results."""
     assert isinstance(call.problem, Decode)
-    expanded = [*_ONE_PER_ITEM, *(name for name in _ONE_OR_PER_ITEM if name in arrays and arrays[name].size > 1)]
+    expanded = [*_PER_SEQUENCE, *(name for name in _SHARED_OR_PER_SEQUENCE if name in arrays and arrays[name].size > 1)]
     inputs = batch.fold(call, arrays, broadcast=[name for name in call.inputs if name not in expanded])
     g = DecodeGeometry.of(call.problem, inputs, batch=math.prod(call.batch_shape(arrays)))
     return batch.unfold(call, arrays, handler.run(planner(g, gpu), inputs, gpu))

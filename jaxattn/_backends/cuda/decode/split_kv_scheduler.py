@@ -1,4 +1,4 @@
-"""The host's side of decode/split_kv_scheduler.cuh, results.cuh and combine.cu, which any decoding kernel can use."""
+"""The host side of decode/split_kv_scheduler.cuh, epilogue.cuh and combine.cu, which any decoding kernel can use."""
 
 import dataclasses
 import math
@@ -16,78 +16,81 @@ from jaxattn._plan import Launch, Plan, Pointer
 
 _COMBINE = EntryPoint("decode/combine.cu")
 _COMBINE_THREADS = 128
-_COMBINE_BLOCKS_PER_SM = 5
+_COMBINE_CTAS_PER_SM = 5
 
-_MOST_BLOCKS = 2**30
-_BLOCKS_TO_START = 2
-_BLOCKS_WORTH_A_LAUNCH = 4
-"""A worker reads about so many blocks in the time that the combining kernel takes."""
-_MOST_UNBALANCED_BLOCKS = 16
-"""Sequences up to this long may go to workers whatever their lengths. The worst case is about 6 µs on an H100."""
-_BUSY_ENOUGH = 0.9
-"""A share of the SMs. On an H100, 128 with whole sequences are 2 to 7% faster than 132 with cut ones."""
+_MAX_BLOCKS = 2**30
+"""Balanced mode counts the KV blocks of the whole batch in an int."""
+_OVERHEAD_BLOCKS = 2
+"""A split's prologue and epilogue take about as long as this many KV blocks."""
+_COMBINE_COST_BLOCKS = 4
+"""A CTA group reads about this many KV blocks in the time that the combine kernel takes."""
+_MAX_UNBALANCED_BLOCKS = 16
+"""Sequences of up to this many blocks need no balancing by length. The worst case costs about 6 µs on an H100."""
+_MIN_UTILIZATION = 0.9
+"""The share of the SMs to keep busy. On an H100, 128 with whole sequences are 2 to 7% faster than 132 with splits."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Division:
-    """How a call's keys go to workers, each of which is `blocks_per_worker` consecutive thread blocks."""
+class SplitKvScheduler:
+    """Divides a call's keys among CTA groups, each of which is `ctas_per_group` consecutive CTAs."""
 
     g: DecodeGeometry
     block_kv: int
-    blocks_per_worker: int
-    workers: int
-    parts_per_item: int
-    smallest_share: int
-    narrow_partials: bool = False
-    """Whether the kernel writes its partial sums in float16."""
+    ctas_per_group: int
+    cta_groups: int
+    groups_per_seq: int
+    """The CTA groups that each sequence has to itself, or 0 to let the kernel balance the lengths at run time."""
+    min_blocks_per_split: int
+    float16_partials: bool = False
+    """Whether the kernel writes its partial outputs in float16."""
 
     @classmethod
     def choose(
-        cls, g: DecodeGeometry, *, block_kv: int, blocks_per_worker: int, sm_count: int, two_fit: bool
-    ) -> "Division":
-        """One thread block keeps an SM busy. If `two_fit` on it, each hides the start and end of the other."""
+        cls, g: DecodeGeometry, *, block_kv: int, ctas_per_group: int, sm_count: int, two_ctas_fit: bool
+    ) -> "SplitKvScheduler":
+        """One CTA keeps an SM busy. If two fit on it, each hides the other's prologue and epilogue."""
 
-        def in_parts(parts: int, smallest_share: int) -> Division:
-            return cls(g, block_kv, blocks_per_worker, g.batch * parts, parts, smallest_share)
+        def per_sequence(splits: int, min_blocks_per_split: int) -> SplitKvScheduler:
+            return cls(g, block_kv, ctas_per_group, g.batch * splits, splits, min_blocks_per_split)
 
-        blocks = math.ceil(_most_keys(g) / block_kv)
+        blocks = math.ceil(_max_visible_keys(g) / block_kv)
         if g.problem.num_splits is not None:
-            return in_parts(min(g.problem.num_splits, blocks), 1)
+            return per_sequence(min(g.problem.num_splits, blocks), 1)
 
-        workers = sm_count // blocks_per_worker
-        if workers * blocks_per_worker < _BUSY_ENOUGH * sm_count:
-            workers = max(4 * sm_count // blocks_per_worker, 1)  # In several waves, the last matters less.
-        # A partial result is written and read, and a share should be worth more than that.
-        smallest_share = max(math.ceil(2 * g.rows * g.value_dim * 4 / (block_kv * max(g.token_bytes, 1))), 2)
-        useful_parts = math.ceil(blocks / smallest_share)
-        if g.has_equal_lengths or blocks <= _MOST_UNBALANCED_BLOCKS:
-            waves, parts = math.ceil(g.batch / workers), workers // g.batch
-            time_if_cut = max(g.batch * blocks / workers, smallest_share) + _BLOCKS_WORTH_A_LAUNCH
-            if (waves == 1 or two_fit) and waves * blocks <= time_if_cut:
-                return in_parts(1, smallest_share)
-            if g.batch * parts >= _BUSY_ENOUGH * workers:
-                return in_parts(min(parts, useful_parts), smallest_share)
-        if g.batch * useful_parts <= workers:
-            return in_parts(min(workers, useful_parts), smallest_share)
-        if g.batch * (blocks + _BLOCKS_TO_START) + workers * smallest_share > _MOST_BLOCKS:
-            return in_parts(math.ceil(workers / g.batch), smallest_share)
-        # With a few workers less, sequences of equal length may need no cutting at all.
-        items_each = math.ceil(g.batch / workers)
-        if g.batch % items_each == 0 and g.batch // items_each >= _BUSY_ENOUGH * workers:
-            workers = g.batch // items_each
-        return cls(g, block_kv, blocks_per_worker, workers, 0, smallest_share)
+        cta_groups = sm_count // ctas_per_group
+        if cta_groups * ctas_per_group < _MIN_UTILIZATION * sm_count:
+            cta_groups = max(4 * sm_count // ctas_per_group, 1)  # In several waves, the last matters less.
+        # A partial result is written and read back, so a split should read more of the KV cache than that.
+        min_blocks_per_split = max(math.ceil(2 * g.rows * g.value_dim * 4 / (block_kv * max(g.token_bytes, 1))), 2)
+        useful_splits = math.ceil(blocks / min_blocks_per_split)
+        if g.has_equal_lengths or blocks <= _MAX_UNBALANCED_BLOCKS:
+            waves, splits = math.ceil(g.batch / cta_groups), cta_groups // g.batch
+            time_if_split = max(g.batch * blocks / cta_groups, min_blocks_per_split) + _COMBINE_COST_BLOCKS
+            if (waves == 1 or two_ctas_fit) and waves * blocks <= time_if_split:
+                return per_sequence(1, min_blocks_per_split)
+            if g.batch * splits >= _MIN_UTILIZATION * cta_groups:
+                return per_sequence(min(splits, useful_splits), min_blocks_per_split)
+        if g.batch * useful_splits <= cta_groups:
+            return per_sequence(min(cta_groups, useful_splits), min_blocks_per_split)
+        if g.batch * (blocks + _OVERHEAD_BLOCKS) + cta_groups * min_blocks_per_split > _MAX_BLOCKS:
+            return per_sequence(math.ceil(cta_groups / g.batch), min_blocks_per_split)
+        # With slightly fewer groups, sequences of equal length may need no splitting at all.
+        seqs_per_group = math.ceil(g.batch / cta_groups)
+        if g.batch % seqs_per_group == 0 and g.batch // seqs_per_group >= _MIN_UTILIZATION * cta_groups:
+            cta_groups = g.batch // seqs_per_group
+        return cls(g, block_kv, ctas_per_group, cta_groups, 0, min_blocks_per_split)
 
     @property
-    def blocks(self) -> int:
-        return self.workers * self.blocks_per_worker
+    def ctas(self) -> int:
+        return self.cta_groups * self.ctas_per_group
 
     @property
     def slots(self) -> int:
-        """For partial results."""
-        return (self.workers + (0 if self.parts_per_item else self.g.batch)) * self._cuts
+        """The number of partial results that the scratch buffers hold."""
+        return (self.cta_groups + (0 if self.groups_per_seq else self.g.batch)) * self._may_split
 
     def constants(self) -> Constants:
-        """Those of division.cuh and results.cuh."""
+        """Returns the constants of split_kv_scheduler.cuh and epilogue.cuh."""
         left, right = self.g.problem.window
         return {
             "BLOCK_KV": self.block_kv,
@@ -100,41 +103,43 @@ class Division:
         }
 
     def params(self) -> dict[str, Any]:
-        """A `Division` named `division` and `Results` named `results`."""
+        """Returns the kernel parameters `scheduler`, a `SplitKvScheduler`, and `results`, a `Results`."""
         g = self.g
-        division = {
-            "lengths": g.per_item("lengths"),
-            "q_offsets": g.per_item("q_offset"),
-            "first_keys": g.per_item("first_key"),
-            "items": g.batch,
+        scheduler = {
+            "lengths": g.per_sequence("lengths"),
+            "q_offsets": g.per_sequence("q_offset"),
+            "first_keys": g.per_sequence("first_key"),
+            "batch_size": g.batch,
             "q_len": g.q_len,
             "capacity": g.kv_len,
             "split_length": g.problem.split_length or g.kv_len,
-            "workers": fast_divmod(self.workers),
+            "cta_groups": fast_divmod(self.cta_groups),
             "left": g.problem.window[0] or 0,
-            "parts": fast_divmod(self.workers // g.batch),
-            "always_in_parts": self.parts_per_item > 0,
-            "smallest_share": self.smallest_share,
-            "blocks_to_start": _BLOCKS_TO_START,
+            "groups_per_seq": fast_divmod(self.cta_groups // g.batch),
+            "always_per_sequence": self.groups_per_seq > 0,
+            "min_blocks_per_split": self.min_blocks_per_split,
+            "overhead_blocks": _OVERHEAD_BLOCKS,
         }
         results = {
             **{name: Pointer(name) for name in self._outputs()},
-            "sinks": g.items("sinks"),
-            "value_scales": g.items("value_scale"),
+            "sinks": g.batched_array("sinks"),
+            "value_scales": g.batched_array("value_scale"),
             "rows": g.rows,
             "heads": fast_divmod(g.heads),
             "heads_per_kv": fast_divmod(g.heads_per_kv),
         }
-        return {"division": division, "results": results}
+        return {"scheduler": scheduler, "results": results}
 
     def plan(self, launch: Launch, gpu: Gpu) -> Plan:
-        """The whole call, given the launch of `blocks` blocks that attends to the pieces."""
-        return Plan("decode", self.g.inputs, self._outputs(), [launch, *([self._combine(gpu)] if self._cuts else [])])
+        """Returns the plan of the whole call, given the launch of `ctas` CTAs that attends to the splits."""
+        return Plan(
+            "decode", self.g.inputs, self._outputs(), [launch, *([self._combine(gpu)] if self._may_split else [])]
+        )
 
     @property
-    def _cuts(self) -> bool:
-        """Whether an item may have more than one piece."""
-        return self.parts_per_item != 1 and self.workers > 1
+    def _may_split(self) -> bool:
+        """Whether a sequence may have more than one split."""
+        return self.groups_per_seq != 1 and self.cta_groups > 1
 
     @property
     def _partial_columns(self) -> int:
@@ -142,34 +147,34 @@ class Division:
 
     def _outputs(self) -> dict[str, jax.ShapeDtypeStruct]:
         g, dtypes = self.g, self.g.problem.result_dtypes(self.g.inputs)
-        slots, partial = self.slots, np.float16 if self.narrow_partials else np.float32
+        slots, partial = self.slots, np.float16 if self.float16_partials else np.float32
         return {
             "out": jax.ShapeDtypeStruct((g.batch, g.q_len, g.heads, g.value_dim), dtypes["out"]),
             "lse": jax.ShapeDtypeStruct((g.batch, g.q_len, g.heads), dtypes["lse"]),
             "partial_out": jax.ShapeDtypeStruct((slots, g.rows, self._partial_columns), partial),
-            "partial_scales": jax.ShapeDtypeStruct((slots * self.narrow_partials, g.rows, 2), np.float32),
-            "totals": jax.ShapeDtypeStruct((slots, g.rows, 2), np.float32),
-            "duties": jax.ShapeDtypeStruct((self.workers, 4), np.int32),
+            "partial_scales": jax.ShapeDtypeStruct((slots * self.float16_partials, g.rows, 2), np.float32),
+            "partial_stats": jax.ShapeDtypeStruct((slots, g.rows, 2), np.float32),
+            "combine_tasks": jax.ShapeDtypeStruct((self.cta_groups, 4), np.int32),
         }
 
     def _combine(self, gpu: Gpu) -> Launch:
-        # A thread takes four columns, and the worker that continues an item may have all of it to itself.
+        # A thread takes four columns, and one group may have to combine a whole sequence by itself.
         wanted = math.ceil(self.g.rows * self._partial_columns / 4 / _COMBINE_THREADS)
-        each = max(min(wanted, _COMBINE_BLOCKS_PER_SM * gpu.sm_count // self.workers), 1)
-        # It reads only the type and the width, so all tilings and windows share a kernel.
+        combine_ctas = max(min(wanted, _COMBINE_CTAS_PER_SM * gpu.sm_count // self.cta_groups), 1)
+        # The kernel depends only on the dtypes and the value's head dim, so all tilings and windows share it.
         constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_EDGE": False, "HAS_RIGHT_EDGE": False}
-        constants["BLOCKS_PER_SM"] = _COMBINE_BLOCKS_PER_SM
-        params = {"results": self.params()["results"], "blocks_per_worker": fast_divmod(each)}
+        constants["CTAS_PER_SM"] = _COMBINE_CTAS_PER_SM
+        params = {"results": self.params()["results"], "ctas_per_group": fast_divmod(combine_ctas)}
         return _COMBINE.launch(
             constants,
             params,
-            blocks=self.workers * each,
+            blocks=self.cta_groups * combine_ctas,
             threads=_COMBINE_THREADS,
             shared_bytes=_COMBINE_THREADS * (4 + 2) * 4,
         )
 
 
-def _most_keys(g: DecodeGeometry) -> int:
-    """That the queries of one item can see."""
+def _max_visible_keys(g: DecodeGeometry) -> int:
+    """Returns the most keys that the queries of one sequence can see."""
     left = g.problem.window[0]
     return min(g.kv_len, g.problem.split_length or g.kv_len, g.kv_len if left is None else left + g.q_len)

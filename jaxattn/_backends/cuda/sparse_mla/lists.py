@@ -1,4 +1,4 @@
-"""What the sparse planners of both families share: the host's side of sparse_mla/lists.cuh and sparse_mla/gradients.cuh."""
+"""What both families' sparse planners share: the host side of sparse_mla/lists.cuh and sparse_mla/gradients.cuh."""
 
 import dataclasses
 import math
@@ -26,50 +26,46 @@ _PACK_WARPS = 4
 _LIST_MULTIPLE = 128  # Every kernel's block of keys divides this.
 _MAX_ROWS = 2**31 - 2 * _LIST_MULTIPLE
 _KEYS = ("key", "key_pe", "value")
-_WITH_ROWS = ("query", "query_pe", "out", "d_out", *_KEYS)
+_PADDED = ("query", "query_pe", "out", "d_out", *_KEYS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparseGeometry(Geometry):
-    """A call as the kernels see it: one batch axis, aligned widths, and a rotary key for each key head."""
+    """A call as the kernels see it: one batch axis, aligned head dims, and a rotary key for each KV head."""
 
     problem: SparseMla
     mode: Mode
     gpu: Gpu
 
     @property
-    def widths(self) -> tuple[int, int, int]:
-        """Of the key, its rotary part and the value."""
-        return self.head_dim, self.rotary_dim, self.value_dim
-
-    @property
     def lists(self) -> int:
+        """The number of index lists: one for each query and KV head in the batch."""
         return math.prod(self.inputs["indices"].shape[:-1])
 
     @property
     def sum_widths(self) -> dict[str, int]:
-        """The gradients that lie side by side in the sums, each in whole slices."""
+        """The columns of each gradient in the atomic sums, where they lie side by side, padded to whole slices."""
         names = [name for name in _KEYS if name in self.inputs]
         return {name: _round_up(self.inputs[name].shape[-1], SLICE_BYTES // self.dtype.itemsize) for name in names}
 
     @property
-    def run(self) -> int:
-        """How many floats one atomic addition takes."""
+    def atomic_floats(self) -> int:
+        """The number of floats in one atomic add."""
         return 4 if self.gpu.arch >= 90 else 1
 
     def tiles(self, block_heads: int) -> int:
         return self.lists * math.ceil(self.heads_per_kv / block_heads)
 
     def constants(self, block_heads: int) -> Constants:
-        widths = dict(zip(("HEAD_DIM", "ROTARY_DIM", "VALUE_DIM"), self.widths, strict=True))
-        constants: Constants = {"Element": self.dtype, "BLOCK_HEADS": block_heads, **widths}
+        head_dims = {"HEAD_DIM": self.head_dim, "ROTARY_DIM": self.rotary_dim, "VALUE_DIM": self.value_dim}
+        constants: Constants = {"Element": self.dtype, "BLOCK_HEADS": block_heads, **head_dims}
         if self.mode is Mode.FORWARD:
             return constants
-        sums = {"SUM_WIDTH": sum(self.sum_widths.values()), "RUN": self.run}
+        sums = {"SUM_WIDTH": sum(self.sum_widths.values()), "ATOMIC_FLOATS": self.atomic_floats}
         return {**constants, **sums, "KEY_IS_VALUE": self.problem.key_is_value}
 
     def params(self, block_heads: int) -> dict[str, Any]:
-        """`operands` and `lists`; then `out` and `lse`, or `gradients`."""
+        """Returns the kernel parameters `operands` and `lists`, with either `out` and `lse` or `gradients`."""
         operands = _pointers("query", "query_pe", "key", "key_pe")
         lists = {
             **_pointers("rows", "counts"),
@@ -84,7 +80,7 @@ class SparseGeometry(Geometry):
         return params | {"gradients": {**gradients, "d_lse": self.optional("d_lse")}}
 
     def plan(self, launch: Launch) -> Plan:
-        """The whole pass, given its main kernel."""
+        """Returns the plan of the whole pass, given the launch of its main kernel."""
         heads = self.inputs["query"].shape[:-1]
         steps: list[Zero | Launch] = [self._pack_lists(), launch]
         outputs = {
@@ -92,7 +88,7 @@ class SparseGeometry(Geometry):
             "counts": jax.ShapeDtypeStruct((self.lists,), np.int32),
         }
         if self.mode is Mode.FORWARD:
-            outputs["out"] = jax.ShapeDtypeStruct((*heads, self.widths[2]), self.dtype)
+            outputs["out"] = jax.ShapeDtypeStruct((*heads, self.value_dim), self.dtype)
             outputs["lse"] = jax.ShapeDtypeStruct(heads, np.float32)
         else:
             for name in ("query", "query_pe"):
@@ -136,7 +132,7 @@ def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[SparseGeometry]
     assert isinstance(call.problem, SparseMla)
     key_pe, kv_heads = arrays["key_pe"], arrays["key"].shape[-2]
     per_head = jnp.broadcast_to(key_pe, (*key_pe.shape[:-2], kv_heads, key_pe.shape[-1]))
-    inputs = batch.fold(call, arrays | {"key_pe": per_head}, padded=_WITH_ROWS)
+    inputs = batch.fold(call, arrays | {"key_pe": per_head}, padded=_PADDED)
     g = SparseGeometry.of(call.problem, inputs, mode=call.mode, gpu=gpu)
     outputs = handler.run(planner(g), inputs, gpu)
     if call.mode is Mode.BACKWARD:
@@ -146,15 +142,15 @@ def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[SparseGeometry]
 
 
 def _key_gradients(g: SparseGeometry, sums: jax.Array) -> Arrays:
-    """Undoes the order of columns that `KeySums` keeps. A lane holds pairs, eight columns apart."""
-    split = (2, 4, 1) if g.run == 1 else (4, 2, 2)
+    """Splits the sums into gradients, undoing the column order of `DkvSums`. A lane holds pairs, 8 columns apart."""
+    split = (2, 4, 1) if g.atomic_floats == 1 else (4, 2, 2)
     ordered = sums.reshape(*sums.shape[:-1], -1, *split).swapaxes(-2, -3).reshape(sums.shape)
     parts = jnp.split(ordered, np.cumsum(list(g.sum_widths.values()))[:-1], axis=-1)
     return {derivative(name): x for name, x in zip(g.sum_widths, parts, strict=True)}
 
 
 def _with_traced_scale(inputs: Arrays, outputs: Arrays) -> Arrays:
-    """The kernel has left the queries' gradients unscaled."""
+    """Applies a traced scale to dQ, which the kernel has left unscaled, and computes the scale's gradient."""
     scale, sees_keys = inputs["scale"], ~jnp.isneginf(inputs["lse"])[..., None]
     gradients = {"d_scale": jnp.zeros_like(scale)}
     for name in ("query", "query_pe"):

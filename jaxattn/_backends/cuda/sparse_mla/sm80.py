@@ -14,41 +14,45 @@ from jaxattn._problems import Arrays, Call, Mode, Shapes
 FORWARD = EntryPoint("sparse_mla/sm80/forward.cu")
 BACKWARD = EntryPoint("sparse_mla/sm80/backward.cu")
 
-_WIDEST, _WIDEST_ROTARY = 1024, 128
+_MAX_HEAD_DIM, _MAX_ROTARY_DIM = 1024, 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Tiles:
     block_heads: int
     warps: int
-    widest: int
-    """The widest output or gradient for which the registers suffice."""
+    max_columns: int
+    """The most columns of output or dQ for which the registers suffice."""
     stages: int = 3
-    blocks_per_sm: int = 1
+    ctas_per_sm: int = 1
 
     def shared_bytes(self, dtype: np.dtype) -> int:
-        """The kernels assert that they agree."""
+        """Returns the size of a CTA's shared memory. The kernels assert that they count the same."""
         block_kv = 16 * self.warps
-        weights = block_kv * (self.block_heads * dtype.itemsize + 16)
-        notes = (self.warps + 2) * self.block_heads * 4
-        return self.stages * (block_kv + self.block_heads) * lists.SLICE_BYTES + weights + notes
+        scores = block_kv * (self.block_heads * dtype.itemsize + 16)
+        stats = (self.warps + 2) * self.block_heads * 4
+        return self.stages * (block_kv + self.block_heads) * lists.SLICE_BYTES + scores + stats
 
 
-_FEW_HEADS = _Tiles(block_heads=16, warps=4, widest=_WIDEST + _WIDEST_ROTARY, stages=4, blocks_per_sm=2)
-# By the size of an element. More heads in a tile gather each key fewer times. All fit in 99 KB.
+_FEW_HEADS = _Tiles(block_heads=16, warps=4, max_columns=_MAX_HEAD_DIM + _MAX_ROTARY_DIM, stages=4, ctas_per_sm=2)
+# The candidates are keyed by element size. More heads in a tile gather each key fewer times. All fit in 99 KB.
 _TILES = {
-    2: (_Tiles(block_heads=64, warps=8, widest=576), _Tiles(block_heads=32, warps=8, widest=1152), _FEW_HEADS),
-    4: (_Tiles(block_heads=32, warps=8, widest=576), _FEW_HEADS),
+    2: (
+        _Tiles(block_heads=64, warps=8, max_columns=576),
+        _Tiles(block_heads=32, warps=8, max_columns=1152),
+        _FEW_HEADS,
+    ),
+    4: (_Tiles(block_heads=32, warps=8, max_columns=576), _FEW_HEADS),
 }
 
 
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
     if reason := lists.limits(call, shapes, target):
         return reason
-    if (width := max(shapes[name].shape[-1] for name in ("key", "value") if name in shapes)) > _WIDEST:
-        return f"the kernels take keys and values up to {_WIDEST} wide, not {width}"
-    if (width := shapes["key_pe"].shape[-1]) > _WIDEST_ROTARY:
-        return f"the kernels take rotary keys up to {_WIDEST_ROTARY} wide, not {width}"
+    if (dim := max(shapes[name].shape[-1] for name in ("key", "value") if name in shapes)) > _MAX_HEAD_DIM:
+        return f"the kernels take key and value head dims up to {_MAX_HEAD_DIM}, not {dim}"
+    if (dim := shapes["key_pe"].shape[-1]) > _MAX_ROTARY_DIM:
+        return f"the kernels take rotary head dims up to {_MAX_ROTARY_DIM}, not {dim}"
     return None
 
 
@@ -57,9 +61,11 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
 
 
 def _choose(g: lists.SparseGeometry) -> _Tiles:
-    """The largest tile that the registers allow and the heads fill more than half of."""
-    accumulated = g.widths[2] if g.mode is Mode.FORWARD else g.sum_widths["key"] + g.sum_widths["key_pe"]
-    fitting = (t for t in _TILES[g.dtype.itemsize] if accumulated <= t.widest and 2 * g.heads_per_kv > t.block_heads)
+    """Chooses the largest tile that the registers allow and that the heads fill more than half of."""
+    accumulated = g.value_dim if g.mode is Mode.FORWARD else g.sum_widths["key"] + g.sum_widths["key_pe"]
+    fitting = (
+        t for t in _TILES[g.dtype.itemsize] if accumulated <= t.max_columns and 2 * g.heads_per_kv > t.block_heads
+    )
     return next(fitting, _FEW_HEADS)
 
 
@@ -69,12 +75,12 @@ def _plan(g: lists.SparseGeometry) -> Plan:
         **g.constants(t.block_heads),
         "TRUE_FLOAT32": g.is_true_float32,
         "STAGES": t.stages,
-        "BLOCKS_PER_SM": t.blocks_per_sm,
+        "CTAS_PER_SM": t.ctas_per_sm,
     }
     scale = {
-        "per_item": g.optional("scale"),
+        "per_sequence": g.optional("scale"),
         "value": g.problem.scale or 0.0,
-        "lists_per_item": math.prod(g.inputs["indices"].shape[1:-1]),
+        "lists_per_sequence": math.prod(g.inputs["indices"].shape[1:-1]),
     }
     launch = (FORWARD if g.mode is Mode.FORWARD else BACKWARD).launch(
         constants,

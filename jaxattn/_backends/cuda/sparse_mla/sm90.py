@@ -15,8 +15,8 @@ from jaxattn._problems.mla import SparseMla
 FORWARD = EntryPoint("sparse_mla/sm90/forward.cu")
 BACKWARD = EntryPoint("sparse_mla/sm90/backward.cu")
 
-_WIDTHS = (128, 256, 384, 512)
-_SCALES = (1e-12, 1e12)  # They are folded into the exponents.
+_LATENT_DIMS = (128, 256, 384, 512)
+_SCALE_RANGE = (1e-12, 1e12)  # The scale is folded into the exponents.
 
 
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
@@ -26,10 +26,10 @@ def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
         return reason
     if not problem.key_is_value:
         return "the Hopper kernels take only the absorbed form, in which value is None"
-    width, rotary_width = shapes["key"].shape[-1], shapes["key_pe"].shape[-1]
-    if width not in _WIDTHS or rotary_width != sm90.PANEL_COLUMNS:
-        return f"the Hopper kernels take widths of 128, 256, 384 or 512 plus 64, not {width} plus {rotary_width}"
-    if not _SCALES[0] <= (problem.scale or 0) <= _SCALES[1]:
+    latent_dim, rotary_dim = shapes["key"].shape[-1], shapes["key_pe"].shape[-1]
+    if latent_dim not in _LATENT_DIMS or rotary_dim != sm90.PANEL_COLUMNS:
+        return f"the Hopper kernels take head dims of 128, 256, 384 or 512 plus 64, not {latent_dim} plus {rotary_dim}"
+    if not _SCALE_RANGE[0] <= (problem.scale or 0) <= _SCALE_RANGE[1]:
         return "the Hopper kernels take only a positive scale that is known while tracing"
     return None
 
@@ -39,20 +39,20 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
 
 
 def _plan_forward(g: lists.SparseGeometry) -> Plan:
-    width, joined_width = g.widths[0], g.widths[0] + g.widths[1]
+    latent_dim, joined_dim = g.head_dim, g.head_dim + g.rotary_dim
     plain = Attention(
         implementation=None, precision=g.problem.precision, scale=g.problem.scale, q_offset=0, window=(None, None)
     )
-    scoring = ScoreOptions(plain, {}, 0, 0, 0)
-    constants = {**scoring.constants(), **roles.Roles.of(joined_width, width, g.gpu).constants()}
-    out = jax.ShapeDtypeStruct((g.lists, g.heads_per_kv, 1, width), g.dtype)
+    options = ScoreOptions(plain, {}, 0, 0, 0)
+    constants = {**options.constants(), **roles.Roles.of(joined_dim, latent_dim, g.gpu).constants()}
+    out = jax.ShapeDtypeStruct((g.lists, g.heads_per_kv, 1, latent_dim), g.dtype)
     params = {
         "out": sm90.panel_map("out", out, sm90.WARP_ROWS),
-        "scores": scoring.params(),
+        "scores": options.params(),
         "tiles": g.tiles(roles.BLOCK),
     }
     launch = FORWARD.launch(
-        {**constants, **g.constants(roles.BLOCK), "HEAD_DIM": joined_width},
+        {**constants, **g.constants(roles.BLOCK), "HEAD_DIM": joined_dim},
         g.params(roles.BLOCK) | params,
         blocks=g.tiles(roles.BLOCK),
         blocks_per_sm=1,

@@ -1,4 +1,4 @@
-"""Hopper's kernels for heads wider than 256 columns, against the oracle."""
+"""Hopper's kernels for head dims above 256, against the oracle."""
 
 import contextlib
 import functools
@@ -51,12 +51,12 @@ def small_scratch(blocks):
     jax.clear_caches()
     planned = {call.args[0] for call in params.call_args_list}
     assert len({chunk.heads for chunk in planned}) > 1
-    assert any(chunk.adds for chunk in planned)
+    assert any(chunk.accumulates for chunk in planned)
 
 
-def inputs(widths=(512, 512), dtype="bfloat16", **changes):
+def inputs(head_dims=(512, 512), dtype="bfloat16", **changes):
     sizes = {"batch": (B,), "q_len": T, "kv_len": S, "heads": H, "kv_heads": 1} | changes
-    return compare.inputs(**sizes, head_dim=widths[0], value_dim=widths[1], dtype=dtype)
+    return compare.inputs(**sizes, head_dim=head_dims[0], value_dim=head_dims[1], dtype=dtype)
 
 
 def check(*arrays, seed=0, **options):
@@ -69,19 +69,22 @@ def ints(*values):
 
 
 @pytest.mark.parametrize(
-    ("widths", "dtype"),
+    ("head_dims", "dtype"),
     [
         ((576, 512), "float16"),
         ((40, 512), "bfloat16"),
         ((511, 72), "bfloat16"),
         ((264, 320), "float16"),
-        *(gpu(widths, "bfloat16") for widths in [(576, 512), (128, 512), (512, 128), (384, 384), (520, 8), (449, 257)]),
+        *(
+            gpu(head_dims, "bfloat16")
+            for head_dims in [(576, 512), (128, 512), (512, 128), (384, 384), (520, 8), (449, 257)]
+        ),
         gpu((512, 512), "float16"),
     ],
     ids=str,
 )
-def test_widths(widths, dtype):
-    check(*inputs(widths, dtype, batch=(1,)), is_causal=True, q_offset="end")
+def test_head_dims(head_dims, dtype):
+    check(*inputs(head_dims, dtype, batch=(1,)), is_causal=True, q_offset="end")
 
 
 @pytest.mark.parametrize(
@@ -94,7 +97,7 @@ def test_lengths_and_groups(q_len, kv_len, heads, kv_heads, q_offset):
 
 
 def test_scores_that_keep_rising():
-    """Later blocks overflow the reference that the first one set."""
+    """Later blocks overflow against the row max that the first one set."""
     query, key, value = inputs(batch=(1,), heads=1)
     key = (key * np.linspace(12, 0.1, S)[:, None, None]).astype(key.dtype)
     check(query, key, value, is_causal=True, q_offset=S - T)
@@ -118,10 +121,10 @@ def everything(q_len=T, kv_len=S, dtype="float16"):
     }
 
 
-@pytest.mark.parametrize("widths", [(512, 512), gpu((576, 512)), gpu((320, 264))], ids=str)
-def test_every_option_together(widths):
+@pytest.mark.parametrize("head_dims", [(512, 512), gpu((576, 512)), gpu((320, 264))], ids=str)
+def test_every_option_together(head_dims):
     slope = {"score_mod_slope": lambda s, b, h, p, j: 1 + h / 4}
-    check(*inputs(widths, "float16"), **everything(), for_oracle=slope)
+    check(*inputs(head_dims, "float16"), **everything(), for_oracle=slope)
 
 
 @pytest.mark.gpu
@@ -131,13 +134,13 @@ def test_each_option(name):
 
 
 def test_dropout():
-    """At this width the options' registers cost the forward pass its third slot."""
+    """At this head dim the options' registers cost the forward pass its third slot."""
     keeps = dropout_pattern(T, S, batch=1, heads=H, rate=0.3)
     options = {"dropout_rate": 0.3, "dropout_rng": jax.random.key(0), "for_oracle": {"dropout_keeps": keeps}}
     check(*inputs((576, 512), batch=(1,)), **options)
 
 
-def test_huge_and_infinite_biases():
+def test_extreme_and_infinite_biases():
     bias = normal((T, S), seed=5)
     bias[3], bias[130], bias[:9, 20:], bias[64:128] = -np.inf, np.finfo("f4").min, np.finfo("f4").min, -np.inf
     check(*inputs((264, 8), batch=(1,), heads=1), bias=bias)
@@ -174,7 +177,7 @@ def heads_see_different_blocks():
     "options",
     [
         pytest.param({"local_window_size": (100, 0), "q_offset": 150}, id="window"),
-        pytest.param({"mask": heads_see_different_blocks()}, id="pattern"),
+        pytest.param({"mask": heads_see_different_blocks()}, id="block-mask"),
         gpu({}, id="full"),
         gpu({"is_causal": True, "q_offset": -200}, id="first-chunk-empty"),
     ],
@@ -185,7 +188,7 @@ def test_backward_in_many_chunks(options):
 
 
 def test_empty_blocks_are_skipped():
-    """A block that was visited would let its NaN through a weight of zero."""
+    """A block that was visited would let its NaN through a probability of zero."""
     query, key, value = inputs((264, 16), batch=(1,), q_len=128, kv_len=512, heads=1)
     mask = np.tile(np.arange(512) >= 256, (1, 128, 1))
     arguments = {"query": query, "key": key, "value": value, "mask": mask}
@@ -230,9 +233,9 @@ sides = st.none() | st.integers(0, 50_000)
 )
 def test_chunks_cover_every_query_once_in_linear_memory(batch, lengths, groups, window, q_offset):
     g = geometry(batch, *lengths, groups[0] * groups[1], groups[0], window, q_offset)
-    cut = chunks.cut(g)
-    covered = [pair for chunk in cut for pair in itertools.product(chunk.heads, chunk.tiles)]
+    planned = chunks.make_chunks(g)
+    covered = [pair for chunk in planned for pair in itertools.product(chunk.heads, chunk.tiles)]
     assert sorted(covered) == list(itertools.product(range(batch * g.heads), range(-(-g.q_len // chunks.TILE_ROWS))))
     rows = chunks.MIN_ROWS + chunks.TILE_ROWS * g.heads_per_kv
     limit = max(chunks.SCRATCH_BYTES, 2 * rows * (g.kv_len + chunks.TILE_COLUMNS))
-    assert max(chunk.scratch_bytes for chunk in cut) <= limit
+    assert max(chunk.scratch_bytes for chunk in planned) <= limit

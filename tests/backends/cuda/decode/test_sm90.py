@@ -1,4 +1,4 @@
-"""Hopper's kernel for decoding with a latent of 512 + 64 columns. All padding holds junk."""
+"""Hopper's MLA decoding kernel, for a latent of 512 and a rotary part of 64. All padding holds junk."""
 
 import hypothesis
 import jax
@@ -43,7 +43,7 @@ def _no_other_kernel(monkeypatch):
 
 @pytest.mark.parametrize("page_size", [None, 16, 3, gpu(1), gpu(8), gpu(24), gpu(64), gpu(100), gpu(256)])
 def test_ragged_lengths(page_size):
-    """The long sequence is cut among workers, and some of those go on to other sequences."""
+    """The long sequence is split among CTA groups, and some of those go on to other sequences."""
     with hopper(sm_count=8):
         Latent([5, 1900, 0, 64, 129], page_size=page_size, heads=72).check("cuda")
 

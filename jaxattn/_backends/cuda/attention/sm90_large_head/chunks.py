@@ -1,4 +1,4 @@
-"""Cuts the wide backward pass into chunks whose P and dS fit a scratch that grows no faster than the sequence."""
+"""Cuts the large-head backward pass into chunks, so that the scratch for P and dS grows only linearly with length."""
 
 import dataclasses
 import itertools
@@ -13,17 +13,17 @@ TILE_ROWS, TILE_COLUMNS = 128, 256
 BLOCK_BYTES = TILE_ROWS * TILE_COLUMNS * 2
 
 SCRATCH_BYTES = 512 << 20
-"""For each of P and dS. It is exceeded only where `MIN_ROWS` need more."""
+"""The size limit of each scratch buffer, P's and dS's. It is exceeded only where `MIN_ROWS` need more."""
 MIN_ROWS = 8192
-"""Queries times heads, for each key head of a chunk. With fewer, adding dK and dV to earlier sums costs too much."""
+"""The fewest queries times heads per KV head in a chunk. With fewer, adding to earlier dK and dV costs too much."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """`Chunk` of attention/sm90_large_head/backward.cuh."""
+    """The host side of `Chunk` in attention/sm90_large_head/backward.cuh."""
 
     heads: range
-    """Counted through the batch; whole groups."""
+    """The query heads, counted through the batch. The range holds whole GQA groups."""
     tiles: range
     blocks: range
 
@@ -44,12 +44,12 @@ class Chunk:
         return len(self.heads) * len(self.tiles) * len(self.blocks) * BLOCK_BYTES
 
     @property
-    def adds(self) -> bool:
+    def accumulates(self) -> bool:
         """Whether earlier chunks have begun the sums for these heads' dK and dV."""
         return self.tiles.start > 0
 
     def key_tiles(self, g: FlashGeometry) -> range:
-        """The first key of each tile of dK that the chunk has a part in."""
+        """Returns the first key of each tile of dK to which the chunk contributes."""
         return range(self.blocks.start * TILE_COLUMNS, min(self.blocks.stop * TILE_COLUMNS, g.kv_len), TILE_ROWS)
 
     def params(self, counter: int) -> dict[str, Any]:
@@ -64,8 +64,8 @@ class Chunk:
         }
 
 
-def cut(g: FlashGeometry) -> list[Chunk]:
-    """Chunks that cover every query once. Those of one range of heads are adjacent, with the first queries first."""
+def make_chunks(g: FlashGeometry) -> list[Chunk]:
+    """Returns chunks that cover every query once. Those of one range of heads are adjacent, in query order."""
     all_tiles, groups = math.ceil(g.q_len / TILE_ROWS), g.batch * g.kv_heads
     min_tiles = min(math.ceil(MIN_ROWS / (TILE_ROWS * g.heads_per_kv)), all_tiles)
     group = range(g.heads_per_kv)
@@ -79,6 +79,6 @@ def cut(g: FlashGeometry) -> list[Chunk]:
                 yield Chunk.of(g, heads, range(start, stop))
                 start = stop
 
-    rounds = math.ceil(groups / (budget // max(smallest, 1)))
-    bounds = [groups * i // rounds * g.heads_per_kv for i in range(rounds + 1)]
+    head_ranges = math.ceil(groups / (budget // max(smallest, 1)))
+    bounds = [groups * i // head_ranges * g.heads_per_kv for i in range(head_ranges + 1)]
     return [chunk for start, stop in itertools.pairwise(bounds) for chunk in along_queries(range(start, stop))]

@@ -16,7 +16,7 @@ from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, Pointer, Zero
 
 KERNEL = EntryPoint("attention/sm90_large_head/forward.cu")
-_L2_GROUP_BYTES = 16 << 20  # Of keys and values that are in use at once.
+_L2_GROUP_BYTES = 16 << 20  # The tiles that run together read at most this much of K and V.
 
 
 def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
@@ -50,7 +50,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
 
 
 def _spare_registers(g: FlashGeometry) -> int:
-    """Three slots leave room for sixteen at width 512, and for none above."""
+    """Returns the QK warpgroup's spare registers. Three slots leave room for 16 at head dim 512, and for none above."""
     if g.options.has_block_mask or g.options.has_unbounded_scores or g.problem.dropout_rate:
         return 16
     return 8 if g.head_dim <= 512 else 0  # They let a plain softmax run 4% faster (H100, 8192 tokens).

@@ -1,4 +1,4 @@
-"""Shares out the registers and shared memory of a kernel that is built on attention/sm90_large_head/roles.cuh."""
+"""Divides the registers and shared memory of a kernel that is built on attention/sm90_large_head/roles.cuh."""
 
 import dataclasses
 import math
@@ -25,15 +25,15 @@ class Roles:
     slot_panels: int
     pv_panels: int
     resident_steps: int
-    """How many of Q's steps of 16 columns the scorer keeps in registers."""
+    """How many of Q's steps of 16 columns the QK warpgroup keeps in registers."""
     qk_registers: int
     pv_registers: int
 
     @classmethod
     def of(cls, head_dim: int, value_dim: int, gpu: Gpu, *, spare_registers: int = 0) -> "Roles":
-        """`spare_registers` are left to the scorer beyond what a plain softmax needs. They may cost the third slot."""
+        """The QK warpgroup gets `spare_registers` beyond what a plain softmax needs. They may cost the third slot."""
         pv_panels = math.ceil(sm90.panels(value_dim) / 2)
-        # P gets a panel of its own unless the keys are nine panels wide: three slots of nine are all that fit.
+        # P gets a panel of its own unless the keys take nine panels: three slots of nine are all that fit.
         slot_panels = min(max(sm90.panels(head_dim), 2 * pv_panels) + 1, 9)
         pv_registers = min(pv_panels * sm90.PANEL_COLUMNS // 2 + 48, 160)
         qk_registers = min(3 * _LAUNCH_REGISTERS - 2 * pv_registers, 240)

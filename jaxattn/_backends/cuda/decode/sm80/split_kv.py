@@ -1,4 +1,4 @@
-"""The launch of decode/sm80/split_kv.cu."""
+"""Plans decode/sm80/split_kv.cu."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from jaxattn._backends.cuda.decode import geometry
 from jaxattn._backends.cuda.decode.fast_divmod import fast_divmod
 from jaxattn._backends.cuda.decode.geometry import DecodeGeometry
 from jaxattn._backends.cuda.decode.sm80 import tiles
-from jaxattn._backends.cuda.decode.split_kv_scheduler import Division
+from jaxattn._backends.cuda.decode.split_kv_scheduler import SplitKvScheduler
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan
 from jaxattn._problems import Arrays, Call
@@ -22,12 +22,12 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
 
 def plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
     t = tiles.choose(g, gpu)
-    division = Division.choose(
+    scheduler = SplitKvScheduler.choose(
         g,
         block_kv=t.block_kv,
-        blocks_per_worker=g.kv_heads // t.head_warps * t.row_tiles(g),
+        ctas_per_group=g.kv_heads // t.head_warps * t.row_tiles(g),
         sm_count=gpu.sm_count,
-        two_fit=t.two_fit(g, gpu),
+        two_ctas_fit=t.two_ctas_fit(g, gpu),
     )
     constants = {
         "Element": g.dtype,
@@ -45,23 +45,23 @@ def plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
         "LANE_ROWS": t.lane_rows,
         "STAGES": t.stages,
         **g.options.constants(),
-        "HAS_SINKS": False,  # They join a row in results.cuh.
-        **division.constants(),
+        "HAS_SINKS": False,  # decode/epilogue.cuh applies the sinks, once for all of a row's splits.
+        **scheduler.constants(),
     }
     params = {
-        "query": g.items("query"),
-        "query_pe": g.items("query_pe"),
-        "key_scales": g.items("key_scale"),
-        "caches": g.caches(),
-        **division.params(),
+        "query": g.batched_array("query"),
+        "query_pe": g.batched_array("query_pe"),
+        "key_scales": g.batched_array("key_scale"),
+        "cache": g.kv_cache(),
+        **scheduler.params(),
         "scores": g.options.params(),
-        "blocks_per_worker": fast_divmod(division.blocks_per_worker),
+        "ctas_per_group": fast_divmod(scheduler.ctas_per_group),
         "row_tiles": fast_divmod(t.row_tiles(g)),
     }
     launch = KERNEL.launch(
-        constants, params, blocks=division.blocks, threads=32 * t.warps, shared_bytes=t.shared_bytes(g)
+        constants, params, blocks=scheduler.ctas, threads=32 * t.warps, shared_bytes=t.shared_bytes(g)
     )
-    return division.plan(launch, gpu)
+    return scheduler.plan(launch, gpu)
 
 
 def _cache_type(name: str, dtype: np.dtype) -> np.dtype | str:

@@ -1,4 +1,4 @@
-"""How decode/sm80/split_kv.cu gives keys, heads, rows and columns to its warps, and how it fills shared memory."""
+"""Chooses how decode/sm80/split_kv.cu divides keys, heads, rows and columns among warps, and sizes its stages."""
 
 import dataclasses
 import math
@@ -6,18 +6,18 @@ import math
 from jaxattn._backends.common.target import Gpu
 from jaxattn._backends.cuda.decode.geometry import DecodeGeometry
 
-_MOST_WARPS = 8
-"""So many on an SM can have all the registers that they can name."""
+_MAX_WARPS = 8
+"""This many warps on an SM can each have the maximum number of registers."""
 _READING_WARPS = 4
-"""On an SM, with data of their own. Twice as many read no faster on an H100."""
+"""The number of warps on an SM that read distinct data. Twice as many read no faster on an H100."""
 _STEP_BYTES = 10 * 1024
-"""The most that such a warp reads in a step."""
+"""The most that one of those warps reads in a step."""
 _BYTES_IN_FLIGHT = 64 * 1024
-"""For each SM. On an H100, 160 KiB are 1 to 3% slower."""
-_MOST_STAGES = 6
+"""The loads that each SM keeps in flight. On an H100, 160 KiB are 1 to 3% slower."""
+_MAX_STAGES = 6
 _LINE_BYTES = 128
 _RESERVED_BYTES = 1024
-"""Of shared memory, for each block."""
+"""The shared memory that CUDA reserves for each CTA."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Tiles:
     row_warps: int
     column_warps: int
     lane_rows: int
-    """1 if eight rows are enough for a warp, and 2 for sixteen."""
+    """The rows that a lane holds: 1 if eight rows are enough for a warp, and 2 for sixteen."""
     block_kv: int
     stages: int
 
@@ -48,30 +48,30 @@ class Tiles:
 
     def shared_bytes(self, g: DecodeGeometry) -> int:
         table = (2 * max(self.stages - 1, 1) + 1) * self.block_kv * 4
-        team_warps, rows = self.warps // self.key_warps, 8 * self.lane_rows
-        exchange = team_warps * rows * self.block_kv * 4 if self.column_warps > 1 else 0
+        partition_warps, rows = self.warps // self.key_warps, 8 * self.lane_rows
+        exchange = partition_warps * rows * self.block_kv * 4 if self.column_warps > 1 else 0
         columns = self._slice_bytes(g.value_dim * g.value_dtype.itemsize) // g.value_dtype.itemsize
-        handed = (self.warps - team_warps) * rows * (columns + 8) * 4
-        return max(self.stages * self.stage_bytes(g) + table + exchange, handed)
+        merge = (self.warps - partition_warps) * rows * (columns + 8) * 4
+        return max(self.stages * self.stage_bytes(g) + table + exchange, merge)
 
-    def two_fit(self, g: DecodeGeometry, gpu: Gpu) -> bool:
-        """Whether an SM has room for two blocks."""
-        return 2 * self.warps <= _MOST_WARPS and 2 * self.shared_bytes(g) + _RESERVED_BYTES <= gpu.shared_bytes
+    def two_ctas_fit(self, g: DecodeGeometry, gpu: Gpu) -> bool:
+        """Whether an SM has room for two CTAs."""
+        return 2 * self.warps <= _MAX_WARPS and 2 * self.shared_bytes(g) + _RESERVED_BYTES <= gpu.shared_bytes
 
     def _slice_bytes(self, width_bytes: int) -> int:
         return math.ceil(width_bytes / self.column_warps / 32) * 32
 
 
 def choose(g: DecodeGeometry, gpu: Gpu) -> Tiles:
-    """It depends on no length and not on the batch, so neither does the compiled kernel."""
-    # A warp has registers for 320 bytes of each query's row, and for sums of 256 bytes of each value's.
+    """The choice depends on neither the lengths nor the batch size, so the compiled kernel does not either."""
+    # A warp has registers for 320 bytes of each row of Q, and for the accumulators of 256 bytes of each row of V.
     slices = max((g.head_dim + g.rotary_dim) * g.dtype.itemsize / 320, g.value_dim * g.dtype.itemsize / 256)
     columns = _power_of_two(slices)
-    rows = min(_power_of_two(g.rows_per_kv / 16), _MOST_WARPS // columns)
-    spare = max(min(_READING_WARPS // columns, _MOST_WARPS // (rows * columns)), 1)
-    # The fewer heads a block has, the fewer pieces a sequence is cut into. But a token should fill a cache line.
+    rows = min(_power_of_two(g.rows_per_kv / 16), _MAX_WARPS // columns)
+    spare = max(min(_READING_WARPS // columns, _MAX_WARPS // (rows * columns)), 1)
+    # The fewer heads a CTA has, the fewer splits a sequence needs. But a token should fill a cache line.
     heads = math.gcd(g.kv_heads, spare, _power_of_two(_LINE_BYTES / max(g.head_dim * g.key_dtype.itemsize, 1)))
-    least = Tiles(
+    smallest = Tiles(
         key_warps=spare // heads,
         head_warps=heads,
         row_warps=rows,
@@ -80,18 +80,19 @@ def choose(g: DecodeGeometry, gpu: Gpu) -> Tiles:
         block_kv=16 * spare // heads,
         stages=1,
     )
-    # With 16 rows, the scores of 64 keys and their biases would not fit in the registers. A thread looks up one page.
-    for warp_kv in (64, 32) if least.lane_rows == 1 and least.key_warps <= 2 else (32,):
-        tiles = _with_stages(dataclasses.replace(least, block_kv=warp_kv * least.key_warps), g, gpu)
+    # With 16 rows, the scores of 64 keys and their biases would not fit in the registers. Also, `block_kv` may not
+    # exceed the number of threads, since each looks up one token's page.
+    for warp_kv in (64, 32) if smallest.lane_rows == 1 and smallest.key_warps <= 2 else (32,):
+        tiles = _with_stages(dataclasses.replace(smallest, block_kv=warp_kv * smallest.key_warps), g, gpu)
         if tiles.stage_bytes(g) <= _STEP_BYTES * spare * columns and tiles.stages >= 3:
             return tiles
-    return _with_stages(least, g, gpu)
+    return _with_stages(smallest, g, gpu)
 
 
 def _with_stages(tiles: Tiles, g: DecodeGeometry, gpu: Gpu) -> Tiles:
-    """One stage is in use while the others are in flight."""
+    """Adds the stages that `_BYTES_IN_FLIGHT` needs, as far as they fit. One is in use while the others load."""
     in_flight = math.ceil(_BYTES_IN_FLIGHT / max(tiles.stage_bytes(g), 1))
-    deeper = (dataclasses.replace(tiles, stages=n) for n in range(min(max(in_flight + 1, 3), _MOST_STAGES), 1, -1))
+    deeper = (dataclasses.replace(tiles, stages=n) for n in range(min(max(in_flight + 1, 3), _MAX_STAGES), 1, -1))
     return next((each for each in deeper if each.shared_bytes(g) <= gpu.shared_bytes), tiles)
 
 

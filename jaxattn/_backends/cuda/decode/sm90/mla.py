@@ -11,7 +11,7 @@ from jaxattn._backends.cuda.arch import sm90
 from jaxattn._backends.cuda.attention.sm90_large_head.roles import BLOCK, THREADS, Roles
 from jaxattn._backends.cuda.decode import geometry
 from jaxattn._backends.cuda.decode.geometry import DecodeGeometry
-from jaxattn._backends.cuda.decode.split_kv_scheduler import Division
+from jaxattn._backends.cuda.decode.split_kv_scheduler import SplitKvScheduler
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, TensorMap
 from jaxattn._problems import Arrays, Call, Shapes
@@ -40,9 +40,11 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
 
 def _plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
     row_tiles, box_rows = math.ceil(g.rows / BLOCK), _box_rows(g)
-    division = Division.choose(g, block_kv=BLOCK, blocks_per_worker=row_tiles, sm_count=gpu.sm_count, two_fit=False)
+    scheduler = SplitKvScheduler.choose(
+        g, block_kv=BLOCK, ctas_per_group=row_tiles, sm_count=gpu.sm_count, two_ctas_fit=False
+    )
     out_dtype = g.problem.result_dtypes(g.inputs)["out"]
-    division = dataclasses.replace(division, narrow_partials=out_dtype == jnp.bfloat16)
+    scheduler = dataclasses.replace(scheduler, float16_partials=out_dtype == jnp.bfloat16)
     constants = {
         "Element": g.dtype,
         "HEAD_DIM": _LATENT_DIM + _ROTARY_DIM,
@@ -50,40 +52,39 @@ def _plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
         "BOX_ROWS": box_rows,
         **Roles.of(_LATENT_DIM + _ROTARY_DIM, _LATENT_DIM, gpu).constants(),
         **g.options.constants(),
-        **division.constants(),
+        **scheduler.constants(),
     }
-    is_rounded, has_narrow = out_dtype == g.dtype, division.narrow_partials and division.slots > 0
+    out_is_16_bit, has_float16_partials = out_dtype == g.dtype, scheduler.float16_partials and scheduler.slots > 0
+    partial_shape = (scheduler.slots, _LATENT_DIM)
     params = {
         **{f"{name}_map": _row_map(g, name, g.inputs[name].shape, BLOCK) for name in ("query", "query_pe")},
         **{f"{name}_map": _cache_map(g, name, box_rows) for name in ("key", "key_pe")},
-        "out_map": _row_map(g, "out", (g.batch, _LATENT_DIM), sm90.WARP_ROWS) if is_rounded else None,
-        "partial_map": _row_map(g, "partial_out", (division.slots, _LATENT_DIM), sm90.WARP_ROWS)
-        if has_narrow
-        else None,
-        **{name: g.items(name) for name in ("query", "query_pe")},
-        "caches": g.caches(),
-        **division.params(),
+        "out_map": _row_map(g, "out", (g.batch, _LATENT_DIM), sm90.WARP_ROWS) if out_is_16_bit else None,
+        "partial_map": _row_map(g, "partial_out", partial_shape, sm90.WARP_ROWS) if has_float16_partials else None,
+        **{name: g.batched_array(name) for name in ("query", "query_pe")},
+        "cache": g.kv_cache(),
+        **scheduler.params(),
         "scores": g.options.params(),
         "row_tiles": row_tiles,
         "tokens": math.prod(g.inputs["key"].shape[1:-1]),
     }
-    launch = KERNEL.launch(constants, params, blocks=division.blocks, threads=THREADS, shared_bytes=gpu.shared_bytes)
-    return division.plan(launch, gpu)
+    launch = KERNEL.launch(constants, params, blocks=scheduler.ctas, threads=THREADS, shared_bytes=gpu.shared_bytes)
+    return scheduler.plan(launch, gpu)
 
 
 def _box_rows(g: DecodeGeometry) -> int:
-    """The most tokens that are sure to lie together, wherever a block starts."""
+    """Returns the most tokens that are sure to be contiguous in the cache, wherever a block starts."""
     if not g.problem.is_paged:
         return BLOCK
     return math.gcd(BLOCK, g.inputs["key"].shape[2], g.problem.split_length or 0)
 
 
 def _row_map(g: DecodeGeometry, name: str, shape: tuple[int, ...], rows: int) -> TensorMap:
-    """Over an array in which each item has a row for every query and head."""
+    """Returns a tensor map over an array in which each sequence or slot has a row for every query and head."""
     return sm90.panel_map(name, jax.ShapeDtypeStruct((shape[0], g.rows, 1, shape[-1]), g.dtype), rows)
 
 
 def _cache_map(g: DecodeGeometry, name: str, box_rows: int) -> TensorMap:
-    *tokens, width = g.inputs[name].shape
-    rows = jax.ShapeDtypeStruct((1, math.prod(tokens), 1, width), g.dtype)
+    *tokens, head_dim = g.inputs[name].shape
+    rows = jax.ShapeDtypeStruct((1, math.prod(tokens), 1, head_dim), g.dtype)
     return sm90.panel_map(name, rows, box_rows, stops_at_length=True)
