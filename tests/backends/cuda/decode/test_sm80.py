@@ -56,9 +56,7 @@ def test_every_shape_has_tiles_that_fit(arch):
     head_dims = [(d, dv) for d in (0, 1, 65, 128, 161, 257, 640) for dv in (0, 8, 64, 129, 256, 512)]
     for (dtype, stored), (d, dv), kv_heads, rows in itertools.product(dtypes, head_dims, (1, 2, 8), (1, 16, 17, 200)):
         shapes = {"query": (rows * kv_heads, d, dtype), "key": (kv_heads, d, stored), "value": (kv_heads, dv, stored)}
-        g = DecodeGeometry.of(
-            problem, {name: jax.ShapeDtypeStruct((1, 1, *x[:2]), x[2]) for name, x in shapes.items()}, 1
-        )
+        g = DecodeGeometry.of(problem, {name: jax.ShapeDtypeStruct((1, 1, *x[:2]), x[2]) for name, x in shapes.items()})
         chosen = tiles.choose(g, gpu)
         assert chosen.shared_bytes(g) <= gpu.shared_bytes, g
         assert chosen.warps <= 8 and chosen.block_kv <= 32 * chosen.warps, g
@@ -119,7 +117,7 @@ def test_lengths_are_balanced_only_where_that_pays(batch, capacity, has_lengths,
     cache = shaped(batch, capacity, 8, 128)
     inputs = {"query": shaped(batch, 1, 32, 128), "key": cache, "value": cache}
     inputs |= {"lengths": shaped(batch, dtype="int32")} if has_lengths else {}
-    assert len(split_kv.plan(DecodeGeometry.of(problem, inputs, batch), Gpu(90, 132)).steps) == launches
+    assert len(split_kv.plan(DecodeGeometry.of(problem, inputs), Gpu(90, 132)).steps) == launches
     assert chosen[0].groups_per_seq == groups_per_seq
 
 
