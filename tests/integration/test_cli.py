@@ -45,7 +45,10 @@ def test_info_needs_only_the_base_dependencies():
     [
         (H100, "available: the Hopper kernels"),
         (Target("sm_86", Gpu(86, 80)), "available: the portable kernels"),
-        (Target("sm_75", Gpu(75, 40)), "unavailable: the portable kernels need sm_80 or later, and the GPU is sm_75"),
+        (
+            Target("sm_75", Gpu(75, 40)),
+            "unavailable: the portable kernels need sm_80 or later, and the target is sm_75",
+        ),
         (NO_NVRTC, "unavailable: NVRTC is not available"),
         (Target("cpu"), "unavailable: it needs an NVIDIA GPU"),
     ],

@@ -30,7 +30,7 @@ def test_the_stand_ins_replace_exactly_the_ptx_headers():
 
     real = functions({name: text for name, text in kernel_files().items() if name.startswith("ptx/")})
     assert all(real.values())
-    real["ptx/base.cuh"] |= {"min", "max", "fmaxf", "fmaf", "fmax", "fma"}  # CUDA provides these.
+    real["ptx/base.cuh"] |= {"min", "max", "fmaxf", "fminf", "fmaf", "fmax", "fma"}  # CUDA provides these.
     assert functions(build.stand_ins()) == real
 
 

@@ -1,4 +1,7 @@
-"""The parts of tests/transforms/test_processes.py that run in processes of their own: `python -m tests.support.fresh NAME ARGUMENT...`."""
+"""The parts of tests/transforms/test_processes.py that run in processes of their own.
+
+python -m tests.support.fresh NAME ARGUMENT...
+"""
 
 import contextlib
 import functools

@@ -39,7 +39,7 @@ def random_bytes(qtype, shape, seed=0, deviation=1.0):
 
 @functools.cache
 def random_matrix(qtype, *shape):
-    """The matrix, and its weights in float64. test_gguf_matrix.py checks `dequantize` against the gguf package."""
+    """The matrix, and its weights in float64. tests/ops/gguf/test_matrix.py checks `dequantize` itself."""
     w = gguf.QuantizedMatrix.from_bytes(random_bytes(qtype, shape), qtype)
     return w, np.asarray(gguf.dequantize(w), np.float64)
 

@@ -17,9 +17,11 @@ needs_nvrtc = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC"
 
 COMPILE = """
 import hashlib, sys
-from jaxattn._backends.cuda import compiler
+from jaxattn._backends.cuda.runtime import compiler
+from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Kernel
-kernel = Kernel("attention/prepass/list_blocks.cu", "jaxattn_attention_prepass_list_blocks", "constexpr int THREADS = 128;", "")
+entry = EntryPoint("attention/prepass/list_blocks.cu")
+kernel = Kernel(entry.source, entry.name, "constexpr int THREADS = 128;", "")
 print("ready", flush=True)
 sys.stdin.read()
 print(hashlib.sha256(compiler.images([kernel], 90)[kernel]).hexdigest())

@@ -105,7 +105,7 @@ def test_a_cache_too_long_for_its_positions():
     ("dtype", "width", "target", "reason"),
     [
         ("float64", 8, "sm_90", "not float64"),
-        ("float32", 513, "sm_80", "up to 640 and 512 wide, not 513 and 513"),
+        ("float32", 513, "sm_80", "up to 640 for keys and 512 for values, not 513 and 513"),
         ("float32", 8, "cpu", "needs an NVIDIA GPU"),
     ],
 )

@@ -135,5 +135,5 @@ def test_only_the_backward_pass_leaves_the_kernel():
 
     choices = jaxattn.explain(gradient(None), query, target=target)
     assert [(choice.backward, choice.implementation) for choice in choices] == [(False, "cuda_sm80"), (True, "xla")]
-    with pytest.raises(ValueError, match="the decoding kernels have no backward pass"):
+    with pytest.raises(ValueError, match="the derivatives of decode_attention have no kernel"):
         jaxattn.explain(gradient("cuda"), query, target=target)

@@ -1,4 +1,4 @@
-"""`attention_with_weights`. test_hard_inputs.py runs it too."""
+"""`attention_with_weights` against the oracle. tests/ops/attention/test_hard_inputs.py runs it too."""
 
 import jax
 import numpy as np
