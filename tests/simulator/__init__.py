@@ -32,7 +32,7 @@ class _Machine:
         return Target(f"sm_{self.gpu.arch}", self.gpu)
 
 
-# Part of the key of JAX's caches, so a function that was compiled for one machine is compiled again for another.
+# The machine is part of the key of JAX's caches, so a function compiled for one is compiled again for another.
 _machine = jax.make_user_context(None)
 _lowering_for: contextvars.ContextVar[_Machine | None] = contextvars.ContextVar("lowering_for", default=None)
 _real_choose, _real_images = registry.choose, compiler.images
@@ -51,8 +51,8 @@ def installed(arch: int = 90, sm_count: int = 3, *, seed: int = 0, variant: obje
 
     Args:
       arch: The compute capability to plan for, without its dot.
-      sm_count: Few, so that persistent blocks take several tiles each.
-      seed: Of the order in which warps run.
+      sm_count: The number of SMs. It is small by default, so that persistent CTAs take several tiles each.
+      seed: The seed of the order in which warps run.
       variant: Any hashable value. JAX reuses nothing that it compiled under another, which a test needs if it patches
         a kernel's text or a planner.
     """

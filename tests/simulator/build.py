@@ -56,7 +56,7 @@ def kernel_library(main: str, files: dict[str, str]) -> pathlib.Path:
 
 @functools.cache
 def runtime_library(*flags: str) -> pathlib.Path:
-    """The scheduler, the model of the GPU, the fake driver, and the product's own plan decoder and launcher."""
+    """Builds the scheduler, the model of the GPU, the fake driver, and the product's plan decoder and launcher."""
     files = read(HERE, "core/*") | read(HERE, "cuda/*") | read(FFI, "plan.*") | read(FFI, "cuda_launcher.*")
     files |= read(FFI, "cuda_driver.h")
     cold = ["cuda/handler.cc", "plan.cc", "cuda_launcher.cc"]
@@ -71,7 +71,7 @@ def runtime_library(*flags: str) -> pathlib.Path:
 
 
 def unit(files: dict[str, str], names: list[str], *options: str, toolchain: Toolchain | None = None) -> pathlib.Path:
-    """An object file of a runtime. As one file, the standard headers are parsed once and calls are inlined."""
+    """Compiles sources as one translation unit, so that the standard headers are parsed once and calls are inlined."""
     used = {name: text for name, text in files.items() if name in names or name.endswith(".h")}
     main = f"// jaxlib {jax.lib.__version__}\n" + "".join(f'#include "{name}"\n' for name in names)
     return build("main.o", {"main.cc": main, **used}, [*_RUNTIME_FLAGS, *options, "-c", "main.cc"], toolchain=toolchain)
@@ -98,7 +98,7 @@ def common_flags() -> list[str]:
 
 @functools.cache
 def cache() -> pathlib.Path:
-    """Apart from the product's own, which tests move and clear."""
+    """The folder of cached builds. It is apart from the product's own cache, which tests move and clear."""
     home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     try:
         (home / "jaxattn-simulator").mkdir(parents=True, exist_ok=True)
@@ -118,7 +118,7 @@ def build(product: str, files: dict[str, str], *steps: list[str], toolchain: Too
         return path
     lock_path = path.with_suffix(".lock")
     with lock_path.open("w") as lock, tempfile.TemporaryDirectory(dir=cache()) as name:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Only spares others the same work: the rename is what makes a race safe.
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The lock only spares others the work; the rename makes a race safe.
         if path.exists():
             return path
         folder = pathlib.Path(name)

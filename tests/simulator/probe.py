@@ -12,7 +12,7 @@ from tests.simulator import build, runtime
 
 GPU = Gpu(90, sm_count=3)
 WORDS = 256
-"""In each of `in` and `out`. The tensor map views `in` as 8 rows of 128 bytes, and its box is all of it."""
+"""The size of `in` and of `out`. The tensor map views `in` as 8 rows of 128 bytes, and its box is all of it."""
 KERNEL = Kernel("probe.cu", "probe", "", "")
 MAP = TensorMap("in", 4, sizes=(32, 8, 1, 1), strides_bytes=(128, 1024, 1024), box=(32, 8, 1, 1))
 
@@ -48,7 +48,7 @@ def library(body: str) -> pathlib.Path:
 
 
 def plan(*, flag: int = 0, tensor_map: TensorMap = MAP, **grid: int) -> Plan:
-    """Clears `counter`, then launches. By default that is one block of two warps."""
+    """A plan that clears `counter` and then launches the kernel, by default as one CTA of two warps."""
     pointers = {128: Pointer("in"), 136: Pointer("out"), 144: Pointer("counter")}
     params = Params(struct.pack("<152xi36x", flag), pointers, {0: tensor_map})
     launch = Launch(KERNEL, params, **{"blocks": 1, "threads": 64, "shared_bytes": 4104, **grid})

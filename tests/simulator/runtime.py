@@ -62,7 +62,7 @@ class _Request(ctypes.Structure):
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     error: str
-    """Empty if all went well."""
+    """The launcher's error, or "" if all went well."""
     calls: list[str]
     """Each call to the driver: its name, then its most telling arguments."""
     context_restored: bool

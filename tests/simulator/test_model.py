@@ -17,7 +17,7 @@ POISON = 0xFFFFFFFF
 COUNT = np.arange(probe.WORDS, dtype=np.uint32)
 
 _LOAD = "if (thread == 0) barrier.arrive_expecting({}), bulk_load(data, p.in, 1024, barrier);"
-_PRODUCT = """
+_WGMMA = """
   float d[8];
   u32 a[4] = {};
   auto start = [&] {
@@ -109,11 +109,11 @@ FAULTS = {
         "exits while a TMA store",
     ),
     "wgmma's tile reused": (
-        _PRODUCT + "start(); store_shared(data + (p.flag ? 0 : 2048), 0); wgmma_wait<0>();",
+        _WGMMA + "start(); store_shared(data + (p.flag ? 0 : 2048), 0); wgmma_wait<0>();",
         "race: .* between the issue of a wgmma",
     ),
     "wgmma's registers reused": (
-        _PRODUCT + "start(); a[0] = p.flag; wgmma_wait<0>(); pin(a);",
+        _WGMMA + "start(); a[0] = p.flag; wgmma_wait<0>(); pin(a);",
         "race: these registers were written",
     ),
     "another warp's wgmma still running": (
@@ -129,7 +129,7 @@ FAULTS = {
            if (p.flag && thread < 32) sync_named(1, 64);""",
         "race: .* between the issue of a wgmma",
     ),
-    "wgmma never waited for": (_PRODUCT + "start(); if (!p.flag) wgmma_wait<0>();", "exits while a wgmma is pending"),
+    "wgmma never waited for": (_WGMMA + "start(); if (!p.flag) wgmma_wait<0>();", "exits while a wgmma is pending"),
     "named barrier miscounted": (
         "sync_named(3, 64 + 32 * p.flag);",
         "deadlock.*named barrier 3, where 64 of 96 have arrived",
@@ -174,7 +174,7 @@ def test_what_was_never_written_is_poison():
     assert (out[1:] == POISON).all()
 
 
-def test_a_block_cannot_wait_for_one_that_has_not_started():
+def test_a_cta_cannot_wait_for_one_that_has_not_started():
     body = "if (thread) return; increment_release(p.counter); while (load_acquire(p.counter) < block_count()) {}"
     assert probe.run(body, blocks=probe.GPU.sm_count)[0] == ""
     assert "deadlock" in probe.run(body, blocks=probe.GPU.sm_count + 1)[0]
@@ -240,7 +240,7 @@ def test_tma_swizzles_and_fills_with_zeros():
     np.testing.assert_array_equal(outputs(body).reshape(8, 8, 4)[row, chunk ^ row], box)
 
 
-def test_tf32_products_drop_low_bits_and_round_towards_zero():
+def test_tf32_mmas_drop_low_bits_and_round_towards_zero():
     body = """
       float c[4] = {0, 0, 1, 1};
       const u32 a[4] = {bits_of(1 + 0x1p-10f + 0x1.8p-11f), bits_of(0x1.8p-27f), 0, 0};
@@ -264,7 +264,7 @@ def test_conversions_agree_with_numpy(element, dtype):
 
 
 def test_the_context_switch_for_other_processors(tmp_path):
-    """Built alone, so that it needs no second copy of the whole runtime."""
+    """The fibers are built alone, so that the test needs no second copy of the whole runtime."""
     (tmp_path / "main.cc").write_text("""
       #include <cstdio>
       #include "core/fiber.cc"

@@ -118,7 +118,7 @@ def test_several_devices_simulate_at_once(implementation):
     [("cuda", "bfloat16", 128), ("cuda", "float16", 64), ("cuda_sm80", "bfloat16", 128), ("cuda_sm80", "float32", 64)],
 )
 def test_the_simulator_agrees_with_the_gpu(implementation, dtype, head_dim, capsys, record_property):
-    """They differ in the last bits of sums and exponentials, which now and then tips a rounding to 16 bits or TF32."""
+    """The two differ in the last bits of sums and exponentials, which sometimes tips a rounding to 16 bits or TF32."""
     arrays = operands(batch=(1,), q_len=300, head_dim=head_dim, dtype=dtype)
     cotangents = compare.cotangents_for(*arrays, "out")
     gpu = device.present_gpu()
@@ -136,7 +136,7 @@ def test_the_simulator_agrees_with_the_gpu(implementation, dtype, head_dim, caps
     answer = oracle.Attention(*arrays, is_causal=True)
     exact = {"out": answer.out, **answer.gradients(**cotangents)}
 
-    ratios, report = [], f"\n{implementation}, {dtype}, width {head_dim}: mean absolute differences"
+    ratios, report = [], f"\n{implementation}, {dtype}, head dim {head_dim}: mean absolute differences"
     for name in real:
         pairs = [(simulated, real), (real, exact), (simulated, exact)]
         between, *errors = (np.abs(a[name] - b[name]).mean() for a, b in pairs)

@@ -13,20 +13,20 @@ std::string Backtrace(const void* kernel, const void* instruction, const void* f
   Dl_info library;
   if (!dladdr(kernel, &library) || std::strchr(library.dli_fname, '\'')) return "";
   std::string offsets;
-  const auto note = [&](const char* address) {
+  const auto add_offset = [&](const char* address) {
     Dl_info found;
     if (dladdr(address, &found) && found.dli_fbase == library.dli_fbase) {
       offsets += Text(" ", std::hex, address - static_cast<const char*>(library.dli_fbase));
     }
   };
-  note(static_cast<const char*>(instruction));
+  add_offset(static_cast<const char*>(instruction));
   struct Frame {
     const Frame* caller;
     const char* return_address;
   };
   const void *low = stack.bottom(), *high = stack.top() - sizeof(Frame);
   for (auto* at = static_cast<const Frame*>(frame); at > low && at <= high; low = at, at = at->caller) {
-    note(at->return_address - 1);
+    add_offset(at->return_address - 1);
   }
   if (offsets.empty()) return "";
 

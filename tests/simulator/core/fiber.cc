@@ -75,7 +75,7 @@ Stack::~Stack() {
   stack_pool.spare.push_back(bottom_);
 }
 
-// Staggered, or the busy ends of all stacks would compete for the same few sets of the cache.
+// The tops are staggered, or the busy ends of all stacks would compete for the same few sets of the cache.
 char* Stack::top() const {
   return bottom_ + kStackBytes - reinterpret_cast<uintptr_t>(bottom_) / kStackBytes % 61 * 64;
 }

@@ -26,7 +26,8 @@ class Continuation {
 #endif
 };
 
-// From a pool, because mapping is slow. A kernel's frames are small and never recursive, so there is no guard page.
+// A fiber's stack. It comes from a pool, because mapping is slow. A kernel's frames are small and never recursive, so
+// there is no guard page.
 class Stack {
  public:
   Stack();

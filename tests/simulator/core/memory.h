@@ -10,10 +10,10 @@ namespace simulator {
 // Bytes of this value are a NaN in every floating-point type, and -1 as an integer.
 constexpr unsigned char kPoison = 0xff;
 
-// Readable and writable pages, with `guard_bytes` on either side that are neither.
+// Maps readable and writable pages, with `guard_bytes` on either side that are neither.
 char* MapBetweenGuards(size_t bytes, size_t guard_bytes);
 
-// Ends within 16 bytes of a guard. The slack there, and before its start, is poison that must stay as it is.
+// A buffer that ends within 16 bytes of a guard. The slack there and before its start is poison, which must not change.
 class GuardedBuffer {
  public:
   // With `contents` the buffer is a read-only input; without, it is an output and starts as poison.
@@ -41,7 +41,7 @@ class Memory {
     return buffers_.emplace_back(std::move(name), bytes, contents).data();
   }
   bool Holds(const void* address, size_t bytes, bool writing) const;
-  // Such as "byte 4100 of output 1, which has 4096".
+  // Says where an address lies, such as "byte 4100 of output 1, which has 4096".
   std::string Describe(const void* address) const;
   // Throws std::runtime_error if anything has been written next to a buffer.
   void CheckSlack() const;

@@ -56,25 +56,25 @@ struct CrashHandler {
 };
 
 void Event::Signal() {
-  for (Gang* gang : waiting_) {
-    for (uint32_t rest = gang->live; rest; rest &= rest - 1) {
-      Fiber& fiber = gang->lanes[__builtin_ctz(rest)];
+  for (Warp* warp : waiting_) {
+    for (uint32_t rest = warp->live; rest; rest &= rest - 1) {
+      Fiber& fiber = warp->lanes[__builtin_ctz(rest)];
       if (fiber.event != this) continue;
       fiber.event = nullptr;
-      gang->yielded |= 1u << fiber.lane;
+      warp->yielded |= 1u << fiber.lane;
     }
   }
   waiting_.clear();
 }
 
 Group::Group(uint32_t index, int threads)
-    : index(index), fibers(threads), gangs((threads + kLanes - 1) / kLanes), live_gangs(gangs.size()) {
+    : index(index), fibers(threads), warps((threads + kLanes - 1) / kLanes), live_warps(warps.size()) {
   for (int i = 0; i < threads; ++i) {
     Fiber& fiber = fibers[i];
-    Gang& gang = gangs[i / kLanes];
-    fiber.gang = &gang, fiber.group = this, fiber.lane = i % kLanes, fiber.index = i;
-    gang.lanes = &fibers[i - fiber.lane];
-    gang.ready = gang.live |= 1u << fiber.lane;
+    Warp& warp = warps[i / kLanes];
+    fiber.warp = &warp, fiber.group = this, fiber.lane = i % kLanes, fiber.index = i;
+    warp.lanes = &fibers[i - fiber.lane];
+    warp.ready = warp.live |= 1u << fiber.lane;
   }
 }
 
@@ -91,22 +91,22 @@ void Scheduler::Run(uint32_t groups, uint32_t resident,
   }
   for (uint32_t started = 0; started < groups || !groups_.empty();) {
     while (started < groups && groups_.size() < resident) Admit(make_group(started++));
-    Gang* gang = Choose();
-    if (!gang) {
+    Warp* warp = Choose();
+    if (!warp) {
       if (++idle_rounds_ > kIdleRoundsForDeadlock || !WakePollers()) throw std::runtime_error(DescribeDeadlock());
       continue;
     }
-    gang->ready |= std::exchange(gang->yielded, 0);
-    lanes_descend_ = gang->priority & 1;
-    main_.SwitchTo(NextLane(*gang).continuation);
+    warp->ready |= std::exchange(warp->yielded, 0);
+    lanes_descend_ = warp->priority & 1;
+    main_.SwitchTo(NextLane(*warp).continuation);
     fiber_ = nullptr;
-    if (Group* group = gang->lanes->group; group->live_gangs == 0) Retire(group);
+    if (Group* group = warp->lanes->group; group->live_warps == 0) Retire(group);
   }
 }
 
 void Scheduler::Admit(std::unique_ptr<Group> group) {
   for (Fiber& fiber : group->fibers) fiber.continuation.Prepare(FiberMain, fiber.stack.bottom(), fiber.stack.top());
-  for (Gang& gang : group->gangs) gang.priority = random_();
+  for (Warp& warp : group->warps) warp.priority = random_();
   groups_.push_back(std::move(group));
 }
 
@@ -114,13 +114,13 @@ void Scheduler::Retire(Group* group) {
   groups_.erase(std::find_if(groups_.begin(), groups_.end(), [&](const auto& other) { return other.get() == group; }));
 }
 
-Gang* Scheduler::Choose() {
+Warp* Scheduler::Choose() {
   const bool draw = random_() % kMeanTurnsPerDraw == 0;
-  Gang* best = nullptr;
+  Warp* best = nullptr;
   for (const auto& group : groups_) {
-    for (Gang& gang : group->gangs) {
-      if (draw) gang.priority = random_();
-      if ((gang.ready | gang.yielded) && (!best || gang.priority > best->priority)) best = &gang;
+    for (Warp& warp : group->warps) {
+      if (draw) warp.priority = random_();
+      if ((warp.ready | warp.yielded) && (!best || warp.priority > best->priority)) best = &warp;
     }
   }
   return best;
@@ -129,86 +129,86 @@ Gang* Scheduler::Choose() {
 bool Scheduler::WakePollers() {
   bool any = false;
   for (const auto& group : groups_) {
-    for (Gang& gang : group->gangs) {
-      gang.ready |= gang.polling;
-      any |= gang.polling != 0;
+    for (Warp& warp : group->warps) {
+      warp.ready |= warp.polling;
+      any |= warp.polling != 0;
     }
   }
   return any;
 }
 
-Fiber& Scheduler::NextLane(Gang& gang) {
-  const int lane = lanes_descend_ ? kLanes - 1 - __builtin_clz(gang.ready) : __builtin_ctz(gang.ready);
-  gang.ready &= ~(1u << lane);
-  return *(fiber_ = &gang.lanes[lane]);
+Fiber& Scheduler::NextLane(Warp& warp) {
+  const int lane = lanes_descend_ ? kLanes - 1 - __builtin_clz(warp.ready) : __builtin_ctz(warp.ready);
+  warp.ready &= ~(1u << lane);
+  return *(fiber_ = &warp.lanes[lane]);
 }
 
 void Scheduler::Suspend() {
   Fiber& self = *fiber_;
   self.frame = __builtin_frame_address(0);
-  self.continuation.SwitchTo(self.gang->ready ? NextLane(*self.gang).continuation : main_);
+  self.continuation.SwitchTo(self.warp->ready ? NextLane(*self.warp).continuation : main_);
 }
 
 void Scheduler::FiberMain() {
   Scheduler& self = Current();
   Fiber& fiber = *self.fiber_;
-  Gang& gang = *fiber.gang;
+  Warp& warp = *fiber.warp;
   fiber.group->RunThread();
-  gang.live &= ~(1u << fiber.lane);
+  warp.live &= ~(1u << fiber.lane);
   self.NoteProgress();
-  if (gang.live == 0) {
-    --fiber.group->live_gangs;
+  if (warp.live == 0) {
+    --fiber.group->live_warps;
     fiber.group->GangExited();
-  } else if (gang.met == gang.live) {  // The rest were waiting for this lane; one of them finishes the meeting.
-    gang.ready |= gang.met & -gang.met;
-    gang.met &= gang.met - 1;
-    gang.meeting_reopened = true;
+  } else if (warp.met == warp.live) {  // The rest were waiting for this lane; one of them finishes the meeting.
+    warp.ready |= warp.met & -warp.met;
+    warp.met &= warp.met - 1;
+    warp.meeting_reopened = true;
   }
   self.Suspend();
 }
 
-// True in the lane that is to carry out the operation.
-bool Scheduler::AwaitGang(const char* name) {
-  Gang& gang = *fiber_->gang;
+// Waits for the other lanes. Returns true in the lane that is to carry out the operation.
+bool Scheduler::AwaitWarp(const char* name) {
+  Warp& warp = *fiber_->warp;
   const uint32_t bit = 1u << fiber_->lane;
-  if (gang.met && gang.meeting != name) {
-    Fail(Text("divergence: this lane is at ", name, " while others of its warp are at ", gang.meeting));
+  if (warp.met && warp.meeting != name) {
+    Fail(Text("divergence: this lane is at ", name, " while others of its warp are at ", warp.meeting));
   }
-  gang.meeting = name;
-  if ((gang.met | bit) != gang.live) {
-    gang.met |= bit;
+  warp.meeting = name;
+  if ((warp.met | bit) != warp.live) {
+    warp.met |= bit;
     Suspend();
-    if (!std::exchange(gang.meeting_reopened, false)) return false;
+    if (!std::exchange(warp.meeting_reopened, false)) return false;
   }
-  for (uint32_t gone = ~gang.live; gone; gone &= gone - 1) gang.operands[__builtin_ctz(gone)] = nullptr;
+  for (uint32_t gone = ~warp.live; gone; gone &= gone - 1) warp.operands[__builtin_ctz(gone)] = nullptr;
   return true;
 }
 
 void Scheduler::Yield() {
-  fiber_->gang->yielded |= 1u << fiber_->lane;
+  fiber_->warp->yielded |= 1u << fiber_->lane;
   Suspend();
 }
 
 void Scheduler::Wait(Event& event) {
   fiber_->event = &event;
   auto& waiting = event.waiting_;
-  if (std::find(waiting.rbegin(), waiting.rend(), fiber_->gang) == waiting.rend()) waiting.push_back(fiber_->gang);
+  if (std::find(waiting.rbegin(), waiting.rend(), fiber_->warp) == waiting.rend()) waiting.push_back(fiber_->warp);
   Suspend();
 }
 
 bool Scheduler::Poll(Event& event) {
   Fiber& self = *fiber_;
-  Gang& gang = *self.gang;
-  gang.polling |= 1u << self.lane;
+  Warp& warp = *self.warp;
+  warp.polling |= 1u << self.lane;
   Wait(event);
-  gang.polling &= ~(1u << self.lane);
-  gang.yielded &= ~(1u << self.lane);  // Set if the signal came after the poll had been given up.
+  warp.polling &= ~(1u << self.lane);
+  warp.yielded &= ~(1u << self.lane);  // Set if the signal came after the poll had been given up.
   if (!std::exchange(self.event, nullptr)) return true;
-  // The event may outlive this gang, so the last of its lanes to give up takes it off the list.
-  for (uint32_t rest = gang.live; rest; rest &= rest - 1) {
-    if (gang.lanes[__builtin_ctz(rest)].event == &event) return false;
+  // The event may outlive this warp, so the last of its lanes to give up takes it off the list.
+  for (uint32_t rest = warp.live; rest; rest &= rest - 1) {
+    if (warp.lanes[__builtin_ctz(rest)].event == &event) return false;
   }
-  event.waiting_.erase(std::find(event.waiting_.begin(), event.waiting_.end(), &gang));
+  event.waiting_.erase(std::find(event.waiting_.begin(), event.waiting_.end(), &warp));
   return false;
 }
 
@@ -233,8 +233,8 @@ std::string Scheduler::DescribeFault() const {
 
 std::string Scheduler::DescribeDeadlock() const {
   const auto waits_for = [](const Fiber& fiber) -> std::string {
-    if (!(fiber.gang->live >> fiber.lane & 1)) return "";
-    return fiber.event ? fiber.event->Describe() : Text("the rest of the warp, at ", fiber.gang->meeting);
+    if (!(fiber.warp->live >> fiber.lane & 1)) return "";
+    return fiber.event ? fiber.event->Describe() : Text("the rest of the warp, at ", fiber.warp->meeting);
   };
   std::string report = "deadlock";
   int reported = 0;

@@ -1,7 +1,7 @@
-// Runs a grid with one fiber for each thread, all on the caller's thread. Knows of no particular GPU.
+// Runs a grid with one fiber for each thread, all on the caller's thread. It serves both CUDA and Metal.
 //
-// Of the gangs that can run, the one of highest priority does, so gangs get as far ahead of each other as their
-// barriers allow. Priorities are random, from a seed, and are drawn again now and then. Within a gang, one lane at a
+// Of the warps that can run, the one of highest priority does, so warps get as far ahead of each other as their
+// barriers allow. Priorities are random, from a seed, and are drawn again now and then. Within a warp, one lane at a
 // time runs until it must wait.
 #pragma once
 
@@ -22,7 +22,7 @@ namespace simulator {
 
 constexpr int kLanes = 32;
 
-struct Gang;
+struct Warp;
 class Group;
 
 // Something that threads wait for.
@@ -35,21 +35,21 @@ class Event {
 
  private:
   friend class Scheduler;
-  std::vector<Gang*> waiting_;
+  std::vector<Warp*> waiting_;
 };
 
 struct Fiber {
   Continuation continuation;
   Stack stack;
-  Gang* gang;
+  Warp* warp;
   Group* group;
-  int lane, index;               // In its gang and in its group.
-  const Event* event = nullptr;  // What it waits for, unless that is its own gang.
+  int lane, index;               // Its position in its warp, and in its group.
+  const Event* event = nullptr;  // What it waits for, unless that is its own warp.
   const void* frame = nullptr;   // Where it was suspended.
 };
 
-// A warp or SIMD group. The masks have a bit for each lane.
-struct Gang {
+// A warp, which Metal calls a SIMD group. The masks have a bit for each lane.
+struct Warp {
   Fiber* lanes;
   uint32_t live = 0, ready = 0, yielded = 0, polling = 0, met = 0;
   uint32_t priority = 0;
@@ -58,7 +58,7 @@ struct Gang {
   void* operands[kLanes];
 };
 
-// A block or threadgroup.
+// A CTA, which Metal calls a threadgroup.
 class Group {
  public:
   Group(uint32_t index, int threads);
@@ -66,13 +66,13 @@ class Group {
 
   // The body of each thread.
   virtual void RunThread() = 0;
-  // Called by the last thread of a gang to exit.
+  // The last thread of a warp to exit calls this.
   virtual void GangExited() = 0;
 
   const uint32_t index;
   std::vector<Fiber> fibers;
-  std::vector<Gang> gangs;
-  int live_gangs;
+  std::vector<Warp> warps;
+  int live_warps;
 };
 
 class Scheduler {
@@ -84,13 +84,13 @@ class Scheduler {
   // Starts groups in order, `resident` at a time. Throws std::runtime_error at a fault or deadlock.
   void Run(uint32_t groups, uint32_t resident, const std::function<std::unique_ptr<Group>(uint32_t)>& make_group);
 
-  // The rest is for the running fiber to call.
+  // Only the running fiber may call the functions below.
   static Scheduler& Current() { return *current_; }
   Fiber& fiber() const { return *fiber_; }
 
   // Ends the run. Nothing on any fiber's stack is destroyed.
   [[noreturn]] void Fail(const std::string& cause);
-  // Lets other gangs run, once the other lanes of this one have also stopped.
+  // Lets other warps run, once the other lanes of this one have also stopped.
   void Yield();
   void Wait(Event& event);
   // A wait that gives up, and returns false, when nothing else can run. It stands for one turn of a spinning loop.
@@ -98,16 +98,16 @@ class Scheduler {
   // Says that a spinning loop has ended, which shows that the grid is not stuck.
   void NoteProgress() { idle_rounds_ = 0; }
 
-  // An operation of the whole gang; `name` identifies it by address. The last lane to come calls `operation` with
+  // An operation of the whole warp; `name` identifies it by address. The last lane to come calls `operation` with
   // every lane's operands, null for lanes that have exited.
   template <typename Operands, typename Operation>
   void Meet(const char* name, Operands& operands, Operation operation) {
-    Gang& gang = *fiber_->gang;
-    gang.operands[fiber_->lane] = &operands;
-    if (!AwaitGang(name)) return;
-    operation(reinterpret_cast<Operands* const*>(gang.operands));
-    gang.ready |= gang.met;
-    gang.met = 0;
+    Warp& warp = *fiber_->warp;
+    warp.operands[fiber_->lane] = &operands;
+    if (!AwaitWarp(name)) return;
+    operation(reinterpret_cast<Operands* const*>(warp.operands));
+    warp.ready |= warp.met;
+    warp.met = 0;
   }
 
  private:
@@ -116,11 +116,11 @@ class Scheduler {
   static void FiberMain();
   void Admit(std::unique_ptr<Group> group);
   void Retire(Group* group);
-  Gang* Choose();
+  Warp* Choose();
   bool WakePollers();
-  Fiber& NextLane(Gang& gang);
+  Fiber& NextLane(Warp& warp);
   void Suspend();
-  bool AwaitGang(const char* name);
+  bool AwaitWarp(const char* name);
   std::string DescribeFault() const;
   std::string DescribeDeadlock() const;
 

@@ -15,7 +15,7 @@ int RegistersAtEntry(const Function& function) {
 }  // namespace
 
 void Grid::Run(int sm_count, uint32_t seed) {
-  // No more blocks run together than the kernel can count on, so one that waits for a later block deadlocks.
+  // No more CTAs run together than the kernel can count on, so one that waits for a later CTA deadlocks.
   Scheduler(memory, reinterpret_cast<const void*>(function.entry), seed)
       .Run(blocks, sm_count * function.min_blocks_per_sm,
            [&](u32 index) { return std::make_unique<Block>(*this, index); });
@@ -26,7 +26,7 @@ void Grid::Run(int sm_count, uint32_t seed) {
 Block::Block(Grid& grid, u32 index)
     : Group(index, grid.threads), grid(grid), shared(grid.shared_bytes), threads(grid.threads) {
   for (size_t id = 0; id < barriers.size(); ++id) barriers[id].id = id;
-  registers.held.assign(gangs.size(), RegistersAtEntry(grid.function));
+  registers.allotted.assign(warps.size(), RegistersAtEntry(grid.function));
 }
 
 void Block::RunThread() {
@@ -42,14 +42,14 @@ void Block::RunThread() {
 
 void Block::GangExited() {
   Release(barriers[0]);
-  if (live_gangs > 0) return;
+  if (live_warps > 0) return;
   for (const auto& [address, barrier] : mbarriers) {
     if (!barrier.loads.empty()) Fail("the block exits while a TMA load is pending on ", barrier.Describe());
   }
 }
 
 bool Block::Release(CountingBarrier& barrier) {
-  if (barrier.id == 0) barrier.expected = live_gangs * kLanes;
+  if (barrier.id == 0) barrier.expected = live_warps * kLanes;
   if (barrier.arrived < barrier.expected) return false;
   barrier.arrived = 0;
   barrier.Signal();

@@ -1,4 +1,4 @@
-// The state of a running grid, of its blocks and of their threads.
+// The state of a running grid, of its CTAs (thread blocks) and of their threads.
 #pragma once
 
 #include <array>
@@ -15,7 +15,7 @@ namespace simulator::cuda {
 struct Transfer {
   struct Piece {
     u32 shared;
-    u32 bytes;  // Those in bounds. A load fills the rest of the chunk with zeros.
+    u32 bytes;  // The bytes that are in bounds. A load fills the rest of the chunk with zeros.
     char* global;
   };
   std::vector<Piece> pieces;
@@ -33,7 +33,7 @@ struct Store : Transfer {
 
 struct Copy {
   u32 to, bytes;
-  const void* from;  // Null for zeros.
+  const void* from;  // Null if the copy writes zeros.
   int group;
 };
 
@@ -50,7 +50,7 @@ struct Thread {
   std::vector<Store> stores;
   std::vector<PendingWgmma> wgmmas;
   int copy_groups = 0, wgmma_groups = 0;
-  // A registers that the last wgmma wait found changed, and what they held then.
+  // The registers of operand A that the last wgmma wait found changed, and what they held then.
   std::vector<std::pair<const u32*, u32>> changed_registers;
   std::pair<const u32*, u32> last_acquired = {};
 };
@@ -63,13 +63,13 @@ struct CountingBarrier : Event {
 struct MBarrier : Event {
   u32 address = 0, phase = 0;
   int arrivals = 0, missing_arrivals = 0, missing_bytes = 0;
-  std::vector<Transfer> loads;  // In flight.
+  std::vector<Transfer> loads;  // The loads in flight.
   std::string Describe() const override;
 };
 
 struct RegisterPool : Event {
-  int spare = 0;  // For each lane, as are the warps' counts.
-  std::vector<int> held;
+  int spare = 0;              // Free registers per lane.
+  std::vector<int> allotted;  // Registers per lane, for each warp.
   std::string Describe() const override;
 };
 
@@ -91,7 +91,7 @@ struct Grid {
   const void* params;
   u32 blocks, threads, shared_bytes;
   std::map<const u32*, Counter> counters = {};
-  std::vector<Store> unwritten = {};  // Of threads that exited without waiting for them.
+  std::vector<Store> unwritten = {};  // Stores whose threads exited without waiting for them.
 
   // Throws std::runtime_error at a fault.
   void Run(int sm_count, uint32_t seed);
@@ -120,7 +120,7 @@ inline Thread& ThisThread() { return ThisBlock().threads[ThisFiber().index]; }
 template <typename Operands, typename Operation>
 void MeetWholeWarp(const char* name, Operands& operands, Operation operation) {
   Scheduler::Current().Meet(name, operands, [&](Operands* const* lanes) {
-    if (~ThisFiber().gang->live) Fail(name, " needs all 32 lanes, but some have exited");
+    if (~ThisFiber().warp->live) Fail(name, " needs all 32 lanes, but some have exited");
     operation(lanes);
   });
 }

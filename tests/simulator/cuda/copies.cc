@@ -86,7 +86,7 @@ void WaitCopies(int pending) noexcept {
 }
 
 void TmaLoad(u32 to, const void* map, const int* coordinates, int rank, u32 barrier) noexcept {
-  CheckGlobal(MapAt(map).address, 1, kChunkBytes, false);  // A GPU goes there for elements that are out of bounds.
+  CheckGlobal(MapAt(map).address, 1, kChunkBytes, false);  // A GPU accesses it even for elements out of bounds.
   StartLoad(BoxTransfer(MapAt(map), coordinates, rank, to), barrier);
 }
 
@@ -113,7 +113,7 @@ void CommitStores() noexcept {
 void WaitStores(bool written) noexcept {
   std::vector<Store>& stores = ThisThread().stores;
   if (stores.empty()) return;
-  Scheduler::Current().Yield();  // Whoever has been let in too early gets the chance to do harm.
+  Scheduler::Current().Yield();  // A warp that was released too early runs here, so that its race shows.
   auto store = stores.begin();
   for (; store != stores.end() && store->committed; ++store) {
     if (store->data.empty()) store->Read(ThisBlock().shared);

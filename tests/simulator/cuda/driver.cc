@@ -40,7 +40,7 @@ struct Module {
   std::deque<LoadedFunction> functions;
 };
 
-// Notes a call. False if it is to fail.
+// Records a call. Returns false if the test asked for it to fail.
 template <typename... Arguments>
 bool Enter(const char* name, Arguments... arguments) {
   DriverThread& thread = ThisDriverThread();

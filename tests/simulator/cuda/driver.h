@@ -20,7 +20,7 @@ struct Context {
 // Work on a stream is done at once, by the thread that enqueues it.
 struct Stream {
   Context* context;
-  uint32_t seed;  // Of the order in which warps run.
+  uint32_t seed;  // The seed of the order in which warps run.
   Memory memory = {};
   std::string fault = {};  // Why the last launch failed.
 };
@@ -37,9 +37,9 @@ struct Image {
 // The calling thread's view of the driver.
 struct DriverThread {
   std::vector<Context*> contexts;  // The last is current.
-  std::string calls;               // A line for each, with its most telling arguments.
-  std::string failing_call;        // Is refused.
-  Stream* stream = nullptr;        // Holds what the thread allocates.
+  std::string calls;               // A line for each call, with its most telling arguments.
+  std::string failing_call;        // The name of a call that is to fail.
+  Stream* stream = nullptr;        // It owns what the thread allocates.
   int capture_mode = 0;
 };
 DriverThread& ThisDriverThread();

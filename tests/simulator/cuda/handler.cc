@@ -1,4 +1,4 @@
-// The library's two ways in: an XLA FFI handler for the CPU platform, and a C function for tests of the launcher.
+// The library's two entry points: an XLA FFI handler for the CPU platform, and a C function for tests of the launcher.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -92,7 +92,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SimulatorExecute, Execute,
 
 extern "C" void SimulatorShiftSeeds(uint32_t shift) { seed_shift = shift; }
 
-// runtime.py declares the same.
+// `_Request` in runtime.py has the same layout.
 struct Request {
   Launcher* launcher;
   Context *context, *current;

@@ -9,7 +9,7 @@ using u64 = unsigned long long;
 
 enum class Format { kBf16, kF16, kTf32 };
 
-// The address of a block's first byte of shared memory. On a GPU it need not be 0 either.
+// The address of a CTA's first byte of shared memory. On a GPU it need not be 0 either.
 constexpr u32 kSharedBase = 1024;
 
 // threads.cc

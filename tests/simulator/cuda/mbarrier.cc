@@ -6,7 +6,7 @@
 namespace simulator::cuda {
 namespace {
 
-constexpr int kMostPerPhase = (1 << 20) - 1;  // Arrivals or bytes.
+constexpr int kMostPerPhase = (1 << 20) - 1;  // The limit on both arrivals and bytes.
 
 MBarrier& MBarrierAt(u32 address) {
   auto& barriers = ThisBlock().mbarriers;
@@ -70,7 +70,7 @@ void BarrierArrive(u32 address, int expected_bytes, bool active) noexcept {
     EndPhaseIfDue(barrier);
     if (!barrier.loads.empty()) barrier.Signal();
   }
-  // Idle lanes stop too, so that whoever was released can get ahead of the whole warp.
+  // Idle lanes stop too, so that a released warp can get ahead of the whole warp.
   Scheduler::Current().Yield();
 }
 

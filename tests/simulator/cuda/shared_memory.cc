@@ -108,12 +108,12 @@ void MoveMatrices(const char* name, MatrixLane lane, bool transpose, Copy copy) 
   MeetWholeWarp(name, lane, [&](MatrixLane* const* lanes) {
     for (int l = 0; l < kLanes; ++l) {
       for (int i = 0; i < 4; ++i) {
-        char* held = lanes[l]->registers + 4 * i;
+        char* in_register = lanes[l]->registers + 4 * i;
         if (transpose) {
           for (int half = 0; half < 2; ++half)
-            copy(lanes[8 * i + l % 4 * 2 + half]->row + l / 4 * 2, held + 2 * half, 2);
+            copy(lanes[8 * i + l % 4 * 2 + half]->row + l / 4 * 2, in_register + 2 * half, 2);
         } else {
-          copy(lanes[8 * i + l / 4]->row + l % 4 * 4, held, 4);
+          copy(lanes[8 * i + l / 4]->row + l % 4 * 4, in_register, 4);
         }
       }
     }
@@ -127,13 +127,13 @@ void LoadMatrices(u32* registers, u32 address, bool transpose) noexcept {
   char row[kChunkBytes];
   std::memcpy(row, ThisBlock().shared.Load(address, kChunkBytes, kChunkBytes), kChunkBytes);
   MoveMatrices("ldmatrix", {row, reinterpret_cast<char*>(registers)}, transpose,
-               [](const char* stored, char* held, int bytes) { std::memcpy(held, stored, bytes); });
+               [](const char* stored, char* in_register, int bytes) { std::memcpy(in_register, stored, bytes); });
 }
 
 void StoreMatrices(u32 address, const u32* registers, bool transpose) noexcept {
   char row[kChunkBytes];
   MoveMatrices("stmatrix", {row, reinterpret_cast<char*>(const_cast<u32*>(registers))}, transpose,
-               [](char* stored, const char* held, int bytes) { std::memcpy(stored, held, bytes); });
+               [](char* stored, const char* in_register, int bytes) { std::memcpy(stored, in_register, bytes); });
   std::memcpy(ThisBlock().shared.Store(address, kChunkBytes, kChunkBytes), row, kChunkBytes);
 }
 

@@ -1,4 +1,4 @@
-// A block's shared memory, which remembers for each 16 bytes how and when they were last written.
+// A CTA's shared memory, which remembers for each 16 bytes how and when they were last written.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ class SharedMemory {
  public:
   explicit SharedMemory(u32 bytes);
 
-  // Orders events: it grows with every write.
+  // A logical clock that orders events. It grows with every write.
   uint64_t now() const { return clock_; }
 
   const char* Load(u32 address, u32 bytes, u32 alignment);
@@ -31,7 +31,7 @@ class SharedMemory {
   // An asynchronous load poisons its destination at once and fills it later. cp.async needs a fence; TMA does not.
   void BeginFill(u32 address, u32 bytes);
   char* EndFill(u32 address, u32 bytes, bool needs_fence);
-  // A chunk for TMA or wgmma, which may have read it at any time since it was issued.
+  // Reads a chunk for TMA or wgmma, which may have read it at any time since it was issued.
   const char* ReadAsync(u32 address, uint64_t issued_at, const char* reader);
 
   void CheckBounds(u32 address, u32 bytes, u32 alignment) const;

@@ -23,7 +23,7 @@ void Widen(Format format, const uint16_t* from, float* to) {
   }
 }
 
-// Adds the product of A and eight columns of B to the four accumulators at `offset` in each lane's array.
+// Adds the matmul of A and eight columns of B to the four accumulators at `offset` in each lane's array.
 template <int DEPTH>
 void MultiplyAdd(const MatrixA& a, const Eight (&b)[kDepth], float* const* lanes, int offset, bool accumulate) {
   alignas(Eight) float sums[kRows][8], c[kRows][8] = {};
@@ -60,7 +60,7 @@ void GatherA(Format format, RegistersOf registers_of, MatrixA& a) {
   }
 }
 
-// A wgmma operand in shared memory. It is made of 8 x 8 cores, each eight chunks that run along its contiguous axis.
+// A wgmma operand in shared memory. It is made of 8 x 8 core matrices, each eight chunks along its contiguous axis.
 class SharedOperand {
  public:
   SharedOperand(u64 descriptor, bool transposed, uint64_t issued_at)
@@ -118,8 +118,8 @@ void FinishWgmma(Thread* const* lanes, size_t index) {
     accumulators[l] = other.d;
     issued_at = std::max(issued_at, own.issued_at);
     for (int i = 0; i < 4 && other.a_registers; ++i) {
-      const u32* held = other.a_registers + i;
-      if (*held != own.a_at_issue[i]) lanes[l]->changed_registers.push_back({held, *held});
+      const u32* a = other.a_registers + i;
+      if (*a != own.a_at_issue[i]) lanes[l]->changed_registers.push_back({a, *a});
     }
   }
 
@@ -187,7 +187,7 @@ void WgmmaIssue(const WgmmaOperands& operands) noexcept {
 void WgmmaCommit() noexcept { ++ThisThread().wgmma_groups; }
 
 void WgmmaWait(int pending) noexcept {
-  Scheduler::Current().Yield();  // Whoever has been let in too early gets the chance to do harm.
+  Scheduler::Current().Yield();  // A warp that was released too early runs here, so that its race shows.
   MeetWholeWarp("wgmma_wait", ThisThread(), [&](Thread* const* lanes) {
     const std::vector<PendingWgmma>& queue = lanes[0]->wgmmas;
     for (int l = 0; l < kLanes; ++l) {
@@ -199,7 +199,7 @@ void WgmmaWait(int pending) noexcept {
   });
 }
 
-// That A's place in memory has changed by the wait proves nothing: it may have been a temporary, which on a GPU would
+// A change in operand A's memory before the wait proves nothing: it may have been a temporary, which on a GPU would
 // keep its registers. A pin after the wait shows that the variable is still alive.
 void PinRegisters(const u32* registers, int count) noexcept {
   for (const auto& [address, value] : ThisThread().changed_registers) {

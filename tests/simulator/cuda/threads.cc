@@ -102,13 +102,13 @@ void SetRegisters(int registers, bool grow) noexcept {
   SyncWarp();
   if (ThisFiber().lane == 0) {
     RegisterPool& pool = ThisBlock().registers;
-    const int more = registers - pool.held[WarpIndex()];
+    const int more = registers - pool.allotted[WarpIndex()];
     if (grow ? more < 0 : more > 0) {
       Fail("cannot ", grow ? "grow" : "shrink", " from ", registers - more, " to ", registers, " registers");
     }
     while (pool.spare < more) Scheduler::Current().Wait(pool);
     pool.spare -= more;
-    pool.held[WarpIndex()] = registers;
+    pool.allotted[WarpIndex()] = registers;
     pool.Signal();
   }
   SyncWarp();
