@@ -1,4 +1,4 @@
-"""`python -m jaxattn`."""
+"""The commands of `python -m jaxattn`: info, check and bench."""
 
 import json
 import subprocess

@@ -28,7 +28,7 @@ def _true_float32():
 
 
 def with_gradients(fn, *args):
-    """The result, and in one array the gradients of all the arguments: a key's bias has none but for rounding."""
+    """The result, and all gradients in one array, because on its own that of the keys' bias is only rounding error."""
 
     def run(*xs):
         out, pullback = jax.vjp(fn, *xs)

@@ -22,19 +22,19 @@ from llama import checkpoints, vocabulary  # noqa: E402
 
 from examples import generate  # noqa: E402
 
-LAYERS, HEADS, KV_HEADS, HEAD_DIM, WIDTH, HIDDEN, BASE = 2, 4, 2, 16, 64, 256, 500.0
+LAYERS, HEADS, KV_HEADS, HEAD_DIM, MODEL_DIM, HIDDEN, BASE = 2, 4, 2, 16, 64, 256, 500.0
 TOKENS = ["<s>", "</s>", *"abcdefghijklmnopqrstuvwxyz12Ġ", "ab", "Ġab", "12"]  # Byte-level BPE writes a space as Ġ.
 MERGES = ["a b", "Ġ ab", "1 2"]
 PIECES = ["</s>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
 PROMPTS = ["x", "the quick brown fox jumps", "twelve letters"]  # The third grows into its second page.
 SHAPES = {
-    "attn_q": ("self_attn.q_proj", HEADS * HEAD_DIM, WIDTH, "Q5_0"),
-    "attn_k": ("self_attn.k_proj", KV_HEADS * HEAD_DIM, WIDTH, "Q5_0"),
-    "attn_v": ("self_attn.v_proj", KV_HEADS * HEAD_DIM, WIDTH, "Q5_0"),
-    "attn_output": ("self_attn.o_proj", WIDTH, HEADS * HEAD_DIM, "Q5_0"),
-    "ffn_gate": ("mlp.gate_proj", HIDDEN, WIDTH, "Q5_0"),
-    "ffn_up": ("mlp.up_proj", HIDDEN, WIDTH, "Q5_0"),
-    "ffn_down": ("mlp.down_proj", WIDTH, HIDDEN, "Q6_K"),
+    "attn_q": ("self_attn.q_proj", HEADS * HEAD_DIM, MODEL_DIM, "Q5_0"),
+    "attn_k": ("self_attn.k_proj", KV_HEADS * HEAD_DIM, MODEL_DIM, "Q5_0"),
+    "attn_v": ("self_attn.v_proj", KV_HEADS * HEAD_DIM, MODEL_DIM, "Q5_0"),
+    "attn_output": ("self_attn.o_proj", MODEL_DIM, HEADS * HEAD_DIM, "Q5_0"),
+    "ffn_gate": ("mlp.gate_proj", HIDDEN, MODEL_DIM, "Q5_0"),
+    "ffn_up": ("mlp.up_proj", HIDDEN, MODEL_DIM, "Q5_0"),
+    "ffn_down": ("mlp.down_proj", MODEL_DIM, HIDDEN, "Q6_K"),
 }
 
 
@@ -43,8 +43,8 @@ class Tiny:
 
     def __init__(self):
         self.floats, self.quantized = {}, {}
-        self.add_matrix("model.embed_tokens", "token_embd", len(TOKENS), WIDTH, "Q8_0")
-        self.add_matrix("lm_head", "output", len(TOKENS), WIDTH, "Q8_0")
+        self.add_matrix("model.embed_tokens", "token_embd", len(TOKENS), MODEL_DIM, "Q8_0")
+        self.add_matrix("lm_head", "output", len(TOKENS), MODEL_DIM, "Q8_0")
         self.add_gain("model.norm", "output_norm")
         for i in range(LAYERS):
             self.add_gain(f"model.layers.{i}.input_layernorm", f"blk.{i}.attn_norm")
@@ -53,7 +53,7 @@ class Tiny:
                 self.add_matrix(f"model.layers.{i}.{theirs}", f"blk.{i}.{name}", *rest)
 
     def add_gain(self, theirs, name):
-        gain = np.random.default_rng(len(self.floats)).uniform(0.5, 1.5, WIDTH).astype(np.float32)
+        gain = np.random.default_rng(len(self.floats)).uniform(0.5, 1.5, MODEL_DIM).astype(np.float32)
         self.floats[f"{theirs}.weight"], self.quantized[f"{name}.weight"] = gain, (gain, None)
 
     def add_matrix(self, theirs, name, outputs, inputs, qtype):
@@ -65,7 +65,7 @@ class Tiny:
         self.quantized[f"{name}.weight"] = data, kind
 
     def next_token(self, tokens):
-        """In float64, from the whole sequence."""
+        """The greedy next token, computed in float64 from the whole sequence with no KV cache."""
         w = {name.removesuffix(".weight"): x.astype(np.float64) for name, x in self.floats.items()}
         turns = np.exp(1j * np.arange(len(tokens))[:, None, None] * BASE ** -np.linspace(0, 1, HEAD_DIM // 2, False))
 
@@ -101,7 +101,7 @@ class Tiny:
             "num_hidden_layers": LAYERS,
             "num_attention_heads": HEADS,
             "num_key_value_heads": KV_HEADS,
-            "hidden_size": WIDTH,
+            "hidden_size": MODEL_DIM,
             "rms_norm_eps": 1e-5,
             "rope_theta": BASE,
             "max_position_embeddings": 64,
@@ -119,7 +119,7 @@ class Tiny:
         writer.add_block_count(LAYERS)
         writer.add_head_count(HEADS)
         writer.add_head_count_kv(KV_HEADS)
-        writer.add_embedding_length(WIDTH)
+        writer.add_embedding_length(MODEL_DIM)
         writer.add_layer_norm_rms_eps(1e-5)
         writer.add_rope_freq_base(BASE)
         writer.add_context_length(64)

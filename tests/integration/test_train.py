@@ -1,4 +1,4 @@
-"""examples/train.py."""
+"""examples/train.py, on a tiny model."""
 
 import math
 import os
@@ -15,7 +15,7 @@ TINY = "--steps 30 --batch 4 --length 32 --layers 1 --heads 2 --head-dim 16 --dt
 
 
 def run(*arguments, devices=1):
-    """In a process of its own, which is the only way to choose the number of devices."""
+    """Runs the example in a process of its own, which is the only way to choose the number of devices."""
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "XLA_FLAGS": ""}
     command = [sys.executable, train.__file__, *TINY.split(), *arguments]
     return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout

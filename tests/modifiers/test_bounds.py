@@ -1,4 +1,4 @@
-"""The bounds by which the pre-pass settles a `mask_mod`'s blocks hold every value, and are tight for usual masks."""
+"""The intervals by which the pre-pass classifies a `mask_mod`'s blocks hold every value, and are usually tight."""
 
 import random
 
@@ -27,7 +27,10 @@ KERNEL(%(threads)d, 1) evaluate(PARAMS(Params) p) {
 
 
 def bounds_and_extremes(functions, boxes):
-    """Both are `[functions, BOXES, 2]`. A box has the lowest and highest batch, head, query and key."""
+    """The emitted bounds and the true extremes, both `[functions, BOXES, 2]`.
+
+    A box has the lowest and highest batch index, head, query and key.
+    """
     calls = "".join(f"put({i}, case{i}::mask_mod_bounds(p, b, h, q, k));" for i in range(len(functions)))
     main = KERNEL % {"threads": test_emit.POINTS, "boxes": BOXES, "calls": calls}
     arguments, out = (np.zeros(1, np.float32), boxes.astype(np.int32)), np.zeros((len(functions), BOXES, 4), np.int32)

@@ -1,4 +1,4 @@
-"""The C that is emitted for modifiers gives JAX's values and slopes, on the GPU or in the simulator."""
+"""The C that is emitted for modifiers gives JAX's values and derivatives (slopes), on the GPU or in the simulator."""
 
 import functools
 import math
@@ -67,7 +67,7 @@ def emitted(functions):
 
 
 def launch(functions, scalars, code_of, main, arguments, out):
-    """Runs `main` in one block of POINTS threads, with each function's code in a namespace. Returns what it wrote."""
+    """Runs `main` in one CTA of POINTS threads, with each function's code in a namespace. Returns what it wrote."""
     text, offsets, captured = "", [], b""
     for number, fn in enumerate(functions):
         modifiers, arrays = tracing.trace({"f": (fn, scalars)}, beside={})
@@ -94,7 +94,7 @@ def launch(functions, scalars, code_of, main, arguments, out):
 
 
 def assert_agree(functions, tolerance):
-    """`functions` are by name. JAX runs on the CPU."""
+    """Compares the emitted code of `functions`, a dict by name, with JAX on the CPU."""
     functions = {name: lambda *xs, fn=fn: jnp.asarray(fn(*xs), np.float32) for name, fn in functions.items()}
 
     def by_jax(score, counters):
@@ -106,8 +106,8 @@ def assert_agree(functions, tolerance):
         np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, err_msg=name)
 
 
-# By the kind of their result. A capital stands for an expression: F float, I integer, B bool. Tests and roundings are
-# made only of exact values, where an error in the last place cannot flip them.
+# Forms of expressions, by the kind of their result. A capital stands for an expression: F float, I integer, B bool.
+# Comparisons and roundings take only exact values, so that an error in the last place cannot flip them.
 GRAMMAR = {
     "F": [
         *("(F + F)", "(F - F)", "(F * F)", "(F / (1 + F ** 2))", "(-F)", "abs(F)", "jnp.exp(jnp.tanh(F))"),
@@ -186,7 +186,7 @@ def test_constants_are_folded_as_xla_computes_them():
     assert_agree(functions_of([loop, *(f"s + {text}" for text in constants)]), 1e-6)
 
 
-# By a primitive's name, the function in float64.
+# Each primitive's function in float64, by its name.
 IN_FLOAT64 = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log1p", "sqrt", "cbrt")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},

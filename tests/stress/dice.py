@@ -17,7 +17,7 @@ class Dice:
         return {choice for choice in choices if self.chance(probability)}
 
     def between(self, low, high, shape=None):
-        """Both ends count. With a shape the result is an array."""
+        """An integer from `low` to `high`, both included. With a shape the result is an array."""
         drawn = self.rng.integers(low, high + 1, shape)
         return int(drawn) if shape is None else np.asarray(drawn, np.int32)
 
@@ -25,14 +25,14 @@ class Dice:
         return self.between(0, 2**30)
 
     def length(self, longest):
-        """From 1 to `longest`: tiny, beside a multiple of a tile, or anything."""
+        """A length from 1 to `longest`: tiny, beside a multiple of a tile, or anything."""
         tile = self.one_of(16, 64, 128)
         beside_tile = tile * self.between(1, max(longest // tile, 1)) + self.between(-1, 1)
         anything = self.between(1, longest)
         return min(self.one_of(self.between(1, 9), beside_tile, beside_tile, anything, anything), longest)
 
     def lengths(self, capacity, shape):
-        """Of sequences that are empty, full, in between, or out of range on either side."""
+        """The lengths of sequences that are empty, full, in between, or out of range on either side."""
         drawn = [
             self.one_of(0, capacity, capacity + 2, -1) if self.chance(0.3) else self.length(capacity)
             for _ in range(int(np.prod(shape)))

@@ -9,11 +9,11 @@ import math
 import pytest
 
 CALLS_OF_A_KIND = 4
-"""So many seeds in a row share their dtype and options, and so tend to miss together."""
+"""This many seeds in a row share their dtype and options, and so tend to miss together."""
 
 _PROPERTY = "near_miss"
-_KERNEL_RATE, _XLA_RATE = 0.012, 0.055  # As docs/stress-tests.md gives them.
-# How many times the variance of independent calls the count has, because calls of a kind miss together.
+_KERNEL_RATE, _XLA_RATE = 0.012, 0.055  # The measured shares of near misses; see docs/stress-tests.md.
+# The count's variance is this many times that of independent calls, because calls of a kind miss together.
 _DISPERSION = 2.5
 
 

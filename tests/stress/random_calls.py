@@ -12,12 +12,12 @@ import numpy as np
 from jaxattn import gguf
 from tests.support import compare, compare_mla, decoding, quants, rings
 
-_WIDTHS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
+_HEAD_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
 _OPTIONS = (
     *("bias", "mask", "scale", "query_seq_lengths", "key_value_seq_lengths", "local_window_size", "q_offset"),
     *("segment_ids", "soft_cap", "sinks", "score_mod", "mask_mod", "dropout_rate"),
 )
-# Each with its derivative in the score.
+# Each modifier comes with its derivative in the score.
 _SCORE_MODS = [
     (lambda s, b, h, p, j: s * (1 + h / 4) + (p - j) * (b + 1) / 64, lambda s, b, h, p, j: 1 + h / 4),
     (lambda s, b, h, p, j: s - abs(p - j) % 7 / (h + 1), lambda *_: 1.0),
@@ -37,15 +37,15 @@ def _precision(kind, dtype):
     return {"precision": "highest"} if dtype == "float32" and kind.chance(0.5) else {}
 
 
-def _widths(kind, widest=(576, 512)):
+def _head_dims(kind, largest=(576, 512)):
     if kind.chance(0.6):
-        return tuple(map(min, kind.one_of(*_WIDTHS), widest))
-    return tuple(kind.length(min(most, kind.one_of(128, 256, 576))) for most in widest)
+        return tuple(map(min, kind.one_of(*_HEAD_DIMS), largest))
+    return tuple(kind.length(min(most, kind.one_of(128, 256, 576))) for most in largest)
 
 
-def _sizes(size, width):
-    """Calls with many rows have few heads and batch items, which keeps the oracle quick."""
-    longest = size.one_of(150, 400, 400, 900) if width <= 256 else size.one_of(150, 330)
+def _sizes(size, head_dim):
+    """Calls with many rows have few heads and sequences, which keeps the oracle quick."""
+    longest = size.one_of(150, 400, 400, 900) if head_dim <= 256 else size.one_of(150, 330)
     batch = size.one_of((), (1,), (2,), (2,), (3,), (2, 2)) if longest <= 400 else size.one_of((), (1,))
     kv_heads = size.between(1, 2)
     heads = kv_heads * size.between(1, 3 if longest > 150 else 5)
@@ -54,19 +54,19 @@ def _sizes(size, width):
     return {"batch": batch, "q_len": q_len, "kv_len": kv_len, "heads": heads, "kv_heads": kv_heads}
 
 
-def _sharpened(size, query):
-    """Scores with a deviation of up to 16 make the softmax change its reference."""
+def _amplified(size, query):
+    """Scores with a deviation of up to 16 make the online softmax update its row_max."""
     return (query * size.one_of(1, 1, 4, 16)).astype(query.dtype)
 
 
-def _options(kind, size, names, scores, dtype, width):
+def _options(kind, size, names, scores, dtype, head_dim):
     """The named options for scores of shape `[..., H, T, S]`, and what the oracle needs beside them."""
     *batch, heads, q_len, kv_len = scores
     batch = tuple(batch)
     bias = compare.normal(kind.broadcast(scores), kind.one_of(dtype, "float32"), size.seed())
     if size.chance(0.4):
         bias[~size.keeps(bias.shape)] = -np.inf
-    scale = size.rng.uniform(-2, 2) / width**0.5
+    scale = size.rng.uniform(-2, 2) / head_dim**0.5
     segments = [size.between(0, 3, (*batch, length)) for length in (q_len, kv_len)]
     score_mod, slope = kind.one_of(*_SCORE_MODS)
     every = {
@@ -109,40 +109,40 @@ def _scores(sizes):
 
 
 def attention(implementation, kind, size):
-    dtype, (head_dim, value_dim) = _dtype(kind), _widths(kind)
+    dtype, (head_dim, value_dim) = _dtype(kind), _head_dims(kind)
     names = kind.some_of(kind.one_of(0.05, 0.25, 0.5), *_OPTIONS)
     sizes = _sizes(size, max(head_dim, value_dim))
-    if size.chance(0.12):  # Few queries, or few keys, beside many of the other: the planners have ways for both.
+    if size.chance(0.12):  # The planners have special paths for few queries with many keys, and the reverse.
         few, many = size.one_of(("q_len", "kv_len"), ("q_len", "kv_len"), ("kv_len", "q_len"))
         sizes |= {few: size.between(1, 12), many: size.between(1024, 1300)}
     if "bias" in names and size.chance(0.5):
         sizes["kv_len"] += -sizes["kv_len"] % 8
     query, key, value = compare.inputs(**sizes, head_dim=head_dim, value_dim=value_dim, dtype=dtype, seed=size.seed())
-    arrays = {"query": _sharpened(size, query), "key": key, "value": value}
+    arrays = {"query": _amplified(size, query), "key": key, "value": value}
     options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim)
     arrays |= _junk_in_padding(arrays, options)
     compare.check(implementation, **arrays, **options, for_oracle=for_oracle, return_residual=kind.chance(0.6))
 
 
 def weights(implementation, kind, size):
-    dtype, (head_dim, value_dim) = _dtype(kind), _widths(kind, (200, 200))
+    dtype, (head_dim, value_dim) = _dtype(kind), _head_dims(kind, (200, 200))
     names = kind.some_of(0.4, "bias", "mask", "scale", "q_offset")
     sizes = _sizes(size, 512)
     query, key, value = compare.inputs(**sizes, head_dim=head_dim, value_dim=value_dim, dtype=dtype, seed=size.seed())
     options, _ = _options(kind, size, names, _scores(sizes), dtype, head_dim)
     results = kind.one_of(("out", "weights"), ("out",), ("weights",))
-    compare.check_weights(implementation, _sharpened(size, query), key, value, results=results, **options)
+    compare.check_weights(implementation, _amplified(size, query), key, value, results=results, **options)
 
 
 def mla(implementation, kind, size):
     dtype = _dtype(kind)
-    odd = kind.length(200), kind.length(64), kind.length(200)
-    widths = kind.one_of((128, 64, 128), (128, 64, 128), (64, 32, 64), (192, 64, 256), (512, 64, 512), odd)
+    odd_dims = kind.length(200), kind.length(64), kind.length(200)
+    dims = kind.one_of((128, 64, 128), (128, 64, 128), (64, 32, 64), (192, 64, 256), (512, 64, 512), odd_dims)
     names = kind.some_of(kind.one_of(0.05, 0.3), *_OPTIONS)
-    sizes = _sizes(size, widths[0] + widths[1])
-    form = dict(zip(("head_dim", "rotary_dim", "value_dim"), widths, strict=True), shared=kind.chance(0.6))
+    sizes = _sizes(size, dims[0] + dims[1])
+    form = dict(zip(("head_dim", "rotary_dim", "value_dim"), dims, strict=True), shared=kind.chance(0.6))
     arrays = compare_mla.inputs(**sizes, **form, dtype=dtype, seed=size.seed())
-    options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, widths[0] + widths[1])
+    options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, dims[0] + dims[1])
     options.setdefault("q_offset", 0)
     spoiled = _junk_in_padding(arrays, options)
     compare_mla.check(implementation, arrays, **options, for_oracle=for_oracle, spoiled=spoiled)
@@ -156,7 +156,7 @@ def sparse(implementation, kind, size):
     kv_heads, kv_len = size.between(1, 2), size.length(120)
     sizes = {"batch": size.one_of((), (1,), (2,)), "q_len": size.between(1, 7), "kv_len": kv_len, "kv_heads": kv_heads}
     arrays = compare_mla.inputs(**sizes, **form, heads=group * kv_heads, dtype=dtype, seed=size.seed())
-    arrays["query"] = _sharpened(size, arrays["query"])
+    arrays["query"] = _amplified(size, arrays["query"])
     indices = compare_mla.lists(arrays, size.length(300), margin=size.one_of(0, 5, 200), seed=size.seed())
     offset = kind.one_of("end", size.between(-3, kv_len), size.between(-3, kv_len, sizes["batch"]))
     options = {"is_causal": kind.chance(0.5), "q_offset": offset, **_precision(kind, dtype)}
@@ -171,7 +171,7 @@ def _cache_layout(kind, size, longest):
 
 
 def decode(implementation, kind, size):
-    dtype, (head_dim, value_dim) = _dtype(kind), _widths(kind)
+    dtype, (head_dim, value_dim) = _dtype(kind), _head_dims(kind)
     q_len, kv_heads = kind.one_of(1, 1, kind.between(2, 9)), kind.between(1, 3)
     heads = kv_heads * kind.one_of(1, 4, 8, kind.between(2, 20))
     layout = _cache_layout(kind, size, 2000 if heads * head_dim <= 2048 else 400)
@@ -191,10 +191,10 @@ def decode(implementation, kind, size):
 
 
 def latent_decode(implementation, kind, size):
-    width, rotary = kind.one_of((512, 64), (512, 64), (kind.length(512), kind.length(64)))
+    latent_dim, rotary_dim = kind.one_of((512, 64), (512, 64), (kind.length(512), kind.length(64)))
     heads, q_len = kind.one_of(16, 64, kind.length(70)), kind.one_of(1, 1, kind.between(2, 4))
     layout = _cache_layout(kind, size, 700 if heads <= 16 else 200)
-    sizes = {"q_len": q_len, "heads": heads, "width": width, "rotary": rotary}
+    sizes = {"q_len": q_len, "heads": heads, "latent_dim": latent_dim, "rotary_dim": rotary_dim}
     latent = decoding.Latent(**layout, **sizes, dtype=_dtype(kind), seed=size.seed())
     if kind.chance(0.25):
         latent.check_partials(implementation, size.between(1, 4), size.one_of(None, layout["capacity"] + 5))
@@ -214,12 +214,12 @@ def quantized(implementation, kind, size):
 
 
 def ring(implementation, kind, size):
-    dtype, width = _dtype(kind), kind.one_of(64, 128, kind.length(100))
+    dtype, head_dim = _dtype(kind), kind.one_of(64, 128, kind.length(100))
     layout, shards = kind.one_of("contiguous", "zigzag"), kind.between(2, 4)
     q_len, kv_len = (2 * shards * size.length(70) for _ in range(2))
     sizes = {"batch": (size.between(1, 2),), "q_len": q_len, "kv_len": size.one_of(q_len, kv_len), "heads": 4}
-    arrays = compare.inputs(**sizes, head_dim=width, dtype=dtype, seed=size.seed())
+    arrays = compare.inputs(**sizes, head_dim=head_dim, dtype=dtype, seed=size.seed())
     names = kind.some_of(0.3, "local_window_size", "segment_ids", "soft_cap", "sinks")
-    options, _ = _options(kind, size, names, _scores(sizes), dtype, width)
+    options, _ = _options(kind, size, names, _scores(sizes), dtype, head_dim)
     shared = {"sinks": options.pop("sinks")} if "sinks" in options else {}
     rings.check(implementation, layout, shards, *arrays, shared=shared, **options)

@@ -33,7 +33,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _machine(name, kind, size):
-    """Without a GPU, one of any architecture and size is simulated."""
+    """A context that runs the implementation. Without a GPU, it simulates one of random architecture and size."""
     if name == "metal":
         return support.on_metal()
     if not support.is_simulated(name):

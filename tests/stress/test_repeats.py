@@ -56,7 +56,7 @@ def assert_repeats(workload, repeats):
             misses = count(misses, run(arrays), first)
             if not support.has_gpu() or repeat % 100 == 0:
                 jax.block_until_ready(misses)
-    assert not any(misses.values()), f"of {repeats} repeats, so many differ: {jax.tree.map(int, misses)}"
+    assert not any(misses.values()), f"of {repeats} repeats, this many differ: {jax.tree.map(int, misses)}"
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -66,7 +66,7 @@ def test_results_repeat(name, request):
 
 @pytest.mark.gpu
 def test_results_repeat_beside_a_busy_process():
-    """The two take turns on the GPU, so kernels are stopped and resumed while they wait at their barriers."""
+    """The two processes take turns on the GPU, so kernels are stopped and resumed while they wait at their barriers."""
     workloads = [build(name) for name in ("cuda-d128", "cuda-d512", "cuda-masked", "cuda-latent-decode")]
     runs = [(jax.jit(workload.function), jax.device_put(workload.arrays)) for workload in workloads]
     alone = jax.device_get([run(arrays) for run, arrays in runs])

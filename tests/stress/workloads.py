@@ -17,7 +17,7 @@ DTYPE = "bfloat16"
 @dataclasses.dataclass(frozen=True)
 class Workload:
     function: Callable
-    """From `arrays` to a dict of results."""
+    """It maps `arrays` to a dict of results."""
     arrays: dict
     unordered: tuple[str, ...] = ()
     """The results that are summed atomically, and so repeat only to rounding."""
@@ -38,36 +38,36 @@ def _operands(**sizes):
     return dict(zip(("query", "key", "value"), compare.inputs(**sizes, dtype=DTYPE), strict=True))
 
 
-def _dense(implementation, head_dim, items):
-    arrays = _operands(batch=(items,), q_len=390 if head_dim <= 256 else 200, heads=1, kv_heads=1, head_dim=head_dim)
+def _dense(implementation, head_dim, size):
+    arrays = _operands(batch=(size,), q_len=390 if head_dim <= 256 else 200, heads=1, kv_heads=1, head_dim=head_dim)
     return _training(jaxattn.dot_product_attention, arrays, is_causal=True, implementation=implementation)
 
 
-def _few_key_heads(implementation, items):
-    arrays = _operands(batch=(1,), q_len=900, kv_len=20 * items, heads=4, kv_heads=1)
+def _few_key_heads(implementation, size):
+    arrays = _operands(batch=(1,), q_len=900, kv_len=20 * size, heads=4, kv_heads=1)
     return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
 
 
-def _masked(implementation, items):
-    arrays = _operands(batch=(items,), q_len=392, heads=1, kv_heads=1)
+def _masked(implementation, size):
+    arrays = _operands(batch=(size,), q_len=392, heads=1, kv_heads=1)
     arrays |= {"bias": compare.normal((392, 392), DTYPE), "segment_ids": np.arange(392) // 256}
     arrays["mask"] = compare.normal((392, 392), seed=1) > -1
-    arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 392, 0]), items)
+    arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 392, 0]), size)
     return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
 
 
-def _rotary(items):
-    arrays = compare_mla.inputs(batch=(items,), q_len=260, heads=1, kv_heads=1, head_dim=128, dtype=DTYPE)
+def _rotary(size):
+    arrays = compare_mla.inputs(batch=(size,), q_len=260, heads=1, kv_heads=1, head_dim=128, dtype=DTYPE)
     return _training(jaxattn.mla_attention, arrays, scale=0.07, implementation="cuda")
 
 
-def _weights(items):
-    arrays = _operands(batch=(items,), q_len=130, heads=2, kv_heads=1) | {"bias": compare.normal((1, 130))}
+def _weights(size):
+    arrays = _operands(batch=(size,), q_len=130, heads=2, kv_heads=1) | {"bias": compare.normal((1, 130))}
     return _training(jaxattn.attention_with_weights, arrays, is_causal=True, implementation="cuda")
 
 
-def _sparse(implementation, items):
-    sizes = {"batch": (1,), "q_len": items, "kv_len": 300, "heads": 64, "kv_heads": 1, "head_dim": 512}
+def _sparse(implementation, size):
+    sizes = {"batch": (1,), "q_len": size, "kv_len": 300, "heads": 64, "kv_heads": 1, "head_dim": 512}
     arrays = compare_mla.inputs(**sizes, latent=True, dtype=DTYPE)
     arrays["indices"] = compare_mla.lists(arrays, 330, margin=9)
     options = {"scale": 0.04, "is_causal": False, "implementation": implementation}
@@ -79,31 +79,31 @@ def _forward(op, *arrays, **options):
     return Workload(lambda given: {"out": op(*given["arrays"], **options)}, {"arrays": arrays})
 
 
-def _lengths(items):
-    return np.resize(np.int32([1100, 70, 0, 333]), min(items + 1, 24))
+def _lengths(size):
+    return np.resize(np.int32([1100, 70, 0, 333]), min(size + 1, 24))
 
 
-def _decode(items):
+def _decode(size):
     query, *sequences = compare.inputs(
-        batch=_lengths(items).shape, q_len=1, kv_len=1104, heads=8, head_dim=128, dtype=DTYPE
+        batch=_lengths(size).shape, q_len=1, kv_len=1104, heads=8, head_dim=128, dtype=DTYPE
     )
-    caches, table = decoding.stored(sequences, _lengths(items), 16)
-    return _forward(jaxattn.decode_attention, query, *caches, _lengths(items), page_table=table, implementation="cuda")
+    caches, table = decoding.stored(sequences, _lengths(size), 16)
+    return _forward(jaxattn.decode_attention, query, *caches, _lengths(size), page_table=table, implementation="cuda")
 
 
-def _latent_decode(implementation, items):
-    latent = decoding.Latent(_lengths(items), page_size=16, heads=32)
+def _latent_decode(implementation, size):
+    latent = decoding.Latent(_lengths(size), page_size=16, heads=32)
     return _forward(jaxattn.mla_decode, *latent.arrays, **latent.options, implementation=implementation)
 
 
-def _quantized(rows, items):
-    w, _ = quants.random_matrix("Q4_K", 100 * items, 4096)
+def _quantized(rows, size):
+    w, _ = quants.random_matrix("Q4_K", 100 * size, 4096)
     return _forward(gguf.matmul, quants.random_rows((rows, 4096)), w, implementation="cuda")
 
 
 def _of_a_family(name):
     return {
-        **{f"{name}-d{width}": functools.partial(_dense, name, width) for width in (64, 128, 256, 512)},
+        **{f"{name}-d{head_dim}": functools.partial(_dense, name, head_dim) for head_dim in (64, 128, 256, 512)},
         f"{name}-few-key-heads": functools.partial(_few_key_heads, name),
         f"{name}-masked": functools.partial(_masked, name),
         f"{name}-sparse": functools.partial(_sparse, name),
@@ -119,4 +119,4 @@ WORKLOADS = {
     "decode": _decode,
     **{f"quantized-rows{rows}": functools.partial(_quantized, rows) for rows in (1, 8)},
 }
-"""Each takes a number of items: 1 is enough for the simulator's few SMs, and 80 for an H100's."""
+"""Each takes a `size`, which scales its work: 1 is enough for the simulator's few SMs, and 80 for an H100's."""

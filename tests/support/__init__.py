@@ -27,7 +27,7 @@ def has_mac():
 
 
 def large(test):
-    """For tests with arrays of many gigabytes. A process keeps the GPU memory that it has used, so they share one."""
+    """Marks a test that needs many gigabytes. A process keeps the GPU memory that it has used, so all share one."""
     is_small = has_gpu() and jax.devices()[0].memory_stats()["bytes_limit"] < 55 * 2**30
     return pytest.mark.skipif(is_small, reason="needs a GPU with 80 GB")(pytest.mark.xdist_group("large")(test))
 
@@ -55,12 +55,12 @@ def on_metal():
 
 
 def finest_dtype(implementation):
-    """The dtype in which a test sees most. In float32, "cuda" would run the portable kernels and not Hopper's."""
+    """The most precise dtype that reaches an implementation's own kernels. Hopper's do not take float32."""
     return "float16" if implementation == "cuda" else "float32"
 
 
 def bind(implementation):
-    """`dot_product_attention` on one implementation. No kernel takes float64: it checks the refusal, then skips."""
+    """`dot_product_attention` on one implementation. On a kernel, a float64 call checks the refusal and skips."""
 
     def attend(query, key, value, bias=None, mask=None, **options):
         call = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask, **options}

@@ -5,7 +5,7 @@ dtype, plus one rounding. Errors are the largest over an array.
 
     query, key, value = inputs(batch=(2,), q_len=63, kv_len=129, dtype="bfloat16")
     check("cuda", query, key, value, is_causal=True)                      # Results and gradients of one call.
-    Expected(query, key, value, is_causal=True).check_results(out=out)    # Of results obtained in any other way.
+    Expected(query, key, value, is_causal=True).check_results(out=out)    # Results obtained in any other way.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ def ramp(q_len, kv_len, dtype, *, batch=1, heads=1, kv_heads=None, head_dim=64, 
 
 
 def dropout_keeps(scores, **options):
-    """The dropout pattern of a call with scores of shape `[..., H, T, S]`, read from "xla" with one-hot values."""
+    """The dropout mask of a call with scores of shape `[..., H, T, S]`, read from "xla" with one-hot values."""
     *batch, heads, q_len, kv_len = scores
     query, key = np.zeros((*batch, q_len, heads, 1), np.float32), np.zeros((*batch, kv_len, 1, 1), np.float32)
     value = np.broadcast_to(np.eye(kv_len, dtype=np.float32)[:, None], (*batch, kv_len, 1, kv_len))
@@ -75,7 +75,7 @@ def assert_within(actual, exact, allowed, name="array"):
 
 
 def assert_rounds_to(actual, exact):
-    """For values known exactly, to which `exact` broadcasts: allows two roundings in the array's dtype, or TF32."""
+    """Compares with values known exactly, which broadcast. It allows two roundings in the array's dtype, or TF32."""
     name = "tf32" if actual.dtype == np.float32 and support.has_gpu() else actual.dtype.name
     exact = np.broadcast_to(np.asarray(exact, np.float64), actual.shape)
     assert_within(actual, exact, 2 * oracle.Arithmetic(name).eps * largest(_finite(exact)))
@@ -93,10 +93,10 @@ def _finite(x):
 
 @contextlib.contextmanager
 def listing_near_misses():
-    """Gives a list that takes the misses of the rule which rounding can explain. All others are raised as before.
+    """Gives a list that collects the misses of the rule which rounding can explain. All others are still raised.
 
-    Attention from saved statistics rounds two things that plain attention does not: `out`, before the backward pass
-    uses it, and `lse`. And a float32 sum in another order may be several times as far off as NumPy's.
+    FlashAttention's backward pass reads two rounded arrays that plain attention does not need: the saved `out` and
+    `lse`. And a float32 sum in another order may be several times as far off as NumPy's.
     """
     global _near_misses
     _near_misses = []
@@ -121,8 +121,10 @@ class Expected:
         self._plain = oracle.Attention(query, key, value, **options, arithmetic=name)
         # Scores are summed in float32 whatever the inputs' dtype, and lse must show it.
         # Only the soft cap of bfloat16 is coarser, with a tanh of 11 bits.
-        is_narrow = query.dtype.itemsize == 2 and not (name == "bfloat16" and options.get("soft_cap"))
-        self._wide = oracle.Attention(query, key, value, **options, arithmetic="float32") if is_narrow else self._plain
+        lse_is_finer = query.dtype.itemsize == 2 and not (name == "bfloat16" and options.get("soft_cap"))
+        self._plain_for_lse = (
+            oracle.Attention(query, key, value, **options, arithmetic="float32") if lse_is_finer else self._plain
+        )
 
     def check_results(self, **results):
         """Takes any of `out`, `lse` and `weights`."""
@@ -135,7 +137,7 @@ class Expected:
             else:
                 assert actual.dtype == self.dtype
                 rounding = self._rounding(exact, actual.dtype)
-            plain = getattr(self._wide if name == "lse" else self._plain, name)
+            plain = getattr(self._plain_for_lse if name == "lse" else self._plain, name)
             allowed = 2 * largest(_finite(plain) - _finite(exact)) + rounding
             self._judge(actual, exact, allowed, name, size=self._largest_value if name == "out" else 1)
 
@@ -145,20 +147,20 @@ class Expected:
         sizes = self.exact.gradient_sizes(**cotangents)
         for name, actual in gradients.items():
             allowed = 3 * largest(plain[name] - exact[name]) + self._rounding(exact[name], actual.dtype)
-            # Where terms cancel, or a few sums are all there is, plain attention may be exact by luck.
+            # Where addends cancel, or the array has only a few elements, plain attention may be exact by luck.
             if actual.size <= 16 or largest(exact[name]) < 0.01 * largest(sizes[name]):
                 allowed += self._rounding(sizes[name], self.dtype)
             self._judge(actual, exact[name], allowed, f"gradient of {name}", largest(sizes[name]), self._eps / 2)
 
     def _judge(self, actual, exact, allowed, name, size, out_error=0):
-        """`size` is what a relative error in the weights or in `out` is multiplied by."""
+        """`size` is what a relative error in the probabilities or in `out` is multiplied by."""
         try:
             assert_within(actual, exact, allowed, name)
         except AssertionError as miss:
             if _near_misses is None:
                 raise
-            weight_error = np.finfo(np.float32).eps * (1 + self.exact.score_size())
-            assert_within(actual, exact, allowed + (weight_error + out_error) * size, name)
+            probability_error = np.finfo(np.float32).eps * (1 + self.exact.score_size())
+            assert_within(actual, exact, allowed + (probability_error + out_error) * size, name)
             _near_misses.append(str(miss))
 
     def _rounding(self, x, dtype):
@@ -212,7 +214,7 @@ def check(implementation, query, key, value, *, for_oracle=None, cotangents=None
 
 
 def check_weights(implementation, query, key, value, *, results=("out", "weights"), **options):
-    """The same for `attention_with_weights`, of whose results only those named are used."""
+    """Checks one `attention_with_weights` call as `check` does, using only the named results."""
 
     def call(**arguments):
         out, weights = jaxattn.attention_with_weights(**arguments, implementation=implementation)

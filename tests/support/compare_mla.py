@@ -1,7 +1,7 @@
-"""Inputs for the two prefill forms of latent attention, and their comparison with the oracle.
+"""Inputs for the two prefill forms of MLA, dense and sparse, and their comparison with the oracle.
 
-The oracle gathers nothing. It does plain attention on joined columns, with the logarithm of how often a query lists
-each key as a bias.
+The oracle gathers nothing. It does plain attention on keys and queries that are joined to their rotary columns,
+with the logarithm of how often a query lists each key as a bias.
 """
 
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ def inputs(*, rotary_dim=64, shared=True, latent=False, seed=0, **sizes):
 
 
 def lists(arrays, topk, *, margin=0, seed=0):
-    """Random indices, of which some repeat, and lie up to `margin` outside the keys."""
+    """Random indices. Some repeat, and some lie up to `margin` outside the keys."""
     kv_len, kv_heads = arrays["key"].shape[-3:-1]
     shape = (*arrays["query"].shape[:-2], kv_heads, topk)
     return np.random.default_rng(seed).integers(-margin, kv_len + margin, shape, np.int32)
@@ -37,10 +37,10 @@ def _log_counts(indices, kv_len, heads):
 
 
 class _Split:
-    """An oracle on joined columns that gives the gradients of the parts."""
+    """Wraps an oracle on joined columns, and splits its gradients into the main and the rotary columns."""
 
-    def __init__(self, joined, width, shared, latent):
-        self._joined, self._form = joined, (width, shared, latent)
+    def __init__(self, joined, head_dim, shared, latent):
+        self._joined, self._form = joined, (head_dim, shared, latent)
         self.out, self.lse, self.score_size = joined.out, joined.lse, joined.score_size
 
     def gradients(self, **cotangents):
@@ -50,12 +50,12 @@ class _Split:
         return self._split(self._joined.gradient_sizes(**cotangents))
 
     def _split(self, x):
-        width, shared, latent = self._form
+        head_dim, shared, latent = self._form
         return x | {
-            "query": x["query"][..., :width],
-            "query_pe": x["query"][..., width:],
-            "key": x["key"][..., :width] + (x["value"] if latent else 0),
-            "key_pe": x["key"][..., width:].sum(-2, keepdims=True) if shared else x["key"][..., width:],
+            "query": x["query"][..., :head_dim],
+            "query_pe": x["query"][..., head_dim:],
+            "key": x["key"][..., :head_dim] + (x["value"] if latent else 0),
+            "key_pe": x["key"][..., head_dim:].sum(-2, keepdims=True) if shared else x["key"][..., head_dim:],
         }
 
 

@@ -1,4 +1,4 @@
-"""Seeded caches with junk in their padding, and the comparison of the decoding ops with the oracle.
+"""Seeded KV caches with junk in their padding, and the comparison of the decoding ops with the oracle.
 
 check("cuda", lengths=[100, 0, 7], page_size=5, soft_cap=3.0)
 Latent([100, 0, 7], heads=64).check("cuda")
@@ -35,7 +35,7 @@ def _junk(shape, dtype):
 def stored(sequences, lengths, page_size=None, first_keys=0):
     """Caches that hold tokens `first_keys` to `lengths` of these arrays, and junk elsewhere; and their page table.
 
-    Pages are shuffled, and the table's unused entries are wild. `page_size` must divide the sequences' capacity.
+    Pages are shuffled, and the table's unused entries point outside the pool. `page_size` must divide the capacity.
     """
     batch, capacity = sequences[0].shape[:2]
     positions = np.arange(capacity)
@@ -118,19 +118,22 @@ class Latent:
         page_size=None,
         q_len=1,
         heads=16,
-        width=512,
-        rotary=64,
+        latent_dim=512,
+        rotary_dim=64,
         dtype="bfloat16",
         seed=0,
     ):
         self.lengths, self.capacity = np.array(lengths, np.int32), _capacity(lengths, capacity, page_size)
         queries = [
-            compare.normal((len(lengths), q_len, heads, d), dtype, i) for i, d in enumerate((width, rotary), seed)
+            compare.normal((len(lengths), q_len, heads, d), dtype, i)
+            for i, d in enumerate((latent_dim, rotary_dim), seed)
         ]
-        sequences = [cache((len(lengths), self.capacity, d), dtype, i) for i, d in enumerate((width, rotary), seed + 2)]
+        sequences = [
+            cache((len(lengths), self.capacity, d), dtype, i) for i, d in enumerate((latent_dim, rotary_dim), seed + 2)
+        ]
         caches, table = stored(sequences, lengths, page_size)
         self.arrays = (*queries, *caches, self.lengths)
-        self.options = {"page_table": table, "scale": (width + rotary) ** -0.5}
+        self.options = {"page_table": table, "scale": (latent_dim + rotary_dim) ** -0.5}
         self._dense = np.concatenate(queries, -1), np.concatenate(sequences, -1)[:, :, None], sequences[0][:, :, None]
 
     def expected(self, implementation, *, output_scale=1, **options):

@@ -19,7 +19,7 @@ from tests.support import compare, quants
 @dataclasses.dataclass(frozen=True)
 class Op:
     function: Callable
-    """Takes the arrays by name, and `implementation`."""
+    """It takes the arrays by name, and `implementation`."""
     axes: dict[str, str]
     """Each array's shape, in which `b` is the batch, `t` the queries, `s` the keys and `p` the pages."""
 
@@ -33,7 +33,7 @@ class Op:
 
 
 def with_gradients(forward):
-    """Also gives the gradients of the float arrays, for a cotangent equal to the result."""
+    """Makes `forward` also give the gradients of the float arrays, for a cotangent equal to the result."""
 
     def run(arrays):
         floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
@@ -109,7 +109,7 @@ WITH_KERNELS = {
 }
 OPS = WITH_KERNELS | {
     "merge_attention": Op(
-        lambda implementation, **parts: jaxattn.merge_attention(**parts)[0], {"outs": "3 b t 4 8", "lses": "3 b t 4"}
+        lambda implementation, **given: jaxattn.merge_attention(**given)[0], {"outs": "3 b t 4 8", "lses": "3 b t 4"}
     ),
     "update_cache": Op(
         lambda implementation, **given: jaxattn.update_cache(**given, lengths=2, scale=0.5),

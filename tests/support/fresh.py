@@ -28,7 +28,7 @@ SPECS = [P("x", None, "y")] * 3
 
 
 def _programs():
-    """By name, a step on the kernels with its arguments: on one device, and on an Explicit mesh."""
+    """A training step on the kernels and its arguments, by name: on one device, and on an Explicit mesh."""
     args, step = inputs("cuda"), jax.jit(with_gradient(ours("cuda")))
     return {"single": (step, args), "mesh": (step, meshes.place(meshes.mesh_of(meshes.EXPLICIT), args, SPECS))}
 
@@ -79,7 +79,7 @@ def load(folder):
 
 
 def ring(port, process):
-    """Two processes with two devices each. Returns how many shards of results and gradients this one checked."""
+    """Runs one of two processes, with two devices each. Returns how many shards it checked."""
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
     # Gloo would listen on whatever address the host's name has, and JAX has no setting for it.

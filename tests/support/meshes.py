@@ -14,7 +14,7 @@ each_axis_type = pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["Au
 
 
 def mesh_of(axis_type, shape=(2, 2)):
-    """With the axes "x" and "y". `axis_type` may be a pair."""
+    """A mesh with the axes "x" and "y". `axis_type` may be a pair."""
     shape = shape if jax.device_count() >= math.prod(shape) else (1, 1)
     types = axis_type if isinstance(axis_type, tuple) else (axis_type,) * 2
     return jax.make_mesh(shape, ("x", "y"), axis_types=types, devices=jax.devices()[: math.prod(shape)])
@@ -25,12 +25,12 @@ def place(mesh, args, specs):
 
 
 def moves_in(compiled):
-    """The instructions that move an array between devices, sums aside."""
+    """The program's collectives that move an array between devices. Reductions do not count."""
     return re.findall(r" (all-gather|all-to-all|collective-permute)(?:-start)?\(", compiled.as_text())
 
 
 def run_sharded(fn, mesh, args, specs, implementation="xla"):
-    """The results, and the program's moves. If `implementation` names kernels, the program must hold some."""
+    """The results, and `moves_in` the program. If `implementation` names kernels, the program must call some."""
     placed = place(mesh, args, specs)
     with jax.set_mesh(mesh):
         compiled = jit(fn).lower(*placed).compile()

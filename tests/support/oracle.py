@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """A program that keeps its arrays in the dtype `name`, or in float32 with "tf32" products."""
+    """A program that keeps its arrays in the dtype `name`, or in float32 with "tf32" matmuls."""
 
     name: str
 
@@ -45,7 +45,7 @@ class Attention:
     """Takes `dot_product_attention`'s arguments, and holds `out`, `lse` and `weights`.
 
     Modifiers get whole arrays. `score_mod_slope` is the derivative of `score_mod` in the score, with the same
-    arguments. `dropout_keeps` is the pattern, which only the implementation can choose.
+    arguments. `dropout_keeps` is the dropout mask, which only the implementation can choose.
     """
 
     def __init__(
@@ -77,14 +77,14 @@ class Attention:
         kv_len, self._kv_heads = key.shape[-3:-1]
         self._shapes = {name: np.shape(x) for name, x in (("bias", bias), ("sinks", sinks)) if x is not None}
 
-        def per_item(x, default):
+        def per_sequence(x, default):
             return np.asarray(default if x is None else x).astype(np.int64)[..., None, None, None]
 
         i, j = np.arange(q_len)[:, None], np.arange(kv_len)
-        q_lengths = per_item(query_seq_lengths, q_len).clip(0, 2**30)
-        kv_lengths = per_item(key_value_seq_lengths, kv_len).clip(0, 2**30)
-        p = i + (kv_lengths - q_lengths if isinstance(q_offset, str) else per_item(q_offset, 0))
-        counters = (per_item(np.arange(np.prod(batch)).reshape(batch), 0), np.arange(heads)[:, None, None], p, j)
+        q_lengths = per_sequence(query_seq_lengths, q_len).clip(0, 2**30)
+        kv_lengths = per_sequence(key_value_seq_lengths, kv_len).clip(0, 2**30)
+        p = i + (kv_lengths - q_lengths if isinstance(q_offset, str) else per_sequence(q_offset, 0))
+        counters = (per_sequence(np.arange(np.prod(batch)).reshape(batch), 0), np.arange(heads)[:, None, None], p, j)
         self._real_rows = i < q_lengths
 
         tests = [self._real_rows, j < kv_lengths]
@@ -105,8 +105,8 @@ class Attention:
         self._q = by_head(query, self._real_rows)
         self._k, self._v = (by_head(x, j[:, None] < kv_lengths) for x in (key, value))
         self._scale = head_dim**-0.5 if scale is None else float(scale)
-        self._products = math.matmul(self._q, _transpose(self._k))
-        scores, self._slope = math.store(self._scale * self._products), 1.0
+        self._qk = math.matmul(self._q, _transpose(self._k))
+        scores, self._slope = math.store(self._scale * self._qk), 1.0
         if soft_cap is not None:
             squashed = np.tanh(scores / soft_cap)
             scores, self._slope = math.store(soft_cap * squashed), 1 - squashed**2
@@ -118,24 +118,24 @@ class Attention:
         scores = np.where(visible, scores, -np.inf)
 
         sink = math.widen(-np.inf if sinks is None else sinks)[..., None, None]
-        peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
-        self._empty_rows = np.isneginf(peak)
-        shift = np.where(self._empty_rows, 0, peak)
-        terms, sink_term = np.exp(scores - shift), np.exp(sink - shift)
-        total = np.where(self._empty_rows, 1, terms.sum(-1, keepdims=True) + sink_term)
-        self._sink_weight = sink_term / total
+        row_max = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+        self._empty_rows = np.isneginf(row_max)
+        shift = np.where(self._empty_rows, 0, row_max)
+        exps, sink_exp = np.exp(scores - shift), np.exp(sink - shift)
+        row_sum = np.where(self._empty_rows, 1, exps.sum(-1, keepdims=True) + sink_exp)
+        self._sink_weight = sink_exp / row_sum
         self._kept = math.widen(np.asarray(dropout_keeps) / (1 - dropout_rate))
-        self.weights = math.store(terms / total)
-        self.lse = _transpose((peak + np.log(total))[..., 0])
+        self.weights = math.store(exps / row_sum)
+        self.lse = _transpose((row_max + np.log(row_sum))[..., 0])
         self.out = np.swapaxes(math.matmul(math.store(self.weights * self._kept), self._v), -2, -3)
 
     def score_size(self):
-        """How large a score and its row's `lse` would be together if none of their terms cancelled."""
-        products = abs(self._scale) * (abs(self._q) @ _transpose(abs(self._k))) * np.maximum(abs(self._slope), 1)
-        return products.max(initial=0) + abs(self.lse[np.isfinite(self.lse)]).max(initial=0)
+        """How large a score and its row's `lse` would be together if none of their addends cancelled."""
+        scores = abs(self._scale) * (abs(self._q) @ _transpose(abs(self._k))) * np.maximum(abs(self._slope), 1)
+        return scores.max(initial=0) + abs(self.lse[np.isfinite(self.lse)]).max(initial=0)
 
     def gradients(self, out, lse=None, weights=None):
-        """By argument name, given the results' cotangents. "scores" is that of the scores after `score_mod`."""
+        """The gradients by argument name, given the results' cotangents. "scores" is dS, taken after `score_mod`."""
         math = self._math
         d_out, d_lse, d_given = self._cotangents(out, lse, weights)
         d_weights = math.matmul(d_out, _transpose(self._v)) * self._kept + d_given
@@ -143,7 +143,7 @@ class Attention:
         return self._pull_back(math.store(self.weights * (d_weights + shared)), shared, d_out, lambda x: x)
 
     def gradient_sizes(self, out, lse=None, weights=None):
-        """How large each gradient would be if none of its terms cancelled."""
+        """How large each gradient would be if none of its addends cancelled."""
         d_out, d_lse, d_given = self._cotangents(out, lse, weights)
         d_weights = np.sqrt(d_out**2 @ _transpose(self._v) ** 2) * self._kept + abs(d_given)
         shared = abs(d_lse) + (self.weights * d_weights).sum(-1, keepdims=True)
@@ -162,13 +162,13 @@ class Attention:
             return np.swapaxes(math.store(grouped.sum(-3)), -2, -3)
 
         d_scaled = d_scores * signed(self._slope)
-        d_products = math.store(d_scaled * signed(self._scale))
+        d_qk = math.store(d_scaled * signed(self._scale))
         gradients = {
-            "query": np.swapaxes(math.matmul(d_products, signed(self._k)), -2, -3),
-            "key": by_kv_head(math.matmul(_transpose(d_products), signed(self._q))),
+            "query": np.swapaxes(math.matmul(d_qk, signed(self._k)), -2, -3),
+            "key": by_kv_head(math.matmul(_transpose(d_qk), signed(self._q))),
             "value": by_kv_head(math.matmul(_transpose(math.store(self.weights * self._kept)), signed(d_out))),
-            "scale": (d_scaled * signed(self._products)).sum(),
+            "scale": (d_scaled * signed(self._qk)).sum(),
             "scores": d_scores,
         }
-        terms = {"bias": d_scores, "sinks": (self._sink_weight * shared).sum((-1, -2))}
-        return gradients | {name: _sum_to(terms[name], shape) for name, shape in self._shapes.items()}
+        addends = {"bias": d_scores, "sinks": (self._sink_weight * shared).sum((-1, -2))}
+        return gradients | {name: _sum_to(addends[name], shape) for name, shape in self._shapes.items()}

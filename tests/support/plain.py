@@ -11,7 +11,7 @@ import pytest
 import jaxattn
 from tests import support
 
-WIDTH = 64
+HEAD_DIM = 64
 
 each_way = pytest.mark.parametrize(
     "implementation", ["xla", "cuda", pytest.param("cuda_sm80", marks=pytest.mark.gpu)], indirect=True
@@ -38,7 +38,7 @@ def _quick_options():
 
 
 def plain(query, key, value, bias=None, *, q_offset=0):
-    """Causal; returns `(out, lse)`, computed in float32."""
+    """Causal attention. Returns `(out, lse)`, computed in float32."""
     q, k, v = (x.astype(np.float32) for x in (query, key, value))
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], axis=-2) for x in (k, v))
     s = jnp.einsum("...thd,...shd->...hts", q, k, precision="highest") * q.shape[-1] ** -0.5
@@ -49,7 +49,7 @@ def plain(query, key, value, bias=None, *, q_offset=0):
 
 
 def ours(implementation):
-    """The same function, by name."""
+    """The same function as `plain`, on the named implementation."""
     options = {"is_causal": True, "return_residual": True, "precision": "highest"}
     return functools.partial(jaxattn.dot_product_attention, implementation=implementation, **options)
 
@@ -59,7 +59,7 @@ def inputs(implementation, batch=(2,), heads=4, kv_heads=2, q_len=5, kv_len=7):
     rng = np.random.default_rng(0)
     dtype = np.float16 if implementation in ("cuda", "cuda_sm80") else np.float32
     shapes = [(q_len, heads), (kv_len, kv_heads), (kv_len, kv_heads)]
-    return [rng.standard_normal((*batch, *shape, WIDTH)).astype(dtype) for shape in shapes]
+    return [rng.standard_normal((*batch, *shape, HEAD_DIM)).astype(dtype) for shape in shapes]
 
 
 def loss(f):
@@ -71,7 +71,7 @@ def loss(f):
 
 
 def gradient(f):
-    """With respect to every float argument."""
+    """The gradient of `loss(f)` with respect to every float argument."""
 
     def of(*args):
         floats = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating)]
@@ -85,7 +85,7 @@ def with_gradient(f):
 
 
 def assert_same(found, expected):
-    """To rounding: a few units in the last place of the coarsest dtype among the results."""
+    """Allows a few units in the last place of the coarsest dtype among the results."""
     pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True))
     tolerance = max({"bfloat16": 2e-2, "float16": 4e-3}.get(y.dtype.name, 2e-5) for _, y in pairs)
     for x, y in pairs:

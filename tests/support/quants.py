@@ -1,4 +1,4 @@
-"""Random quantised matrices, and the bound on a product's error. Nothing here needs the gguf package."""
+"""Random quantised matrices, and the bound on a matmul's error. Nothing here needs the gguf package."""
 
 import functools
 
@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxattn import gguf
 
-# A block's weights, its bytes, and where its float16 numbers are.
+# For each type: the weights in a block, its size in bytes, and the offsets of its float16 scales and minimums.
 BLOCKS = {
     "Q4_0": (32, 18, [0]),
     "Q4_1": (32, 20, [0, 2]),
@@ -24,7 +24,7 @@ QTYPES = list(BLOCKS)
 
 
 def random_bytes(qtype, shape, seed=0, deviation=1.0):
-    """Blocks of random bits, whose float16 numbers give weights near `deviation`, or with None are any finite ones."""
+    """Blocks of random bits. Their scales give weights near `deviation`, or if that is None are any finite numbers."""
     weights, size, offsets = BLOCKS[qtype]
     rng = np.random.default_rng(seed)
     blocks = rng.integers(256, size=(*shape[:-1], shape[-1] // weights, size), dtype=np.uint8)
@@ -49,7 +49,7 @@ def random_rows(shape, dtype="bfloat16", seed=1):
 
 
 def assert_product(found, x, weights, *, tolerance=None):
-    """`found` is `x @ weights.T`, to a share of the sum's typical size and one rounding of the result."""
+    """Checks that `found` is `x @ weights.T`, within a fraction of the sum's typical size plus one rounding."""
     assert found.dtype == x.dtype
     assert found.shape == (*x.shape[:-1], len(weights))
     rounding = float(jnp.finfo(x.dtype).eps)

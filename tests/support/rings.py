@@ -13,7 +13,7 @@ BY_SEQUENCE = P(None, "x")
 
 
 def check(implementation, layout, shards, query, key, value, segment_ids=None, shared=None, **options):
-    """Results and gradients against the oracle. Short of devices, `vmap` stands in: one GPU then runs every step."""
+    """Checks results and gradients. With too few devices, `vmap` stands in for the mesh and one GPU runs every step."""
     shared = shared or {}
     cotangents = compare.cotangents_for(query, key, value, "out", "lse")
 

@@ -119,7 +119,7 @@ def test_it_is_reported_under_transformations(implementation, flag, number):
 
 
 @on_hopper
-def test_a_nan_in_a_quantised_product_is_reported(implementation):
+def test_a_nan_in_a_quantised_matmul_is_reported(implementation):
     x, (w, _) = np.full((2, 64), np.nan, np.float16), quants.random_matrix("Q8_0", 16, 64)
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"encountered in gguf\.matmul"):
         jaxattn.gguf.matmul(x, w, implementation=implementation)

@@ -1,4 +1,4 @@
-"""The other ops on meshes: the values that they give on one device, and nothing gathered."""
+"""On a mesh, the ops other than `dot_product_attention` give their one-device values and gather nothing."""
 
 import functools
 
@@ -25,7 +25,7 @@ def assert_splits(fn, implementation, axis_type, *operands, shape=(2, 2)):
 
 
 def maker(implementation):
-    """Of operands from a spec and a shape."""
+    """A function that makes an operand, paired with its spec, from a spec and a shape."""
     seeds = iter(range(100))
     dtype = "float32" if implementation == "xla" else "bfloat16"
     return lambda spec, *shape: (normal(shape, dtype, next(seeds)), spec)
@@ -86,7 +86,7 @@ def test_mla_decode(implementation, axis_type):
 
     new = maker(implementation)
     queries, caches = (
-        [new(spec, *rows, width) for width in (128, 64)] for spec, rows in ((ROWS, (2, 1, 4)), (BY_BATCH, (2, 24)))
+        [new(spec, *rows, dim) for dim in (128, 64)] for spec, rows in ((ROWS, (2, 1, 4)), (BY_BATCH, (2, 24)))
     )
     assert_splits(decode, implementation, axis_type, *queries, *caches, LENGTHS)
 

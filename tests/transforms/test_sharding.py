@@ -20,7 +20,7 @@ BY_HEADS = P(None, None, ("x", "y"))
 
 
 def assert_like_plain(transform, implementation, mesh, args, specs):
-    """Returns the sharded program's moves."""
+    """Returns the collectives that move arrays in the sharded program."""
     found, moves = run_sharded(transform(ours(implementation)), mesh, args, specs, implementation)
     assert_same(found, jit(transform(plain))(*args))
     return moves
@@ -106,7 +106,7 @@ def test_without_a_current_mesh(implementation):
 @each_axis_type
 @each_way
 def test_every_option_follows_its_shard(implementation, axis_type):
-    """Modifiers and dropout must see the numbers that batch items and heads have in the whole array."""
+    """Modifiers and dropout must see the batch and head indices of the whole array, not those of the shard."""
 
     def attend(q, k, v, bias, sinks, slopes, segments, lengths, seed):
         return ours(implementation)(
@@ -156,7 +156,7 @@ def test_modifiers_may_capture_sharded_arrays(implementation, axis_type):
 
 @on_kernels
 def test_shardings_that_only_the_compiler_knows(implementation):
-    """The operands get theirs from the projections."""
+    """The operands get their shardings from the projections."""
 
     def transform(f):
         return gradient(lambda x, *weights: f(*(jax.numpy.einsum("bte,ehd->bthd", x, w) for w in weights)))

@@ -157,7 +157,7 @@ SECOND_ORDER = {
 @pytest.mark.parametrize("order", SECOND_ORDER)
 @each_way
 def test_second_derivatives(implementation, order):
-    """Twice in reverse, terms cancel after the saved output's cotangent has been rounded, so that takes float32."""
+    """Reverse over reverse takes float32, because addends cancel after the saved output's cotangent is rounded."""
     args = inputs(None if order == "reverse over reverse" else implementation)
     assert_transforms_alike(SECOND_ORDER[order], implementation, [x / 2 for x in args])
 
@@ -184,7 +184,7 @@ def test_forward_mode_by_default(mode):
 
 @pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
 def test_tangents_that_are_one_number(outer):
-    """XLA on a CPU miscompiles some products with a broadcast scalar."""
+    """XLA on a CPU miscompiles some multiplications by a broadcast scalar."""
 
     def curvature(f):
         return lambda x, y, *rest: outer(jax.jacfwd(lambda t: loss(f)(x + t[0], y + t[1], *rest)))(jnp.zeros(2))

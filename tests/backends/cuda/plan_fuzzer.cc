@@ -15,9 +15,10 @@ namespace {
 std::mt19937_64 random_word(0);
 
 void Mutate(std::vector<char>& bytes) {
-  constexpr uint64_t kEdges[] = {0, 1, 2, 5, 6, 64, 4096, 1ull << 31, 1ull << 32, 1ull << 61, 1ull << 63, ~0ull};
+  constexpr uint64_t kBoundaryValues[] = {0,    1,          2,          5,          6,          64,
+                                          4096, 1ull << 31, 1ull << 32, 1ull << 61, 1ull << 63, ~0ull};
   const size_t at = random_word() % bytes.size(), length = std::min<size_t>(random_word() % 64, bytes.size() - at - 1);
-  const uint64_t word = kEdges[random_word() % std::size(kEdges)] - random_word() % 2;
+  const uint64_t word = kBoundaryValues[random_word() % std::size(kBoundaryValues)] - random_word() % 2;
   const std::vector<char> run(bytes.begin() + at, bytes.begin() + at + length);
   switch (random_word() % 8) {
     case 0:

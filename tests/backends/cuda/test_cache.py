@@ -16,8 +16,8 @@ SUM = EntryPoint("attention/gqa_split_sum.cu")
 PARAMS = {"key_parts": Pointer("a"), "value_parts": None, "d_key": None, "d_value": None, "rows": 2**40, "parts": 3}
 
 
-def kernel(width=64):
-    constants = {"Element": np.dtype("float16"), "HEAD_DIM": width, "VALUE_DIM": 64}
+def kernel(head_dim=64):
+    constants = {"Element": np.dtype("float16"), "HEAD_DIM": head_dim, "VALUE_DIM": 64}
     return SUM.launch(constants, PARAMS, blocks=1, threads=32).kernel
 
 

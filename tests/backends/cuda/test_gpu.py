@@ -1,4 +1,4 @@
-"""What only a real GPU can show: CUDA graphs, threads, and bits that repeat although blocks run in any order."""
+"""What only a real GPU can show: CUDA graphs, threads, and bits that repeat although CTAs run in any order."""
 
 import concurrent.futures
 import functools
@@ -34,14 +34,14 @@ def test_cuda_graphs(kernels):
     lowered = jax.jit(functools.partial(step, kernels)).lower(*inputs(0))
     plain = lowered.compile({"xla_gpu_enable_command_buffer": ""})
     graphed = lowered.compile({"xla_gpu_graph_min_graph_size": 1})
-    held = [inputs(seed) for seed in range(4)]  # Together, so that their addresses differ.
-    for arrays in held * 2:
+    batches = [inputs(seed) for seed in range(4)]  # All are alive at once, so that their addresses differ.
+    for arrays in batches * 2:
         compare.assert_same_bits(graphed(*arrays), plain(*arrays))
 
     def launches(program):
         before = handler.totals()[0]
         for _ in range(20):
-            jax.block_until_ready(program(*held[0]))
+            jax.block_until_ready(program(*batches[0]))
         return handler.totals()[0] - before
 
     assert launches(graphed) < launches(plain) / 2, "a graph that is replayed does not call the handler"
@@ -63,7 +63,7 @@ def test_threads_on_every_gpu(kernels):
 
 
 def test_a_cache_at_the_start_of_mapped_memory():
-    """TMA goes to its map's address for a box that is out of bounds. Here nothing is mapped before an array."""
+    """For a box that is out of bounds, TMA still accesses its map's address. Here nothing is mapped before an array."""
     program = """
 import jax.numpy as jnp, jaxattn
 shapes = [(1, 1, 72, 512), (1, 1, 72, 64), (2**14, 16, 512), (2**14, 16, 64)]
@@ -75,10 +75,10 @@ assert (jaxattn.mla_decode(*(jnp.ones(x, "bfloat16") for x in shapes), jnp.array
 
 
 @KERNELS
-@pytest.mark.parametrize("width", [64, 128, 256, 512])
-def test_gradients_repeat_with_every_option(kernels, width):
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
+def test_gradients_repeat_with_every_option(kernels, head_dim):
     length = 1500
-    query, key, value = compare.inputs(q_len=length, heads=8, head_dim=width, dtype="bfloat16")
+    query, key, value = compare.inputs(q_len=length, heads=8, head_dim=head_dim, dtype="bfloat16")
     slopes = jax.numpy.arange(8) / 99
     arguments = {
         "query": query,

@@ -15,7 +15,7 @@ from tests.simulator import probe, runtime
 
 pytestmark = pytest.mark.skipif(not simulator.available(), reason="the simulator needs Linux and a C++ compiler")
 
-# Uses every part of a plan. Rows 0 and 1 of a box are swizzled by 0 and 1 chunks.
+# This kernel uses every part of a plan. Rows 0 and 1 of a box are swizzled by 0 and 1 chunks of 16 bytes.
 BODY = """
   init(1);
   if (thread == 0) barrier.arrive_expecting(1024), tma_load(data, p.map, {0, 0, 0, 0}, barrier);

@@ -141,7 +141,7 @@ def test_a_layer_of_a_stacked_cache_is_not_copied(compile_for_gpu, op):
 
 
 def as_with_copies(op):
-    """Runs `op` as a program of its own."""
+    """Runs `op` as a program of its own, on copies of its operands."""
     return lambda *arrays: jax.block_until_ready(jax.jit(op)(*map(jnp.array, arrays)))
 
 
@@ -163,7 +163,7 @@ def test_a_long_result_written_over_its_values():
 
 
 def cut(flat, *shapes):
-    """Arrays that start one element, and then three more each, past a multiple of 16 bytes."""
+    """Misaligned slices: the first starts one element past a multiple of 16 bytes, and each next one three more."""
     starts = np.cumsum([1, *(np.prod(shape) + 3 for shape in shapes)])
     return [flat[start : start + np.prod(shape)].reshape(shape) for start, shape in zip(starts, shapes, strict=False)]
 

@@ -142,9 +142,9 @@ def test_wide_integer_mask():
 def test_precision(given, default, expected):
     with jax.default_matmul_precision(default) if default else contextlib.nullcontext():
         text = jax.jit(functools.partial(on_xla, precision=given)).lower(*ramp(2, 2, "float32")).as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line]
-    assert len(products) == 2
-    assert all(f"precision = [{expected}, {expected}]" in line for line in products)
+    matmuls = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(matmuls) == 2
+    assert all(f"precision = [{expected}, {expected}]" in line for line in matmuls)
 
 
 def test_plain_call_adds_nothing_around_the_pass():

@@ -9,13 +9,13 @@ from tests.support import compare
 
 pytestmark = pytest.mark.metal
 
-EDGES = {
+MASKS = {
     "full": {},
     "causal": {"is_causal": True},
     "window": {"local_window_size": (70, 33)},
     "left": {"local_window_size": (45, None)},
 }
-WIDTHS = [(d, d) for d in (64, 128, 256, 32, 72, 80, 96, 8, 19)] + [(192, 128), (64, 128)]
+HEAD_DIMS = [(d, d) for d in (64, 128, 256, 32, 72, 80, 96, 8, 19)] + [(192, 128), (64, 128)]
 DTYPES = ["bfloat16", "float16", "float32"]
 
 # Each kernel variant takes seconds to build for the simulator, so without a GPU only these run.
@@ -37,28 +37,28 @@ COVERING = [
 
 
 def variants():
-    """On a GPU, each dtype meets each width, and each of both is tried full, causal and with a window."""
-    for case in itertools.product(DTYPES, WIDTHS, EDGES):
-        dtype, (head_dim, value_dim), edges = case
-        if case in COVERING or (DTYPES.index(dtype) + WIDTHS.index(case[1])) % 3 == list(EDGES).index(edges):
+    """On a GPU, each dtype meets each head dim, and each of both is tried full, causal and with a sliding window."""
+    for case in itertools.product(DTYPES, HEAD_DIMS, MASKS):
+        dtype, (head_dim, value_dim), mask = case
+        if case in COVERING or (DTYPES.index(dtype) + HEAD_DIMS.index(case[1])) % 3 == list(MASKS).index(mask):
             marks = () if case in COVERING else pytest.mark.gpu
-            yield pytest.param(*case, marks=marks, id=f"{dtype}-{head_dim}-{value_dim}-{edges}")
+            yield pytest.param(*case, marks=marks, id=f"{dtype}-{head_dim}-{value_dim}-{mask}")
 
 
-@pytest.mark.parametrize(("element", "widths", "edges"), list(variants()))
-def test_widths_and_dtypes(implementation, element, widths, edges):
-    shape = {"q_len": 300, "kv_len": 333, "head_dim": widths[0], "value_dim": widths[1]}
+@pytest.mark.parametrize(("element", "dims", "mask"), list(variants()))
+def test_head_dims_and_dtypes(implementation, element, dims, mask):
+    shape = {"q_len": 300, "kv_len": 333, "head_dim": dims[0], "value_dim": dims[1]}
     arrays = compare.inputs(batch=(1,), heads=2, kv_heads=1, dtype=element, **shape)
-    compare.check(implementation, *arrays, **EDGES[edges])
+    compare.check(implementation, *arrays, **MASKS[mask])
 
 
-@pytest.mark.parametrize("edges", ["full", "causal"])
+@pytest.mark.parametrize("mask", ["full", "causal"])
 @pytest.mark.parametrize(
     ("q_len", "kv_len"), [(1, 1), (1, 520), (63, 63), (129, 300), (300, 1), (520, 129), (256, 512)]
 )
-def test_lengths(implementation, q_len, kv_len, edges):
+def test_lengths(implementation, q_len, kv_len, mask):
     arrays = compare.inputs(q_len=q_len, kv_len=kv_len, heads=2, kv_heads=2, dtype="bfloat16")
-    compare.check(implementation, *arrays, return_residual=False, **EDGES[edges])
+    compare.check(implementation, *arrays, return_residual=False, **MASKS[mask])
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_lengths(implementation, q_len, kv_len, edges):
         pytest.param({"is_causal": True, "q_offset": -150}, id="queries-that-see-nothing"),
         pytest.param({"is_causal": True, "q_offset": -1000}, id="nothing-is-seen"),
         pytest.param({"is_causal": True, "q_offset": np.array(31, np.int32)}, id="traced"),
-        pytest.param({"is_causal": True, "q_offset": np.array([-131, 400], np.int32)}, id="per-item"),
+        pytest.param({"is_causal": True, "q_offset": np.array([-131, 400], np.int32)}, id="per-sequence"),
         pytest.param({"local_window_size": (None, 40)}, id="right-only"),
         pytest.param({"local_window_size": 0}, id="diagonal"),
         pytest.param({"local_window_size": 17, "q_offset": 200}, id="keys-that-nobody-sees"),
@@ -106,7 +106,7 @@ def test_flat_and_sharp_scores(implementation, element, head_dim, deviation):
 @pytest.mark.parametrize(("element", "head_dim"), [("bfloat16", 64), ("float16", 128)])
 @pytest.mark.parametrize("slope", [-1, 1])
 def test_scores_that_fall_or_rise_steeply_along_the_keys(implementation, element, head_dim, slope):
-    """A running maximum that lags behind overflows here, and one that is guessed from the first keys underflows."""
+    """Here a row_max that lags too far behind overflows, and one that is guessed from the first keys underflows."""
     query, key, value = compare.inputs(batch=(1,), q_len=130, kv_len=520, heads=2, head_dim=head_dim, dtype=element)
     query[..., 0], key[..., 0] = head_dim**0.5, slope * (np.arange(520)[:, None] - 260)
     compare.check(implementation, query, key, value, is_causal=True, q_offset="end")
@@ -134,7 +134,7 @@ def test_gradients_in_any_order(implementation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-@pytest.mark.parametrize("edges", ["full", "causal"])
-def test_more_tiles_than_the_gpu_runs_at_once(implementation, head_dim, edges):
+@pytest.mark.parametrize("mask", ["full", "causal"])
+def test_more_tiles_than_the_gpu_runs_at_once(implementation, head_dim, mask):
     arrays = compare.inputs(batch=(3,), q_len=650, heads=12, kv_heads=4, head_dim=head_dim, dtype="bfloat16")
-    compare.check(implementation, *arrays, **EDGES[edges])
+    compare.check(implementation, *arrays, **MASKS[mask])

@@ -1,4 +1,4 @@
-"""Dropout: what its pattern depends on, how random it is, and the results and gradients that follow from it."""
+"""Dropout: what its mask depends on, how random it is, and the results and gradients that follow from it."""
 
 import jax
 import numpy as np

@@ -115,24 +115,24 @@ def test_lengths_off_the_tile(either_op, dtype, length):
     assert_rounds_to(either_op(*ramp(length, length, dtype)), (length + 1) / 2)
 
 
-@pytest.mark.parametrize("width", [19, 59, 72, 80, 511])
-def test_odd_widths(either_op, dtype, width):
-    query = jnp.zeros((1, 1, 1, width), dtype).at[..., -1].set(1)
-    key = jnp.zeros((1, 2, 1, width), dtype).at[:, 1, :, -1].set(math.log(3))
-    value = jnp.zeros((1, 2, 1, width), dtype).at[:, 1].set(4)
+@pytest.mark.parametrize("head_dim", [19, 59, 72, 80, 511])
+def test_odd_head_dims(either_op, dtype, head_dim):
+    query = jnp.zeros((1, 1, 1, head_dim), dtype).at[..., -1].set(1)
+    key = jnp.zeros((1, 2, 1, head_dim), dtype).at[:, 1, :, -1].set(math.log(3))
+    value = jnp.zeros((1, 2, 1, head_dim), dtype).at[:, 1].set(4)
     assert_rounds_to(either_op(query, key, value, scale=1), 3)
 
 
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(128, 512), (192, 128), (576, 512)])
-def test_value_width_differs(either_op, dtype, head_dim, value_dim):
+def test_value_head_dim_differs(either_op, dtype, head_dim, value_dim):
     out = either_op(*ramp(2, 4, dtype, head_dim=head_dim, value_dim=value_dim))
     assert out.shape == (1, 2, 1, value_dim)
     assert_rounds_to(out, 2.5)
 
 
-@pytest.mark.parametrize("wide_bias", [False, True])
-def test_broadcast_bias_gradient(either_op, dtype, wide_bias):
-    bias = jnp.zeros((1, 2, 2, 4), "float32" if wide_bias else dtype)
+@pytest.mark.parametrize("float32_bias", [False, True])
+def test_broadcast_bias_gradient(either_op, dtype, float32_bias):
+    bias = jnp.zeros((1, 2, 2, 4), "float32" if float32_bias else dtype)
     d_bias = gradients_of_sum(either_op, *ramp(2, 4, dtype, batch=3, heads=2, head_dim=8), bias)[3]
     assert (d_bias.shape, d_bias.dtype) == (bias.shape, bias.dtype)
     assert_rounds_to(d_bias, [-9, -3, 3, 9])
@@ -160,8 +160,8 @@ def test_zero_size_axes(either_op, axis):
 @pytest.mark.parametrize("axis", ["batch", "heads"])
 @pytest.mark.gpu
 @pytest.mark.no_metal_kernel
-@pytest.mark.xdist_group("large")  # Its scratch takes gigabytes, which the largest tests may have taken for good.
-def test_more_than_65535_batch_items_or_heads(implementation, axis):
+@pytest.mark.xdist_group("large")  # Its scratch takes gigabytes, which the large tests' worker may hold for good.
+def test_more_than_65535_sequences_or_heads(implementation, axis):
     sizes = {"batch": (66000,), "heads": 1, "kv_heads": 1} if axis == "batch" else {"heads": 66000, "kv_heads": 66000}
     arrays = compare.inputs(**{"batch": (1,), "q_len": 2, "kv_len": 3, "head_dim": 8, "dtype": "bfloat16"} | sizes)
     compare.check(implementation, *arrays)
@@ -172,7 +172,7 @@ def test_more_than_65535_batch_items_or_heads(implementation, axis):
 @support.large
 @pytest.mark.parametrize("kernels", ["cuda", "cuda_sm80"])
 def test_offsets_past_32_bits(kernels):
-    """The last batch item starts past element 2^31 of the keys."""
+    """The last sequence starts past element 2^31 of the keys."""
     batch = 2**31 // (1024 * 128) + 1
 
     @jax.jit

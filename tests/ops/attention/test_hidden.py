@@ -34,7 +34,7 @@ def spoil(x, junk, token=99):
 
 
 def junk_for(dtype):
-    """Even a finite value can overflow in a product."""
+    """The largest finite value is junk too, because it can overflow in a GEMM."""
     return np.nan, -np.inf, np.inf, jnp.finfo(dtype).max
 
 
@@ -95,12 +95,12 @@ def test_one_infinite_value_among_long_documents(attend):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "widths"),
+    ("dtype", "dims"),
     [("float16", (128, 128)), ("float32", (40, 24)), ("bfloat16", (256, 256)), ("bfloat16", (320, 512))],
     ids=str,
 )
-def test_every_kernel(implementation, dtype, widths):
-    sizes = {"head_dim": widths[0], "value_dim": widths[1], "heads": 2, "kv_heads": 1}
+def test_every_kernel(implementation, dtype, dims):
+    sizes = {"head_dim": dims[0], "value_dim": dims[1], "heads": 2, "kv_heads": 1}
     check_attention(implementation, WAYS["segment_ids"], dtype=dtype, **sizes)
 
 

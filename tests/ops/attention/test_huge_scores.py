@@ -15,15 +15,15 @@ from tests.support.compare import assert_rounds_to
 pytestmark = pytest.mark.metal
 
 LENGTH = 300
-# Each query's products with the keys are its own size times the keys' ranks.
+# Each query's raw scores are its own size times the keys' ranks.
 SIZES = np.resize([1.0, 3e4, -3e4, 7, 0.01, -7], LENGTH)
 RANKS = np.minimum(np.arange(LENGTH) // 23, 11) + 1.0
 SCALES = [0.3, 1e5, 1e11, 9e32]
 
 
-def ranked(dtype, width=64, heads=1):
-    """Many keys tie for each row's largest score, in several blocks."""
-    query, key, value = (np.zeros((1, LENGTH, n, width), dtype) for n in (heads, 1, 1))
+def ranked(dtype, head_dim=64, heads=1):
+    """Query, key and value in which many keys tie for each row's largest score, across several blocks."""
+    query, key, value = (np.zeros((1, LENGTH, n, head_dim), dtype) for n in (heads, 1, 1))
     query[0, :, :, 0], key[0, :, 0, 0] = SIZES[:, None], RANKS
     return query, key, compare.normal(value.shape, dtype)
 
@@ -43,10 +43,10 @@ def test_all_scores_equal_and_huge(attend, implementation, dtype):
         assert_rounds_to(gradients[2], 1)
 
 
-@pytest.mark.parametrize("width", [64, 256, 512])
+@pytest.mark.parametrize("head_dim", [64, 256, 512])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_scores_of_every_size(attend, width, is_causal):
-    arrays = ranked("bfloat16", width)
+def test_scores_of_every_size(attend, head_dim, is_causal):
+    arrays = ranked("bfloat16", head_dim)
     for scale, gain in ((0.3, 1), (1e5, 1), (1e11, 1), (1.0, 2.0**109)):
         query = (arrays[0] * gain).astype("bfloat16")
         call = functools.partial(attend, scale=scale, is_causal=is_causal, return_residual=True)

@@ -1,4 +1,4 @@
-"""`merge_attention`."""
+"""`merge_attention`, which combines partial results by their log-sum-exps."""
 
 import jax
 import jax.numpy as jnp

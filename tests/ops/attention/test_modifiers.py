@@ -92,8 +92,8 @@ def squared_distance(p, j):
 
 # Masks whose float arithmetic lands exactly on a threshold, each with the same mask in NumPy's integers or floats.
 F32, BF16 = np.float32, jnp.bfloat16
-QUOTIENT = 6  # Its place in the list.
-ON_THE_EDGE = [
+QUOTIENT = 6  # The index of the mask that divides.
+ON_A_THRESHOLD = [
     (lambda p, j: squared_distance(p, j) ** 0.5 < 5, lambda p, j: squared_distance(p, j) < 25),
     (lambda p, j: lax.rsqrt(1.0 * p + j) >= 0.125, lambda p, j: p + j <= 64),
     (lambda p, j: (10.0 ** (p % 4)).astype(int) % 100 <= j % 16, lambda p, j: 10 ** (p % 4) % 100 <= j % 16),
@@ -113,9 +113,9 @@ ON_THE_EDGE = [
 
 
 def test_float_arithmetic_decides_a_mask_exactly(implementation, finest):
-    """Each head has one mask. jax.numpy's own quotients are approximate on a GPU, so there it gets only the rest."""
+    """Each head has one mask. jax.numpy's own quotients are approximate on a GPU, so there it skips that mask."""
     is_approximate = implementation == "xla" and support.has_gpu()
-    cases = [case for i, case in enumerate(ON_THE_EDGE) if not (is_approximate and i == QUOTIENT)]
+    cases = [case for i, case in enumerate(ON_A_THRESHOLD) if not (is_approximate and i == QUOTIENT)]
     keeps = np.stack([exact(*np.indices((256, 256))) for _, exact in cases])
     assert keeps[0].sum() == 13552
 
@@ -127,7 +127,7 @@ def test_float_arithmetic_decides_a_mask_exactly(implementation, finest):
 
 
 def test_what_stays_in_the_kernel(implementation, finest):
-    """An index from a logarithm, the exact GELU, a float remainder, twenty constants and a long loop in a branch."""
+    """It has an index from a logarithm, the exact GELU, a float remainder, 20 constants and a long loop in a branch."""
     table, rates, edges = normal(16), normal(512, deviation=0.1), np.array([*range(1, 9), 12, 16, 23, 32, 46, 64, 91])
 
     def mask_mod(b, h, p, j):
@@ -233,7 +233,7 @@ def test_captured_arrays_on_a_mesh(mapping):
 
 
 def test_loops_and_branches_that_read_captured_arrays_on_a_mesh():
-    """They are traced with arrays that all shards share, and run with each shard's own."""
+    """The loops and branches are traced with arrays that all shards share, and run with each shard's own."""
     query = normal((2, 4, 2, 4))
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
 

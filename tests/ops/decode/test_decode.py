@@ -16,7 +16,7 @@ from tests.support.decoding import check
 
 pytestmark = pytest.mark.metal
 
-RAGGED = [2100, 0, 17, 1, 64]  # Long enough that the kernels balance them.
+RAGGED = [2100, 0, 17, 1, 64]  # The longest is long enough for the split-KV scheduler to split it.
 
 
 @pytest.mark.parametrize("page_size", [None, 1, 5, 400])
@@ -95,7 +95,7 @@ def test_a_missing_page_is_not_another_sequences(implementation):
 
 
 def with_holes(table, pages):
-    """The table with some entries outside the pool, and the second sequence's all; and which are left."""
+    """Points some of the table's entries, and all of the second sequence's, outside the pool. Says which are kept."""
     is_kept = np.random.default_rng(0).random(table.shape) < 0.7
     is_kept[1] = False
     return np.where(is_kept, table, np.resize([*decoding.WILD_ENTRIES, pages], table.shape)).astype(np.int32), is_kept

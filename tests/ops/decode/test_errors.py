@@ -102,15 +102,15 @@ def test_a_cache_too_long_for_its_positions():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "target", "reason"),
+    ("dtype", "head_dim", "target", "reason"),
     [
         ("float64", 8, "sm_90", "not float64"),
         ("float32", 513, "sm_80", "up to 640 for keys and 512 for values, not 513 and 513"),
         ("float32", 8, "cpu", "needs an NVIDIA GPU"),
     ],
 )
-def test_a_named_kernel_says_what_stands_in_the_way(x64, dtype, width, target, reason):
-    args = [ones(1, 1, 1, width, dtype=dtype)] * 3
+def test_a_named_kernel_says_what_stands_in_the_way(x64, dtype, head_dim, target, reason):
+    args = [ones(1, 1, 1, head_dim, dtype=dtype)] * 3
     with pytest.raises(ValueError, match=f"implementation='cuda' cannot run this call: .*{reason}"):
         jaxattn.explain(functools.partial(jaxattn.decode_attention, implementation="cuda"), *args, target=target)
     assert [choice.implementation for choice in jaxattn.explain(jaxattn.decode_attention, *args, target=target)] == [

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.metal
 
 
 @pytest.mark.parametrize("page_size", [None, 7])
-def test_the_usual_widths(implementation, page_size):
+def test_the_usual_head_dims(implementation, page_size):
     Latent([290, 0, 33], page_size=page_size).check(implementation)
 
 
@@ -28,8 +28,8 @@ def test_other_dtypes(implementation, dtype, heads):
     [
         {"heads": 128},
         {"heads": 20, "q_len": 2},
-        {"heads": 3, "width": 40, "rotary": 10},
-        {"heads": 3, "width": 40, "rotary": 0, "dtype": "float32"},
+        {"heads": 3, "latent_dim": 40, "rotary_dim": 10},
+        {"heads": 3, "latent_dim": 40, "rotary_dim": 0, "dtype": "float32"},
     ],
     ids=str,
 )
@@ -45,7 +45,7 @@ def test_traced_scales(implementation):
 @pytest.mark.parametrize("page_size", [None, 4])
 def test_junk_in_padding_and_empty_sequences(implementation, dtype, page_size):
     ramp = np.asarray(compare.ramp(1, 16, dtype, batch=3, head_dim=512)[2][:, :, 0])
-    queries = [np.zeros((3, 1, 16, width), ramp.dtype) for width in (512, 64)]
+    queries = [np.zeros((3, 1, 16, dim), ramp.dtype) for dim in (512, 64)]
     for lengths, means in (([6, 0, 3], [3.5, 0, 2]), ([0, 0, 0], [0, 0, 0])):
         caches, table = decoding.stored([ramp, np.zeros_like(ramp[..., :64])], lengths, page_size)
         out = jaxattn.mla_decode(*queries, *caches, lengths, scale=1.0, page_table=table, implementation=implementation)

@@ -49,7 +49,7 @@ def test_vmap_is_a_loop(implementation, mapped):
 
 
 def test_vmap_of_latent_decoding(implementation):
-    latent = decoding.Latent([100, 7], heads=3, width=40, rotary=10)
+    latent = decoding.Latent([100, 7], heads=3, latent_dim=40, rotary_dim=10)
     *arrays, lengths = latent.arrays
 
     def run(shorter):
@@ -79,8 +79,8 @@ def test_sharding_gathers_nothing(implementation, how, split):
     devices = devices_for(implementation)
     mesh = jax.sharding.Mesh(devices, "x", axis_types=AxisType.Explicit)
     query, key, value, pools, table = paged(4)
-    by_item, by_head = (P("x"), P()) if split == "batch" else (P(), P(None, None, "x"))
-    specs = (by_item if split == "batch" else by_head, by_head, by_head, by_item, by_item)
+    by_sequence, by_head = (P("x"), P()) if split == "batch" else (P(), P(None, None, "x"))
+    specs = (by_sequence if split == "batch" else by_head, by_head, by_head, by_sequence, by_sequence)
 
     def run(query, keys, values, lengths, table):
         return jaxattn.decode_attention(query, keys, values, lengths, page_table=table, implementation=implementation)
@@ -110,7 +110,7 @@ def test_gradients_reach_the_tokens_in_use():
 
 
 def test_forward_mode_agrees_with_reverse_mode():
-    latent = decoding.Latent([20, 7], page_size=4, heads=3, width=8, rotary=4, dtype="float32")
+    latent = decoding.Latent([20, 7], page_size=4, heads=3, latent_dim=8, rotary_dim=4, dtype="float32")
     *floats, lengths = latent.arrays
     tangents = [compare.normal(x.shape, seed=i) for i, x in enumerate(floats)]
 

@@ -130,7 +130,7 @@ def copies_of(cache, compiled):
     return large + ["a buffer"] * (fresh_bytes >= cache.size * cache.dtype.itemsize)
 
 
-# On a CPU, XLA widens a whole array of these to scatter into it.
+# On a CPU, XLA converts a whole array of these dtypes to a wider one to scatter into it.
 WIDENED = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in ("bfloat16", "float8_e4m3fn")]
 
 

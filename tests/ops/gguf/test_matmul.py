@@ -13,13 +13,13 @@ from jax.sharding import PartitionSpec as P
 
 import jaxattn
 from jaxattn import gguf
-from jaxattn._backends.xla import quant_matmul as sliced
+from jaxattn._backends.xla import quant_matmul as fallback
 from tests import simulator, support
 from tests.support.quants import BLOCKS, QTYPES, assert_product, random_bytes, random_matrix, random_rows
 
-# What float32's own roundings leave. The kernel rounds no operand, except float32 to 16 bits by default.
+# EXACT is what float32's own roundings leave. The kernel rounds no operand, except float32 to 16 bits by default.
 EXACT, SIXTEEN_BITS = 4e-6, 5e-5
-# On a GPU, XLA's matmul adds the 768 terms one by one. Each rounded correctly, that alone leaves 4.4e-6 here.
+# On a GPU, XLA's matmul sums the 768 products one by one. Even rounded correctly, that leaves 4.4e-6 here.
 ONE_BY_ONE = 2 * EXACT
 
 
@@ -33,7 +33,7 @@ def matmul(implementation):
 
 
 def some_matrix(qtype):
-    """Its rows and columns are off every tile."""
+    """A matrix whose numbers of rows and columns are multiples of no tile size."""
     return random_matrix(qtype, 65, 576 if BLOCKS[qtype][0] == 32 else 768)
 
 
@@ -143,11 +143,11 @@ def test_any_shape(matmul, qtype, features, blocks, rows, dtype, seed):
 @pytest.mark.parametrize(
     ("arch", "sm_count", "qtype", "dtype", "rows"),
     [
-        (90, 1, "Q2_K", "float16", 7),  # Two tall blocks on an SM.
-        (80, 2, "Q4_0", "bfloat16", 2),  # One.
+        (90, 1, "Q2_K", "float16", 7),  # An SM runs two CTAs of many rows.
+        (80, 2, "Q4_0", "bfloat16", 2),  # An SM runs one.
         (90, 2, "Q5_1", "float32", 8),
         (90, 100, "Q4_K", "float16", 3),
-        (86, 3, "Q8_0", "float32", 7),  # The least shared memory, and the most that a step can need.
+        (86, 3, "Q8_0", "float32", 7),  # This GPU has the least shared memory, and this call needs the most.
         (120, 3, "Q8_0", "float32", 1),
     ],
 )
@@ -197,7 +197,7 @@ def test_the_kernel_takes_up_to_eight_rows():
 
 
 def test_slices_of_the_matrix(monkeypatch):
-    monkeypatch.setattr(sliced, "_SLICE_WEIGHTS", 20 * 768)
+    monkeypatch.setattr(fallback, "_SLICE_WEIGHTS", 20 * 768)
     w, weights = some_matrix("Q6_K")
     x, cotangent = random_rows((13, 768), "float32"), random_rows((13, 65), "float32")
     out, pull_back = jax.vjp(lambda x: gguf.matmul(x, w, precision="highest"), x)

@@ -12,7 +12,7 @@ from tests.support.quants import BLOCKS, QTYPES, random_bytes, random_matrix
 
 
 def columns_of(qtype):
-    """Neither section of such a row is whole chunks."""
+    """A row length at which neither of a row's two sections in the device layout is a whole number of chunks."""
     return 576 if BLOCKS[qtype][0] == 32 else 768
 
 

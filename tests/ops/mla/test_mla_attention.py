@@ -38,7 +38,7 @@ def test_a_rotary_key_for_each_head(implementation):
 
 
 def test_few_key_heads(implementation):
-    """So few that the kernels split each group of query heads."""
+    """There are so few KV heads that the dK/dV kernels use GQA splits."""
     check(implementation, deepseek(batch=(1,), q_len=900, kv_len=20, heads=4, kv_heads=1), q_offset=-3)
 
 
@@ -51,7 +51,7 @@ def test_options_with_nan_in_the_padding(implementation):
     check(implementation, arrays, **lengths, sinks=compare.normal((2,)), local_window_size=40, spoiled=spoiled)
 
 
-def test_widths_that_must_be_joined_and_the_gradients_of_bias_and_scale(implementation):
+def test_head_dims_that_must_be_joined_and_the_gradients_of_bias_and_scale(implementation):
     arrays = deepseek(q_len=20, head_dim=45, rotary_dim=19, value_dim=64)
     check(implementation, arrays, bias=compare.normal((2, 20, 20)), scale=np.array(0.2, np.float32))
 
@@ -88,8 +88,8 @@ def test_hopper_joins_nothing_in_memory(implementation, joins):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("widths", [(128, 64, 128), (64, 32, 64), (192, 64, 256), (512, 64, 512)])
+@pytest.mark.parametrize("dims", [(128, 64, 128), (64, 32, 64), (192, 64, 256), (512, 64, 512)])
 @pytest.mark.parametrize("shared", [True, False])
-def test_many_tiles(widths, shared):
-    sizes = dict(zip(("head_dim", "rotary_dim", "value_dim"), widths, strict=True))
+def test_many_tiles(dims, shared):
+    sizes = dict(zip(("head_dim", "rotary_dim", "value_dim"), dims, strict=True))
     check("cuda", deepseek(q_len=700, heads=8, kv_heads=8, shared=shared, **sizes))

@@ -18,24 +18,24 @@ from tests.support.compare_mla import check, lists
 
 
 def absorbed(dtype="bfloat16", **sizes):
-    """The narrowest form that the Hopper kernels take. Calls with up to 16 heads to a list share kernels."""
+    """Inputs with the smallest head dim that the Hopper kernels take. Up to 16 heads per list share one kernel."""
     usual = {"q_len": 5, "kv_len": 90, "heads": 3, "kv_heads": 1, "head_dim": 128}
     return compare_mla.inputs(latent=True, dtype=dtype, **usual | sizes)
 
 
 def test_absorbed(implementation, dtype):
-    """Lists of several blocks, with indices that repeat, lie out of range and lie above the diagonal."""
+    """The lists span several blocks, with indices that repeat, lie out of range and lie above the diagonal."""
     arrays = absorbed(dtype, q_len=3, kv_len=200, heads=70)
     check(implementation, arrays, indices=lists(arrays, 333, margin=20), q_offset=150)
 
 
-def test_the_widths_of_deepseek(implementation):
+def test_the_head_dims_of_deepseek(implementation):
     arrays = absorbed(batch=(1,), q_len=2, heads=64, head_dim=512)
     check(implementation, arrays, indices=lists(arrays, 140), is_causal=False)
 
 
 @pytest.mark.parametrize(("dtype_name", "precision"), [("float16", None), ("float32", None), ("float32", "highest")])
-def test_a_separate_value_odd_widths_and_a_rotary_key_for_each_head(implementation, dtype_name, precision):
+def test_a_separate_value_odd_head_dims_and_a_rotary_key_for_each_head(implementation, dtype_name, precision):
     if implementation == "cuda" and not support.has_gpu():
         pytest.skip("it takes the portable kernels")
     sizes = {"q_len": 3, "kv_len": 50, "heads": 40, "head_dim": 75, "value_dim": 41, "rotary_dim": 9}
@@ -44,7 +44,7 @@ def test_a_separate_value_odd_widths_and_a_rotary_key_for_each_head(implementati
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_several_key_heads_and_an_offset_for_each_item(implementation, shared):
+def test_several_key_heads_and_an_offset_for_each_sequence(implementation, shared):
     arrays = absorbed(heads=6, kv_heads=2, shared=shared)
     check(implementation, arrays, indices=lists(arrays, 70), q_offset=np.array([-2, 60]))
 
@@ -202,7 +202,7 @@ def test_the_hopper_kernels_take_the_absorbed_form_and_the_portable_ones_the_res
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype_name", "heads", "widths"),
+    ("dtype_name", "heads", "dims"),
     [
         ("bfloat16", 128, (512, 64, None)),
         ("float16", 16, (512, 64, None)),
@@ -214,8 +214,8 @@ def test_the_hopper_kernels_take_the_absorbed_form_and_the_portable_ones_the_res
     ],
     ids=str,
 )
-def test_wide_rows_and_many_lists(implementation, dtype_name, heads, widths):
-    sizes = dict(zip(("head_dim", "rotary_dim", "value_dim"), widths, strict=True), latent=widths[2] is None)
+def test_large_head_dims_and_many_lists(implementation, dtype_name, heads, dims):
+    sizes = dict(zip(("head_dim", "rotary_dim", "value_dim"), dims, strict=True), latent=dims[2] is None)
     arrays = compare_mla.inputs(batch=(1,), q_len=150, kv_len=48, heads=heads, kv_heads=1, dtype=dtype_name, **sizes)
     check(implementation, arrays, indices=lists(arrays, 400, margin=2), q_offset=-3)
 

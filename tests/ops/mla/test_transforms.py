@@ -1,4 +1,4 @@
-"""The prefill forms of latent attention under JAX's transformations, and their errors."""
+"""The prefill forms of MLA under JAX's transformations, and their errors."""
 
 import functools
 
@@ -17,7 +17,7 @@ SCALE = 0.07
 
 @pytest.fixture(params=["dense", "sparse"])
 def arrays(request):
-    """The arguments of one op or of the other. Two key heads share the rotary key."""
+    """The arguments of `mla_attention` or of `sparse_mla_attention`. Two KV heads share the rotary key."""
     is_sparse = request.param == "sparse"
     made = compare_mla.inputs(latent=is_sparse, dtype="bfloat16", q_len=6, heads=4, kv_heads=2, head_dim=128)
     return made | ({"indices": compare_mla.lists(made, 5, margin=1)} if is_sparse else {})
@@ -85,7 +85,7 @@ def test_shard_map_over_heads(implementation, arrays):
     indirect=["implementation"],
 )
 def test_a_mesh_over_heads(implementation, arrays, axis_type, count):
-    """Four devices cut each group of heads in two, and all hold the keys."""
+    """Four devices cut each GQA group in two, and all hold the keys."""
     mesh, specs = jax.make_mesh((count,), ("x",), (axis_type,), devices=devices(count)), specs_by_head(arrays)
     if count == 4:
         specs = {name: PartitionSpec() if x and "query" not in name else x for name, x in specs.items()}
@@ -96,15 +96,13 @@ def test_a_mesh_over_heads(implementation, arrays, axis_type, count):
 
 def test_forward_mode_and_second_derivatives(arrays, x64):
     names = ("query_pe", "key")
-    narrow = {
-        name: x if x is None or name == "indices" else x[..., :3].astype(np.float64) for name, x in arrays.items()
-    }
+    small = {name: x if x is None or name == "indices" else x[..., :3].astype(np.float64) for name, x in arrays.items()}
 
     @jax.jit
     def fn(*moving):
-        return attend(narrow | dict(zip(names, moving, strict=True)), scale=0.5, implementation="xla")
+        return attend(small | dict(zip(names, moving, strict=True)), scale=0.5, implementation="xla")
 
-    moving = [narrow[name] for name in names]
+    moving = [small[name] for name in names]
     jax.test_util.check_grads(fn, moving, order=1, modes=["fwd"])
     jax.test_util.check_grads(jax.jit(jax.grad(lambda *xs: (fn(*xs) ** 2).sum())), moving, order=1, modes=["rev"])
 
@@ -159,6 +157,6 @@ def test_an_unknown_option_and_no_value(arrays):
 
 
 def test_a_named_kernel_says_what_stands_in_its_way(arrays):
-    wide = arrays | {name: zeros(2, 6, heads, 2000) for name, heads in (("query", 4), ("key", 2))}
+    too_large = arrays | {name: zeros(2, 6, heads, 2000) for name, heads in (("query", 4), ("key", 2))}
     with pytest.raises(ValueError, match=r"mla_attention: implementation='cuda' cannot run this call: .*not 20[06]"):
-        jaxattn.explain(lambda: attend(wide, implementation="cuda"), target="sm_90")
+        jaxattn.explain(lambda: attend(too_large, implementation="cuda"), target="sm_90")
