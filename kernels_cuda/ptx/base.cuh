@@ -6,7 +6,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-// Declares the entry point: KERNEL(THREADS, blocks that must fit an SM) name(PARAMS(Params) p).
+// Declares the entry point: KERNEL(THREADS, CTAs that must fit an SM) name(PARAMS(Params) p).
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define PARAMS(Type) const __grid_constant__ Type
 #ifndef offsetof
@@ -47,8 +47,8 @@ DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 
-// Named barriers 1 to 15. `threads` counts those that wait and those that only arrive. The condition is a predicate
-// inside the PTX, which spares a branch; it must be the same across a warp.
+// These wait and arrive at named barriers 1 to 15. `threads` counts those that wait and those that only arrive.
+// `active` is a predicate inside the PTX, which spares a branch; it must be the same across a warp.
 DEVICE void sync_named(int id, int threads, bool active = true) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p bar.sync %0, %1;}" ::"r"(id), "r"(threads), "r"(int(active))
                : "memory");
@@ -64,8 +64,8 @@ DEVICE T shuffle_xor(T x, int mask) {
   return __shfl_xor_sync(~0u, x, mask);
 }
 DEVICE bool any_in_warp(bool x) { return __any_sync(~0u, x); }
-// Lane 0's value. It tells the compiler that all lanes agree, so that what derives from the value can live in uniform
-// registers.
+// Returns lane 0's value. This tells the compiler that all lanes agree, so that what derives from the value can live in
+// uniform registers.
 DEVICE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 // ---------------------------------------------------------------- arithmetic
@@ -76,7 +76,7 @@ DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE float minus_infinity() { return float_of(0xff800000); }
 
-// Approximate, with subnormals flushed to zero.
+// These three are approximate, and flush subnormals to zero.
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -102,7 +102,7 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
-// The low (0) or high (1) half of a pair of bf16 or f16.
+// Returns the low (0) or high (1) half of a pair of bf16 or f16.
 template <typename T>
 DEVICE float unpack(u32 pair, int half) {
   if constexpr (is_same<T, bf16>) {
@@ -114,8 +114,8 @@ DEVICE float unpack(u32 pair, int half) {
   }
 }
 
-// Emits nothing. Keeps the compiler from moving arithmetic on these registers across an asm statement that does not
-// name them, such as a wait.
+// Keeps the compiler from moving arithmetic on these registers across an asm statement that does not name them, such as
+// a wait. It emits no instruction.
 template <int N>
 DEVICE void pin(float (&r)[N]) {
 #pragma unroll
@@ -131,7 +131,7 @@ DEVICE void pin(u32 (&r)[N]) {
 //
 // Global memory is read and written through plain pointers.
 
-// The start of the block's shared memory, which is all dynamic and so aligned to 1024 bytes.
+// Returns the start of the CTA's shared memory, which is all dynamic and so aligned to 1024 bytes.
 DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) char shared_memory[];
   return static_cast<u32>(__cvta_generic_to_shared(shared_memory));
@@ -147,7 +147,7 @@ DEVICE void store_shared(u32 address, const T& x) {
   *static_cast<T*>(__cvta_shared_to_generic(address)) = x;
 }
 
-// For global memory that nothing writes while the kernel runs. The compiler may share and move such loads.
+// Loads from global memory that nothing writes while the kernel runs. The compiler may merge and move such loads.
 template <typename T>
 DEVICE T load_constant(const T* address) {
   auto as = [&](auto word) {
@@ -163,10 +163,10 @@ DEVICE T load_constant(const T* address) {
   if constexpr (sizeof(T) == 16) return as(uint4{});
 }
 
-// Returns the value before.
+// Atomically adds 1 to the counter, and returns its previous value.
 DEVICE u32 fetch_increment(u32* counter) { return atomicAdd(counter, 1u); }
 
-// A pair that orders one block's writes to global memory before another's reads.
+// This pair orders one CTA's writes to global memory before another CTA's reads.
 DEVICE void increment_release(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
@@ -176,6 +176,6 @@ DEVICE u32 load_acquire(const u32* counter) {
   return x;
 }
 
-// For bounding a wait while a kernel is being developed.
+// These two let a watchdog bound a wait while a kernel is being developed.
 DEVICE u32 cycle_count() { return clock(); }
 DEVICE void trap() { asm volatile("trap;"); }

@@ -1,15 +1,15 @@
-// For turning fields of bits into pairs of 16-bit floats.
+// Instructions for dequantisation, which turns bit fields into pairs of 16-bit floats.
 #pragma once
 
 #include "ptx/base.cuh"
 
-// (x & mask) ^ bits. Written in C++ with two constants, it would be two instructions.
+// Returns (x & mask) ^ bits. Written in C++ with two constants, it would be two instructions.
 DEVICE u32 and_xor(u32 x, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(bits));
   return x;
 }
 
-// a * b + c in both halves, for bf16 or f16, rounded once.
+// Returns a * b + c in both halves, for bf16 or f16, rounded once.
 template <typename T>
 DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   if constexpr (is_same<T, bf16>) {
@@ -20,7 +20,7 @@ DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return a;
 }
 
-// The low (0) or high (1) half, twice. As an operand of the above it costs no instruction.
+// Returns the low (0) or high (1) half in both halves. As an operand of multiply_add_pairs it costs no instruction.
 DEVICE u32 repeat_half(u32 pair, int half) {
   u16 low, high;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
@@ -28,7 +28,7 @@ DEVICE u32 repeat_half(u32 pair, int half) {
   return pair;
 }
 
-// sum += a * b, under a predicate. In C++ the condition would cost a selection.
+// Computes sum += a * b under a predicate. In C++ the condition would cost a select instruction.
 DEVICE void add_product_if(bool active, float& sum, float a, float b) {
   asm("{.reg .pred p; setp.ne.b32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0;}"
       : "+f"(sum)

@@ -1,5 +1,5 @@
-// Arithmetic beyond base.cuh's, for soft caps and for the code of modifiers. No function of floats has a slow path: a
-// call would make ptxas serialise a kernel's wgmma instructions.
+// Elementary functions and exact arithmetic beyond those of base.cuh. No float32 function here has a slow path, because
+// a call would make ptxas serialise a kernel's wgmma instructions.
 #pragma once
 
 #include "ptx/base.cuh"
@@ -12,7 +12,7 @@ DEVICE float fast_tanh(float x) {
   return x;
 }
 
-// Right to an ulp or two.
+// These two are accurate to an ulp or two.
 DEVICE float fast_sqrt(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -38,7 +38,7 @@ DEVICE float fast_cos(float x) { return __cosf(x); }
 
 // ---------------------------------------------------------------- exact
 
-// NaN if either is.
+// These two return NaN if either argument is NaN.
 DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -48,11 +48,11 @@ DEVICE float min_or_nan(float a, float b) {
   return a;
 }
 
-// a * b + c, rounded once.
+// Returns a * b + c, rounded once.
 DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE double fused(double a, double b, double c) { return fma(a, b, c); }
 
-// The compiler fuses these with nothing, as it may a plain + or *.
+// The compiler never contracts these into an FMA, as it may a plain + or *.
 DEVICE float unfused_add(float a, float b) { return __fadd_rn(a, b); }
 DEVICE double unfused_add(double a, double b) { return __dadd_rn(a, b); }
 DEVICE float unfused_multiply(float a, float b) { return __fmul_rn(a, b); }
@@ -78,11 +78,11 @@ DEVICE int count_leading_zeros(u32 x) { return __clz(x); }
 
 // ---------------------------------------------------------------- float64
 
-// CUDA's own functions, which XLA calls too.
+// These are CUDA's own functions, which XLA calls too.
 namespace float64 {
 
 DEVICE double divide(double a, double b) { return __ddiv_rn(a, b); }
-// CUDA's power may be 2 ulps off, so one that must be a whole number is rounded to it.
+// CUDA's pow may be 2 ulps off, so a result that must be a whole number is rounded to one.
 DEVICE double pow(double x, double y) {
   const double power = ::pow(x, y);
   return (x == rint(x)) & (y == rint(y)) & (y >= 0) ? rint(power) : power;

@@ -1,12 +1,12 @@
-// For packing lists of rows, and adding to the rows that they name.
+// Warp votes for compacting lists of indices, and atomics for scatter-adding to the rows that they name.
 #pragma once
 
 #include "ptx/base.cuh"
 
-// Bit i is lane i's vote. All 32 lanes take part.
+// Returns a word whose bit i is lane i's vote. All 32 lanes take part.
 DEVICE u32 warp_votes(bool x) { return __ballot_sync(~0u, x); }
 
-// Atomic additions to global memory, in no particular order. Four at once need sm_90 and an aligned address.
+// Adds atomically to global memory, in no particular order. Four floats at once need sm_90 and an aligned address.
 DEVICE void add_atomically(float* to, const float (&x)[1], bool active) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(to), "f"(x[0]),
                "r"(int(active))

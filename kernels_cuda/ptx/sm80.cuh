@@ -1,6 +1,6 @@
-// What Ampere added and every later GPU kept: warp-wide tensor-core products, ldmatrix and cp.async.
+// What Ampere added and every later GPU kept: warp-wide tensor-core MMAs, ldmatrix and cp.async.
 //
-// In the layouts below, g = lane / 4 and t = lane % 4. All 32 lanes take part in a product or an ldmatrix.
+// In the layouts below, g = lane / 4 and t = lane % 4. All 32 lanes take part in an MMA or an ldmatrix.
 #pragma once
 
 #include "ptx/base.cuh"
@@ -19,11 +19,11 @@ DEVICE T opaque(T x) {
 
 // ---------------------------------------------------------------- tensor cores
 //
-// Both products add A B to the 16 x 8 matrix C, of which a lane holds the four floats at `c`:
+// Both MMAs add A B to the 16 x 8 matrix C, of which a lane holds the four floats at `c`:
 //   c[0] = C[g][2t]   c[1] = C[g][2t + 1]   c[2] = C[g + 8][2t]   c[3] = C[g + 8][2t + 1]
 
 // A is 16 x 16 and B 16 x 8, in bf16 or f16. A register holds the element named and, in its high half, the next along
-// the summed axis:
+// the contracted axis:
 //   a[0] = A[g][2t]   a[1] = A[g + 8][2t]   a[2] = A[g][2t + 8]   a[3] = A[g + 8][2t + 8]
 //   b0 = B[2t][g]     b1 = B[2t + 8][g]
 template <typename T>
@@ -49,10 +49,10 @@ DEVICE void mma_m16n8k8_tf32(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// The bits of the nearest TF32 value, where a tie may go either way. Infinities and NaN stay what they are.
+// Returns the bits of the nearest TF32 value, where a tie may go either way. Infinities and NaN stay what they are.
 DEVICE u32 round_tf32(float x) {
   u32 bits;
-#if __CUDA_ARCH__ >= 900  // One instruction, where the other form takes three.
+#if __CUDA_ARCH__ >= 900  // This form is one instruction; the other takes three.
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
 #else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
@@ -62,8 +62,8 @@ DEVICE u32 round_tf32(float x) {
 
 // ---------------------------------------------------------------- ldmatrix
 //
-// Reads four 8 x 8 matrices of 16-bit elements from shared memory. Lane 8i + j gives the address of row j of matrix i:
-// 16 bytes, aligned to 16.
+// Both functions read four 8 x 8 matrices of 16-bit elements from shared memory. Lane 8i + j gives the address of row j
+// of matrix i: 16 bytes, aligned to 16.
 
 // r[i] holds M[g][2t] of matrix i in its low half and M[g][2t + 1] in its high half: the t-th word of row g.
 DEVICE void load_matrices(u32 (&r)[4], u32 address) {

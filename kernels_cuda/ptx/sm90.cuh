@@ -3,14 +3,14 @@
 
 #include "ptx/base.cuh"
 
-// True in exactly one lane of a converged warp, the same lane each time.
+// Returns true in exactly one lane of a converged warp, the same lane each time.
 DEVICE bool elect_one() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
 
-// Every warp of a warpgroup makes the same call. The count is a multiple of 8.
+// These set the registers per thread, a multiple of 8. Every warp of a warpgroup must make the same call.
 template <int REGISTERS>
 DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
@@ -37,14 +37,14 @@ DEVICE void store_matrices(u32 address, const u32* r) {
 
 // ---------------------------------------------------------------- mbarrier
 
-// Eight bytes of shared memory. A phase ends when all arrivals and all expected bytes are in.
+// An mbarrier, which takes eight bytes of shared memory. A phase ends when all arrivals and all expected bytes are in.
 struct Barrier {
   u32 address;
 
   DEVICE void init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
-  // The condition is a predicate inside the PTX: a C++ `if` on the lane would be a divergent branch.
+  // `active` is a predicate inside the PTX, because a C++ `if` on the lane would be a divergent branch.
   DEVICE void arrive(bool active = true) const {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address),
                  "r"(int(active))
@@ -53,7 +53,7 @@ struct Barrier {
   DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
-  // Whether the phase of this parity has ended. On a fresh barrier that is true of parity 1.
+  // Returns whether the phase of this parity has ended. On a fresh barrier that is true of parity 1.
   DEVICE bool try_wait(u32 parity) const {
     u32 ended;
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
@@ -64,10 +64,10 @@ struct Barrier {
   }
 };
 
-// Between the barriers' init and the sync that publishes them.
+// Call this between initialising the barriers and the sync that publishes them.
 DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// In every thread whose ordinary stores to shared memory TMA or wgmma will read, before the sync.
+// Every thread whose ordinary stores to shared memory TMA or wgmma will read must call this before it syncs.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // Orders TMA's accesses to global memory with ordinary ones, such as those of a flag.
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
@@ -80,11 +80,12 @@ struct alignas(64) MapOf {
   u64 opaque[16];
 };
 using TensorMap = MapOf<false>;
-// A map that is indexed from before its buffer; see `origin_bytes` in ffi/plan.h. Its fifth coordinate is always this.
+// A map that is indexed from before its buffer; see `origin_bytes` in ffi/plan.h. Its fifth coordinate is always
+// RAGGED_ROWS.
 using RaggedMap = MapOf<true>;
 constexpr int RAGGED_ROWS = 1 << 30;
 
-// An element's position in a map of rank 4, innermost axis first.
+// An element's position in a map of rank 4, innermost axis first. The two outer axes select a matrix.
 struct Coordinates {
   int column, row, head, batch;
 };
@@ -126,7 +127,7 @@ DEVICE void tma_store(const TensorMap& map, Coordinates c, u32 from) {
                : "memory");
 }
 
-// Flat copies. Addresses and sizes are multiples of 16 bytes.
+// These copy or add a contiguous range of bytes, with no tensor map. Addresses and sizes must be multiples of 16 bytes.
 DEVICE void bulk_load(u32 to, const void* from, int bytes, Barrier full) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(full.address)
@@ -144,7 +145,7 @@ DEVICE void bulk_add(float* to, u32 from, int bytes) {
 
 // Stores and additions are tracked per thread: the one that issued them commits and waits.
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-// Returns when they have finished reading shared memory.
+// Returns when this thread's committed stores have finished reading shared memory.
 DEVICE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-// Returns when their writes are visible to this thread. Other blocks still need a release.
+// Returns when their writes are visible to this thread. Other CTAs still need a release.
 DEVICE void wait_stores_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

@@ -1,9 +1,9 @@
-// Hopper's warpgroup matrix product.
+// Hopper's asynchronous warpgroup MMA (wgmma).
 #pragma once
 
 #include "ptx/base.cuh"
 
-// Before the first wgmma of a batch, after any ordinary write to its registers.
+// Call this before the first wgmma of a group, after any ordinary write to its registers.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Returns when at most the latest PENDING committed groups are unfinished.
@@ -20,11 +20,11 @@ DEVICE u64 wgmma_descriptor(u32 low) {
   return descriptor;
 }
 
-// One m64nNk16 product of bf16 or f16: d = a b + (accumulate ? d : 0), for N a multiple of 16.
+// One m64nNk16 MMA of bf16 or f16: d = a b + (accumulate ? d : 0), for N a multiple of 16.
 //
 // In warp w of the warpgroup, d[i] is row 16 w + lane / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (lane % 4) + i % 2.
-// Packed in pairs, d[8 k] to d[8 k + 7] are the four registers of A for the k-th step of a following product.
-// An operand in shared memory is transposed if the axis that the product sums over is not its contiguous one.
+// Packed in pairs, d[8 k] to d[8 k + 7] are the four registers of A for the k-th step of a following GEMM.
+// An operand in shared memory is transposed if its contracted axis is not its contiguous one.
 template <typename T, int N>
 struct Wgmma;
 

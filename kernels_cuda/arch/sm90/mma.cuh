@@ -1,14 +1,14 @@
-// A warpgroup's MMAs on the operands of tile.cuh, and their accumulators.
+// Warpgroup GEMMs (wgmma) on the operands of tile.cuh, and helpers for their accumulators.
 //
 // Constants: Element.
 #pragma once
 
 #include "arch/sm90/tile.cuh"
 
-// Issues d = a b and leaves the group open.
+// Issues d = a b without committing it, so that the caller can add to the same wgmma group.
 template <int R, typename A, typename B>
 DEVICE void issue_mma(float (&d)[R], A a, B b) {
-  static_assert(A::STEPS == B::STEPS, "the operands differ along the summed axis");
+  static_assert(A::STEPS == B::STEPS, "the operands differ along the contracted axis");
   pin(d);
   wgmma_fence();
 #pragma unroll
@@ -17,23 +17,24 @@ DEVICE void issue_mma(float (&d)[R], A a, B b) {
   }
 }
 
-// Starts d = a b as one group.
+// Starts d = a b as one wgmma group.
 template <int R, typename A, typename B>
 DEVICE void start_mma(float (&d)[R], A a, B b) {
   issue_mma(d, a, b);
   wgmma_commit();
 }
 
-// Starts d += a b as one group. The registers of `a` must not change until it has been waited for.
+// Starts d += a b as one wgmma group, or d = a b if not `accumulate`. The registers of `a` must not change until the
+// group has been waited for.
 template <int R, int N, typename B>
-DEVICE void start_accumulating(float (&d)[R], u32 (&a)[N], B b, bool keep = true) {
-  static_assert(N == 4 * B::STEPS, "the operands differ along the summed axis");
+DEVICE void start_accumulating(float (&d)[R], u32 (&a)[N], B b, bool accumulate = true) {
+  static_assert(N == 4 * B::STEPS, "the operands differ along the contracted axis");
   pin(d);
   pin(a);
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < B::STEPS; ++k) {
-    Wgmma<Element, 2 * R>::template from_registers<B::TRANSPOSED>(d, a + 4 * k, b.slice(k), keep || k > 0);
+    Wgmma<Element, 2 * R>::template from_registers<B::TRANSPOSED>(d, a + 4 * k, b.slice(k), accumulate || k > 0);
   }
   wgmma_commit();
 }
@@ -46,7 +47,7 @@ DEVICE void clear(float (&x)[R]) {
   for (int i = 0; i < R; ++i) x[i] = 0.f;
 }
 
-// Rounds an accumulator into the form of an A operand.
+// Rounds an accumulator to 16 bits, in the register layout of the next GEMM's A operand.
 template <int N>
 DEVICE void round_into(u32 (&packed)[N], const float (&x)[2 * N]) {
 #pragma unroll

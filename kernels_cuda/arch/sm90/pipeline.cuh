@@ -1,11 +1,11 @@
-// Shared memory's layout, and the rings of buffers through which warps hand each other data.
+// The layout of shared memory, and the rings of buffers through which producer warps pass data to consumer warps.
 //
 // A kernel declares its layout as a chain of types, each placed after the one before:
 //
-//   using KeyRing = Ring<SharedStart, 2, KEY_BYTES>;
-//   using ValueRing = Ring<KeyRing, 2, VALUE_BYTES>;
+//   using ARing = Ring<SharedStart, 2, A_BYTES>;
+//   using BRing = Ring<ARing, 2, B_BYTES>;
 //
-// Barriers and small notes fill a header, so that every buffer stays aligned for the swizzle.
+// Barriers and stage metadata go in a header of their own, so that every buffer stays aligned for the swizzle.
 //
 // Constants: WATCHDOG.
 #pragma once
@@ -15,13 +15,14 @@
 
 constexpr int WARPGROUP_THREADS = 128;
 
-// For the producer warpgroup, which stays until the end and so is caught up in any deadlock. A trap in a consumer would
-// make ptxas spill and serialise its wgmmas.
+// Spins until the condition holds; with WATCHDOG, it traps if that takes too long. Only the producer warpgroup uses it:
+// that warpgroup stays until the end, so any deadlock reaches it, and a trap in a consumer would make ptxas spill and
+// serialise its wgmmas.
 template <typename Condition>
-DEVICE void spin_until(Condition holds) {
+DEVICE void spin_until(Condition is_met) {
   constexpr u32 LIMIT_CYCLES = 4000000000u;  // About two seconds.
   const u32 start = WATCHDOG ? cycle_count() : 0;
-  while (!holds()) {
+  while (!is_met()) {
     if (WATCHDOG && cycle_count() - start > LIMIT_CYCLES) trap();
   }
 }
@@ -33,16 +34,18 @@ DEVICE void consumer_wait(Barrier barrier, u32 parity) {
   }
 }
 
-// The producer warpgroup keeps what its consumers leave of the registers that the block was launched with.
+// Returns the registers per producer thread: what the consumers leave of those that the CTA was launched with.
 constexpr int producer_registers(int consumer_registers) {
   constexpr int WARPGROUPS = THREADS / WARPGROUP_THREADS;
   return 65536 / THREADS / 8 * 8 * WARPGROUPS - (WARPGROUPS - 1) * consumer_registers;
 }
 
+// The start of every layout. It reserves the header.
 struct SharedStart {
   static constexpr int HEADER_END = 0, END = 1024;
 };
 
+// A buffer that has no barriers.
 template <typename Before, int BYTES>
 struct Region {
   static constexpr int HEADER_END = Before::HEADER_END, END = Before::END + BYTES;
@@ -52,7 +55,8 @@ struct Region {
   static DEVICE u32 address() { return shared_base() + Before::END; }
 };
 
-// One side's position in a ring of buffers. Each has a `full` and an `empty` barrier, and room for a note.
+// A producer's or consumer's position in a ring of buffers. Each stage has a `full` barrier, an `empty` barrier and
+// room for metadata.
 template <typename Before, int STAGES, int BYTES, typename Metadata = u64>
 struct Ring {
   static constexpr int SLOT_BYTES = 16 + (sizeof(Metadata) + 15) / 16 * 16;
@@ -61,6 +65,7 @@ struct Ring {
 
   u32 stage = 0, parity = 0;
 
+  // `writers` and `readers` are the arrival counts of `full` and `empty`.
   static DEVICE void init(int writers, int readers) {
     for (Ring ring; ring.parity == 0; ring.advance()) {
       ring.full().init(writers);
@@ -80,21 +85,21 @@ struct Ring {
     }
   }
 
-  // For a thread of the producer warpgroup.
+  // A thread of the producer warpgroup calls these two.
   DEVICE void wait_empty() const { producer_wait(empty(), parity ^ 1); }
   DEVICE void drain() {
     for (int i = 0; i < STAGES; ++i, advance()) wait_empty();
   }
 
-  // For a consumer warp, which counts as one reader.
+  // A whole consumer warp calls the rest, and counts as one reader.
   DEVICE void wait_full() const { consumer_wait(full(), parity); }
   DEVICE void release_if(bool done) const { empty().arrive(done && lane_index() == 0); }
   DEVICE void release() {
     release_if(true);
     advance();
   }
-  // Keeps the arithmetic that makes `x` ahead of a wgmma wait that follows. ptxas hoists such a wait to the top of its
-  // basic block; waiting again on a barrier that is open costs little and starts a new block.
+  // Keeps the arithmetic that computes `x` ahead of a wgmma wait that follows. ptxas hoists such a wait to the top of
+  // its basic block; waiting again on a barrier that is already open costs little and starts a new basic block.
   template <int N>
   DEVICE void finish_first(float (&x)[N]) const {
     pin(x);

@@ -3,7 +3,9 @@
 //
 // A tile is a sequence of panels. A panel is [rows][64 columns], so 128 bytes a row; it starts at a multiple of 1024
 // bytes and has its 16-byte chunks permuted as TMA's 128-byte swizzle does. TMA fills columns past an array's width
-// with zeros and drops them on the way out, which is all that an odd width needs.
+// with zeros on a load and drops them on a store, so a width need not be a multiple of 64.
+//
+// Arrays in global memory are [batch, rows, matrices, columns], and a tile is a run of rows of one matrix.
 //
 // Constants: Element.
 #pragma once
@@ -15,18 +17,19 @@
 
 constexpr int PANEL_COLUMNS = 64;
 constexpr int ROW_BYTES = 128;
-constexpr int WARP_ROWS = 16, WARPGROUP_ROWS = 64;  // Of an accumulator.
+constexpr int WARP_ROWS = 16, WARPGROUP_ROWS = 64;  // The accumulator rows that a warp and a warpgroup own.
 
 constexpr int panels_of(int width) { return ceil_div(width, PANEL_COLUMNS); }
-// A thread's share of a warpgroup's accumulator.
+// Returns the registers that each thread needs for a warpgroup's accumulator of so many columns.
 constexpr int accumulators(int columns) { return round_up(columns, 16) / 2; }
 
+// Returns the byte offset of a 16-byte chunk within a panel.
 DEVICE u32 swizzled(int row, int chunk) { return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4); }
 
-// Which axis of a tile a product sums over.
+// The axis of a tile that a GEMM contracts.
 enum class Sum { OVER_COLUMNS, OVER_ROWS };
 
-// A wgmma operand in panels of PANEL_ROWS rows, summed over LENGTH rows or columns.
+// A wgmma operand in panels of PANEL_ROWS rows, whose contracted axis is LENGTH rows or columns long.
 template <int PANEL_ROWS, Sum SUM, int LENGTH>
 struct Operand {
   static constexpr bool TRANSPOSED = SUM == Sum::OVER_ROWS;
@@ -37,7 +40,7 @@ struct Operand {
   DEVICE explicit Operand(u32 address)
       : low((address & 0x3ffff) >> 4 | (TRANSPOSED ? PANEL_ROWS * ROW_BYTES / 16 : 1) << 16) {}
 
-  // The descriptor of the step-th slice of 16 along the summed axis.
+  // Returns the descriptor of the step-th slice of 16 along the contracted axis.
   DEVICE u64 slice(int step) const {
     constexpr u32 EIGHT_ROWS_APART = 8 * ROW_BYTES / 16, SWIZZLE_128 = 1u << 30;
     const int bytes = TRANSPOSED ? step * 16 * ROW_BYTES : step / 4 * PANEL_ROWS * ROW_BYTES + step % 4 * 32;
@@ -51,19 +54,20 @@ struct Tile {
 
   u32 address;
 
-  // The map's box is one panel. The barrier must expect BYTES.
+  // Starts the TMA loads of the tile. The map's box must be one panel, and the barrier must expect BYTES.
   template <typename Map>
-  DEVICE void load(const Map& map, int row, int head, int batch, Barrier full) const {
+  DEVICE void load(const Map& map, int row, int matrix, int batch, Barrier full) const {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i)
-      tma_load(address + i * PANEL_BYTES, map, {i * PANEL_COLUMNS, row, head, batch}, full);
+      tma_load(address + i * PANEL_BYTES, map, {i * PANEL_COLUMNS, row, matrix, batch}, full);
   }
   template <typename Map>
-  static DEVICE void prefetch(const Map& map, int row, int head, int batch) {
+  static DEVICE void prefetch(const Map& map, int row, int matrix, int batch) {
 #pragma unroll
-    for (int i = 0; i < PANELS; ++i) tma_prefetch_l2(map, {i * PANEL_COLUMNS, row, head, batch});
+    for (int i = 0; i < PANELS; ++i) tma_prefetch_l2(map, {i * PANEL_COLUMNS, row, matrix, batch});
   }
 
+  // These return the tile as a GEMM operand that is contracted over its columns or over its rows.
   DEVICE auto over_columns(int first_row = 0) const {
     return Operand<ROWS, Sum::OVER_COLUMNS, WIDTH>(address + first_row * ROW_BYTES);
   }
@@ -81,17 +85,17 @@ DEVICE void store_transposed(u32 panel, const u32 (&packed)[N]) {
   for (int k = 0; k < N / 4; ++k) store_matrices<true>(first + k * 16 * ROW_BYTES, packed + 4 * k);
 }
 
-// Shared memory through which one warp's rows go out: room for 16 rows of each of PANELS panels.
+// The shared memory through which one warp stores its accumulator rows: 16 rows of each of PANELS panels.
 template <int PANELS, int PANEL_STRIDE_BYTES = WARP_ROWS * ROW_BYTES>
 struct Staging {
   u32 address;
 
-  // Scales each of the thread's two rows, rounds, and starts the store; the map's box is 16 rows of one panel.
-  // The warp must call wait_stores_read before the memory is put to any other use.
+  // Scales each of the thread's two rows, rounds them, and starts the TMA store. The map's box must be 16 rows of one
+  // panel. The warp must call wait_stores_read before the memory is put to any other use.
   template <typename T = Element, typename Map, int R>
-  DEVICE void store(const Map& map, int row, int head, int batch, const float (&x)[R], const float (&scale)[2],
+  DEVICE void store(const Map& map, int row, int matrix, int batch, const float (&x)[R], const float (&scale)[2],
                     int column = 0) const {
-    constexpr int FRAGMENTS = R / 8;  // Of 16 columns; a panel has four.
+    constexpr int FRAGMENTS = R / 8;  // A fragment has 16 columns, so a panel has four.
     const int lane = lane_index();
 #pragma unroll
     for (int first = 0; first < FRAGMENTS; first += 4 * PANELS) {
@@ -110,7 +114,8 @@ struct Staging {
       if (elect_one()) {
 #pragma unroll
         for (int i = 0; i < PANELS && first + 4 * i < FRAGMENTS; ++i) {
-          tma_store(map, {column + 16 * first + i * PANEL_COLUMNS, row, head, batch}, address + i * PANEL_STRIDE_BYTES);
+          tma_store(map, {column + 16 * first + i * PANEL_COLUMNS, row, matrix, batch},
+                    address + i * PANEL_STRIDE_BYTES);
         }
         commit_stores();
       }

@@ -1,1 +1,1 @@
-"""The host's side of `kernels_cuda/arch`, which knows nothing of attention."""
+"""The host's side of `kernels_cuda/arch`: what planners need to know of each GPU architecture, whatever the op."""

@@ -12,7 +12,7 @@ PANEL_COLUMNS = 64
 WARP_ROWS = 16
 WARPGROUP_ROWS = 64
 WARPGROUP_THREADS = 128
-_RAGGED_ROWS = 2**30
+_RAGGED_ROWS = 2**30  # This must equal RAGGED_ROWS in ptx/sm90.cuh.
 
 
 def panels(width: int) -> int:
@@ -20,21 +20,23 @@ def panels(width: int) -> int:
 
 
 def panel_map(name: str, array: Shaped, rows: int, *, stops_at_length: bool = False) -> TensorMap:
-    """Moves `rows` rows of one panel of one head of a 16-bit [batch, length, heads, width] array.
+    """The tensor map of a 16-bit [batch, length, matrices, width] array, whose box is `rows` rows of one panel.
 
-    `stops_at_length` gives the form that `LoadMap` in attention/sm90/load_map.cuh describes, which loads zeros in place of padding.
+    With `stops_at_length` it is a `RaggedMap`, which loads zeros past a row count that the kernel chooses. Its row axis
+    is `_RAGGED_ROWS` long and begins that many rows before the buffer, and its batch axis advances by one row. So the
+    kernel can shift any run of rows to end where the row axis does.
     """
-    batch, length, heads, width = array.shape
-    row_bytes, box = 2 * heads * width, (PANEL_COLUMNS, rows, 1, 1)
+    batch, length, matrices, width = array.shape
+    row_bytes, box = 2 * matrices * width, (PANEL_COLUMNS, rows, 1, 1)
     if not stops_at_length:
-        return TensorMap(name, 2, (width, length, heads, batch), (row_bytes, 2 * width, length * row_bytes), box)
-    sizes = (width, _RAGGED_ROWS, heads, batch * length + 1)
+        return TensorMap(name, 2, (width, length, matrices, batch), (row_bytes, 2 * width, length * row_bytes), box)
+    sizes = (width, _RAGGED_ROWS, matrices, batch * length + 1)
     return TensorMap(name, 2, sizes, (row_bytes, 2 * width, row_bytes), box, origin_bytes=_RAGGED_ROWS * row_bytes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Each field, a subclass's too, becomes a constant of the kernel, in capitals."""
+    """A kernel's tuning. Each field, a subclass's too, becomes a constant of the kernel, in capitals."""
 
     consumer_registers: int = 240
 
