@@ -1,32 +1,32 @@
-// What the consumers of Hopper's three backward kernels share: a step up to dS, and the writing of gradients.
+// What the consumers of Hopper's three backward kernels share: a step up to dS, and the epilogue that writes gradients.
 #pragma once
 
 #include "attention/sm90/backward.cuh"
 
 // Whether S^T and dP^T come out of the tensor cores with -lse / scale and -delta already added.
-constexpr bool FOLDS_TERMS = KV_IS_RESIDENT && PLAIN_WEIGHTS;
-// These options need the registers of dP while they turn S into weights.
+constexpr bool ADDS_STATS_BY_MMA = KV_IS_RESIDENT && PLAIN_WEIGHTS;
+// With these options the dP GEMM starts only after P is computed, because they need its registers until then.
 constexpr bool DP_STARTS_LATE = HAS_UNBOUNDED_SCORES || HAS_DROPOUT || HAS_MASK_MOD;
 
 using Fragment = float[STEP_ROWS / 2];
-using Rounded = u32[STEP_ROWS / 4];
+using RoundedFragment = u32[STEP_ROWS / 4];
 
-// One block of one head. Making it starts loads, which the first product hides.
+// One block of one head. Constructing it starts loads, whose latency the first GEMM hides.
 struct Step {
   Scores scores;
   BlockEntry entry;
   int head;
   BiasFragment<STEP_ROWS / 2, KV_IS_RESIDENT> bias;
-  MaskFragment<STEP_ROWS / 2> kept;
+  MaskFragment<STEP_ROWS / 2> mask_bits;
 };
 
-// A warp that owns held rows 16 warp to 16 warp + 15.
+// A consumer warp, which owns resident rows 16 warp to 16 warp + 15.
 struct Consumer {
   const Params& p;
   const int warp;
   Rings rings;
   Work work;
-  RowStats held_terms[2];  // Of this thread's two rows, if they are queries.
+  RowStats resident_stats[2];  // The statistics of this thread's two rows, if Q is resident.
 
   DEVICE Consumer(const Params& p, int warp) : p(p), warp(warp) {}
 
@@ -36,79 +36,85 @@ struct Consumer {
   DEVICE bool next_tile() {
     rings.work.wait_full();
     const Work w = rings.work.metadata();
-    work = {warp_uniform(w.row),          warp_uniform(w.head), warp_uniform(w.batch), warp_uniform(w.steps),
-            warp_uniform(w.first_member), w.seq.uniform(),      w.block_list.uniform()};
+    work = {warp_uniform(w.row),
+            warp_uniform(w.head),
+            warp_uniform(w.batch),
+            warp_uniform(w.steps),
+            warp_uniform(w.first_streamed_head),
+            w.seq.uniform(),
+            w.block_list.uniform()};
     rings.work.release();
     return work.steps > 0;
   }
 
   DEVICE Step step_at(const Cursor& cursor) const {
-    const int head = KV_IS_RESIDENT ? work.first_member + cursor.member : work.head;
-    return {Scores(p.scores, work.seq, work.batch, head), work.block_list.at(p.block_lists, cursor.stop), head};
+    const int head = KV_IS_RESIDENT ? work.first_streamed_head + cursor.head_in_split : work.head;
+    return {Scores(p.scores, work.seq, work.batch, head), work.block_list.at(p.block_lists, cursor.index), head};
   }
 
   DEVICE void start_scores(Fragment& s) const {
-    start_with_term<0>(s, rings.held_score_tile(), rings.streamed_score_tile());
+    start_mma_with_addend<0>(s, rings.resident_score_tile(), rings.streamed_score_tile());
   }
   DEVICE void start_dp(Fragment& dp) const {
     rings.streamed_value.wait_full();
-    start_with_term<1>(dp, rings.held_value_tile(), rings.streamed_value_tile());
+    start_mma_with_addend<1>(dp, rings.resident_value_tile(), rings.streamed_value_tile());
   }
 
-  // Between the start of the scores and the wait for them.
-  DEVICE void approach(Step& step, bool with_bias = true) const {
+  // Call this between starting the S GEMM and waiting for it, so that the GEMM hides the loads.
+  DEVICE void load_bias_and_mask(Step& step, bool with_bias = true) const {
     if (HAS_BLOCK_MASK) step.entry = step.entry.uniform();
     if (with_bias) step.scores.load_bias(step.bias, origin(step));
-    step.kept.load(p.packed_mask, work.batch, step.head, origin(step));
+    step.mask_bits.load(p.packed_mask, work.batch, step.head, origin(step));
   }
 
-  // Once S has been waited for: gives the weights for dV, and leaves in `s` the factors for `compute_ds`.
-  DEVICE void weigh(Step& step, Fragment& s, Fragment& weights) const {
+  // Computes P for the dV GEMM, and leaves in `s` the factors for `compute_ds`. The S GEMM must have been waited for.
+  DEVICE void compute_p(Step& step, Fragment& s, Fragment& probs) const {
     pin(s);
-    if (PACKS_MASK && step.entry.kind.is_partial()) step.kept.hide(s, origin(step));
-    if constexpr (FOLDS_TERMS) {
-      // Keys past the last are zeros, but must be hidden all the same: exp(0 - lse) could overflow.
+    if (PACKS_MASK && step.entry.kind.is_partial()) step.mask_bits.hide(s, origin(step));
+    if constexpr (ADDS_STATS_BY_MMA) {
+      // Keys past the last are zeros, but must be masked all the same: exp(0 - lse) could overflow.
       step.scores.hide<HAS_LENGTHS>(s, origin(step), step.entry.kind);
 #pragma unroll
-      for (int i = 0; i < STEP_ROWS / 2; ++i) weights[i] = s[i] = fast_exp2(s[i] * p.scores.unit_log2);
+      for (int i = 0; i < STEP_ROWS / 2; ++i) probs[i] = s[i] = fast_exp2(s[i] * p.scores.unit_log2);
     } else {
-      step.scores.weigh(s, weights, step.bias, origin(step), step.entry.kind, [&](int i) { return terms(i); });
+      step.scores.weigh(s, probs, step.bias, origin(step), step.entry.kind, [&](int i) { return row_stats_at(i); });
     }
   }
 
-  // Once dP has been waited for.
-  DEVICE void compute_ds(const Step& step, Rounded& ds, const Fragment& factors, Fragment& dp) const {
+  // Computes dS = factors (dP - delta) and rounds it. The dP GEMM must have been waited for.
+  DEVICE void compute_ds(const Step& step, RoundedFragment& ds, const Fragment& factors, Fragment& dp) const {
     const FragmentOrigin<KV_IS_RESIDENT> at = origin(step);
 #pragma unroll
     for (int i = 0; i < STEP_ROWS / 2; ++i) {
-      dp[i] = factors[i] * (FOLDS_TERMS ? dp[i] : step.scores.dropped(dp[i], at.query(i), at.key(i)) - terms(i).delta);
+      dp[i] = factors[i] *
+              (ADDS_STATS_BY_MMA ? dp[i] : step.scores.dropped(dp[i], at.query(i), at.key(i)) - row_stats_at(i).delta);
     }
     round_into(ds, dp);
     pin(ds);
   }
 
-  // Stores this warp's rows of dK or dV.
+  // Stores this warp's rows of dK or dV: rounded, or as float32 partials if there are several GQA splits.
   template <int WIDTH, typename Map, typename StagingType>
-  DEVICE void write_gradient(const Map& map, float* parts, StagingType staging, const float (&x)[accumulators(WIDTH)],
-                             float scale) const {
+  DEVICE void write_gradient(const Map& map, float* partials, StagingType staging,
+                             const float (&x)[accumulators(WIDTH)], float scale) const {
     check_for_repair(p.scores.repair_flag, x);
-    if (p.parts == 1) return staging.store(map, first_row(), work.head, work.batch, x, {scale, scale});
+    if (p.splits == 1) return staging.store(map, first_row(), work.head, work.batch, x, {scale, scale});
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first_row() + lane_index() / 4 + 8 * r;
       if (row >= p.scores.mask.kv_len) continue;
       const u64 flat_row = (u64(work.batch) * p.scores.mask.kv_len + row) * p.schedule.heads + work.head;
-      auto* to = reinterpret_cast<Vector<float, 2>*>(parts + flat_row * WIDTH) + lane_index() % 4;
+      auto* to = reinterpret_cast<Vector<float, 2>*>(partials + flat_row * WIDTH) + lane_index() % 4;
 #pragma unroll
       for (int i = 0; i < WIDTH / 8; ++i) to[4 * i] = {{x[4 * i + 2 * r] * scale, x[4 * i + 2 * r + 1] * scale}};
     }
     sync_warp();
   }
 
-  // Lends `write` this warp's rows of a held tile as its staging, and then releases the tile.
+  // Lends `write` this warp's rows of a resident tile as its staging buffer, and then releases the tile.
   template <typename TileType, typename RingType, typename Write>
   DEVICE void write_through(RingType& ring, int warpgroup_barrier, Write write) {
-    sync_named(warpgroup_barrier, WARPGROUP_THREADS);  // All of the warpgroup's products have finished reading it.
+    sync_named(warpgroup_barrier, WARPGROUP_THREADS);  // The whole warpgroup's GEMMs must be done with the tile.
     write(Staging<TileType::PANELS, TileType::PANEL_BYTES>{ring.data() + warp * WARP_ROWS * ROW_BYTES});
     wait_stores_read();
     sync_warp();
@@ -120,23 +126,24 @@ struct Consumer {
     return {first_row(), step.entry.block * STEP_ROWS};
   }
 
-  // Of the query of a fragment's element i.
-  DEVICE RowStats terms(int i) const {
-    if constexpr (!KV_IS_RESIDENT) return held_terms[i / 2 % 2];
+  // Returns the statistics of the query to which a fragment's element i belongs.
+  DEVICE RowStats row_stats_at(int i) const {
+    if constexpr (!KV_IS_RESIDENT) return resident_stats[i / 2 % 2];
     return load_shared<RowStats>(rings.statistics() + FragmentOrigin<true>{0, 0}.query(i) * sizeof(RowStats));
   }
 
-  // One more wgmma adds a term to each column: its A has ones that pick half of that query's statistics. Loading the
-  // terms into registers is 11 to 14% slower (H100, 4096 tokens), because the products keep shared memory busy.
-  template <int TERM, typename Held, typename Streamed>
-  DEVICE void start_with_term(Fragment& d, Held held, Streamed streamed) const {
+  // Starts the S or dP GEMM. With ADDS_STATS_BY_MMA, one more wgmma adds -lse / scale (ADDEND 0) or -delta (ADDEND 1)
+  // to each column: its A operand has ones that select that half of the query's statistics. Loading the addends into
+  // registers is 11 to 14% slower (H100, 4096 tokens), because the GEMMs keep shared memory busy.
+  template <int ADDEND, typename Resident, typename Streamed>
+  DEVICE void start_mma_with_addend(Fragment& d, Resident resident, Streamed streamed) const {
     constexpr u32 TWO_ONES = 0x3f803f80;
-    const u32 ones = lane_index() / 2 % 2 == TERM ? TWO_ONES : 0;
+    const u32 ones = lane_index() / 2 % 2 == ADDEND ? TWO_ONES : 0;
     u32 selector[4] = {ones, ones, 0, 0};
-    if (FOLDS_TERMS) pin(selector);
-    issue_mma(d, held.over_columns(warp / 4 * WARPGROUP_ROWS), streamed.over_columns());
-    if constexpr (FOLDS_TERMS) {
-      // Unswizzled rows of 16 bytes. The leading offset is zero, so columns 8 to 15 repeat the first eight.
+    if (ADDS_STATS_BY_MMA) pin(selector);
+    issue_mma(d, resident.over_columns(warp / 4 * WARPGROUP_ROWS), streamed.over_columns());
+    if constexpr (ADDS_STATS_BY_MMA) {
+      // The B operand is unswizzled rows of 16 bytes. Its leading offset is zero, so columns 8 to 15 repeat 0 to 7.
       const u64 statistics = wgmma_descriptor<8 * sizeof(Statistics) / 16>((rings.statistics() & 0x3ffff) >> 4);
       Wgmma<bf16, STEP_ROWS>::from_registers<false>(d, selector, statistics, true);
     }

@@ -1,37 +1,38 @@
-// dQ for widths above 128. A tile is 128 queries; see backward.cuh. Adding dQ up from the key tiles, as narrower heads
-// do, would move more bytes than recomputing S and dP costs.
+// Computes dQ for head dims above 128. A tile is 128 queries; see backward.cuh. Summing dQ over the key tiles, as
+// backward_fused.cu does, would spend more on memory traffic than recomputing S and dP costs.
 //
-//   warp 0        one thread claims tiles and loads
-//   warps 4..11   two warpgroups, each with dQ of 64 queries. It leaves through dO's buffer
+//   warp 0        the producer: one thread claims tiles and loads
+//   warps 4..11   two consumer warpgroups, each with dQ of 64 queries, which is staged in dO's buffer
 //
 // Barriers: those of backward.cuh; named barriers 1 and 2 within a warpgroup.
 #include "attention/sm90/backward_consumer.cuh"
+#include "attention/sm90/backward_producer.cuh"
 
 static_assert(!KV_IS_RESIDENT && RESIDENT_ROWS == 2 * WARPGROUP_ROWS);
 
-struct QueryConsumer : Consumer {
+struct DqConsumer : Consumer {
   float dq[accumulators(HEAD_DIM)];
 
-  DEVICE QueryConsumer(const Params& p, int warp) : Consumer(p, warp) {}
+  DEVICE DqConsumer(const Params& p, int warp) : Consumer(p, warp) {}
 
   DEVICE void read_statistics() {
     const Statistics* rows = p.statistics + u64(work.batch * p.heads + work.head) * p.padded_q_len + first_row();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Statistics* row = rows + lane_index() / 4 + 8 * r;
-      held_terms[r] = PLAIN_WEIGHTS ? row->row_terms(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
+      resident_stats[r] = PLAIN_WEIGHTS ? row->row_terms(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
     }
   }
 
   DEVICE void run_step(Step step) {
     Fragment s, unused, dp;
-    Rounded ds;
+    RoundedFragment ds;
     rings.streamed_score.wait_full();
     start_scores(s);
     if (!DP_STARTS_LATE) start_dp(dp);
-    approach(step);
+    load_bias_and_mask(step);
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
-    weigh(step, s, unused);
+    compute_p(step, s, unused);
     if (DP_STARTS_LATE) start_dp(dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
@@ -57,7 +58,7 @@ struct QueryConsumer : Consumer {
       while (cursor.advance(p));
       rings.resident_score.release();
       check_for_repair(p.scores.repair_flag, dq);
-      write_through<HeldValueTile>(rings.resident_value, 1 + warp / 4, [&](auto staging) {
+      write_through<ResidentValueTile>(rings.resident_value, 1 + warp / 4, [&](auto staging) {
         staging.store(d_query_map(p), first_row(), work.head, work.batch, dq, {scale(), scale()});
       });
     }
@@ -77,6 +78,6 @@ KERNEL(THREADS, 1) jaxattn_attention_sm90_backward_dq(PARAMS(Params) p) {
     if (warp == 0 && elect_one()) produce<false>(p);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    QueryConsumer(p, warp - 4).run();
+    DqConsumer(p, warp - 4).run();
   }
 }

@@ -1,18 +1,19 @@
-// The whole backward pass for widths up to 128, in five products a step. A tile is 128 keys; see backward.cuh.
+// The whole backward pass for head dims up to 128, in five GEMMs a step. A tile is 128 keys; see backward.cuh.
 //
-//   warp 0        one thread claims tiles and loads
-//   warps 1, 2    the adders, and
-//   warp 3        the announcer, of dq_sum.cuh
-//   warps 4..11   two warpgroups, each with dK and dV of 64 keys. They exchange dS through shared memory, and each
-//                 multiplies all of it into a share of dQ.
+//   warp 0        the producer: one thread claims tiles and loads
+//   warps 1, 2    the dQ writers of dq_sum.cuh
+//   warp 3        the signaller of dq_sum.cuh
+//   warps 4..11   two consumer warpgroups, each with dK and dV of 64 keys. They exchange dS through shared memory, and
+//                 each computes half of the step's dQ from all of it.
 //
 // Barriers: those of backward.cuh and dq_sum.cuh; `full` for each of two dS buffers; named barriers 1 and 2 within a
 // warpgroup, 3 and 4 between the two.
 //
-// Left alone, the warpgroups would meet at dS and then do their arithmetic at the same time, with the tensor cores
-// idle. With DELAYS_DQ a step multiplies out the dS of the step before, so they need not meet. Where there are no
-// registers for that, the second warpgroup starts its products only after the first has.
+// Left alone, the warpgroups would sync at the dS exchange and then do their elementwise work at the same time, with
+// the tensor cores idle. With DELAYS_DQ, a step runs the dQ GEMM on the previous step's dS, so they need not sync.
+// Where there are no registers for that, the second warpgroup starts its GEMMs only after the first has.
 #include "attention/sm90/backward_consumer.cuh"
+#include "attention/sm90/backward_producer.cuh"
 #include "attention/sm90/dq_sum.cuh"
 
 static_assert(KV_IS_RESIDENT && RESIDENT_ROWS == 2 * WARPGROUP_ROWS);
@@ -20,49 +21,51 @@ static_assert(!STORES_DS || (!DELAYS_DQ && STEP_ROWS == WARPGROUP_ROWS));
 
 // The two buffers need no `empty` barrier: a warp publishes one only when it has finished reading the other, and waits
 // for all to have published before it writes the other again.
-using DsTile = Tile<STEP_ROWS, RESIDENT_ROWS>;  // Queries by keys; each warpgroup writes one panel.
-using DsRing = Ring<NewsRing, 2, DsTile::BYTES>;
+using DsTile = Tile<STEP_ROWS, RESIDENT_ROWS>;  // dS is queries by keys; each warpgroup writes one panel.
+using DsRing = Ring<SignalRing, 2, DsTile::BYTES>;
 using OutRegion = Region<DsRing, OUT_PANELS * RESIDENT_ROWS * ROW_BYTES>;
 
-// One product is too short to hide a load from device memory, but a float32 bias has no registers to wait in.
+// The bias is loaded a step ahead, because one GEMM is too short to hide a load from device memory. A float32 bias is
+// not, because it has no registers to wait in.
 constexpr bool LOADS_BIAS_AHEAD = HAS_BIAS && sizeof(Bias) == 2;
 
 struct FusedConsumer : Consumer {
-  using Share = float[SHARE_QUERIES / 2];
-  static constexpr int OPENING_ORDER = 3, DQ_ORDER = 4;
+  using DqPartial = float[PARTIAL_QUERIES / 2];
+  // These named barriers order the two warpgroups' S GEMMs and dQ GEMMs: warpgroup 0 leads and warpgroup 1 follows.
+  static constexpr int S_ORDER = 3, DQ_ORDER = 4;
 
-  const int group = warp / 4;
-  DsRing exchange;
-  ShareBuffer share_buffer{group};
+  const int warpgroup = warp / 4;
+  DsRing ds_ring;
+  DqBuffer dq_buffer{warpgroup};
   decltype(Step::bias) next_bias;
   float dk[accumulators(HEAD_DIM)], dv[accumulators(VALUE_DIM)];
 
   DEVICE FusedConsumer(const Params& p, int warp) : Consumer(p, warp) {}
 
   DEVICE void follow(int barrier) const {
-    if (!DELAYS_DQ) sync_named(barrier, 2 * WARPGROUP_THREADS, group == 1);
+    if (!DELAYS_DQ) sync_named(barrier, 2 * WARPGROUP_THREADS, warpgroup == 1);
   }
   DEVICE void lead(int barrier) const {
-    if (!DELAYS_DQ) arrive_named(barrier, 2 * WARPGROUP_THREADS, group == 0);
+    if (!DELAYS_DQ) arrive_named(barrier, 2 * WARPGROUP_THREADS, warpgroup == 0);
   }
 
   DEVICE void load_next_bias(const Cursor& cursor) {
     Step step = step_at(cursor);
-    approach(step);
+    load_bias_and_mask(step);
     next_bias = step.bias;
   }
 
-  // Returns with S^T weighed and dP^T running.
-  DEVICE void open(Step& step, Fragment& s, Fragment& weights, Fragment& dp) {
+  // Returns with P^T computed and the dP^T GEMM running.
+  DEVICE void begin_step(Step& step, Fragment& s, Fragment& probs, Fragment& dp) {
     rings.streamed_score.wait_full();
-    follow(OPENING_ORDER);
+    follow(S_ORDER);
     start_scores(s);
     if (!DP_STARTS_LATE) start_dp(dp);
-    lead(OPENING_ORDER);
-    approach(step, !LOADS_BIAS_AHEAD);
+    lead(S_ORDER);
+    load_bias_and_mask(step, !LOADS_BIAS_AHEAD);
     if constexpr (LOADS_BIAS_AHEAD) step.bias = next_bias;
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
-    weigh(step, s, weights);
+    compute_p(step, s, probs);
     if (DP_STARTS_LATE) start_dp(dp);
   }
 
@@ -71,65 +74,68 @@ struct FusedConsumer : Consumer {
     rings.resident_value.release_if(cursor.is_last());
   }
 
-  DEVICE void start_dv(Rounded& weights, bool keep) {
-    start_accumulating(dv, weights, rings.streamed_value_tile().over_rows(), keep);
+  DEVICE void start_dv(RoundedFragment& probs, bool accumulate) {
+    start_accumulating(dv, probs, rings.streamed_value_tile().over_rows(), accumulate);
   }
-  DEVICE void finish_dv(Rounded& weights) {
+  DEVICE void finish_dv(RoundedFragment& probs) {
     pin(dv);
-    pin(weights);
+    pin(probs);
     rings.streamed_value.release();
   }
-  DEVICE void start_dk(Rounded& ds, bool keep) {
-    start_accumulating(dk, ds, rings.streamed_score_tile().over_rows(), keep);
+  DEVICE void start_dk(RoundedFragment& ds, bool accumulate) {
+    start_accumulating(dk, ds, rings.streamed_score_tile().over_rows(), accumulate);
   }
-  DEVICE void finish_dk(Rounded& ds) {
+  DEVICE void finish_dk(RoundedFragment& ds) {
     pin(dk);
     pin(ds);
     rings.streamed_score.release();
   }
 
-  DEVICE void store_ds(const Rounded& ds) const { store_transposed(exchange.data() + group * DsTile::PANEL_BYTES, ds); }
+  DEVICE void store_ds(const RoundedFragment& ds) const {
+    store_transposed(ds_ring.data() + warpgroup * DsTile::PANEL_BYTES, ds);
+  }
   DEVICE void publish_ds() const {
     if (STORES_DS) wait_stores_read();
     fence_async_shared();
     sync_warp();
-    exchange.full().arrive(lane_index() == 0);
+    ds_ring.full().arrive(lane_index() == 0);
   }
   DEVICE DsTile receive_ds() {
-    const DsTile ds{exchange.data()};
-    exchange.wait_full();
-    exchange.advance();
+    const DsTile ds{ds_ring.data()};
+    ds_ring.wait_full();
+    ds_ring.advance();
     return ds;
   }
 
-  // For the gradient of a bias. Each warp sends 16 queries of its warpgroup's keys.
-  DEVICE void send_ds(DsTile ds, const Step& step) const {
+  // Writes dS out for the gradient of a bias. Each warp stores 16 queries by its warpgroup's keys.
+  DEVICE void write_ds_to_global(DsTile ds, const Step& step) const {
     const int first = warp % 4 * WARP_ROWS;
-    const Coordinates to = {work.row + group * PANEL_COLUMNS, step.entry.block * STEP_ROWS + first, step.head,
+    const Coordinates to = {work.row + warpgroup * PANEL_COLUMNS, step.entry.block * STEP_ROWS + first, step.head,
                             work.batch};
     if (elect_one()) {
-      tma_store(p.d_scores, to, ds.address + group * DsTile::PANEL_BYTES + first * ROW_BYTES);
+      tma_store(p.d_scores, to, ds.address + warpgroup * DsTile::PANEL_BYTES + first * ROW_BYTES);
       commit_stores();
     }
     sync_warp();
   }
 
-  // Starts this warpgroup's share of dQ^T = K^T dS^T.
-  DEVICE void start_dq(Share& dq, DsTile ds) const {
-    start_mma(dq, rings.held_score_tile().over_rows(share_panel(group)), ds.over_columns(share_row(group)));
+  // Starts this warpgroup's half of dQ^T = K^T dS^T.
+  DEVICE void start_dq(DqPartial& dq, DsTile ds) const {
+    start_mma(dq, rings.resident_score_tile().over_rows(partial_panel(warpgroup)),
+              ds.over_columns(partial_row(warpgroup)));
   }
-  DEVICE void hand_over(Share& dq, BlockEntry entry) {
-    share_buffer.hand_over(dq, Turn::of(p, work, entry), scale(), p.scores.repair_flag);
+  DEVICE void hand_over(DqPartial& dq, BlockEntry entry) {
+    dq_buffer.hand_over(dq, Turn::of(p, work, entry), scale(), p.scores.repair_flag);
   }
 
   DEVICE void run_step(const Cursor& cursor) {
     Step step = step_at(cursor);
     Fragment s, unrounded, dp;
-    Rounded weights, ds;
-    Share dq;
-    open(step, s, unrounded, dp);
-    round_into(weights, unrounded);
-    start_dv(weights, true);
+    RoundedFragment probs, ds;
+    DqPartial dq;
+    begin_step(step, s, unrounded, dp);
+    round_into(probs, unrounded);
+    start_dv(probs, true);
     wgmma_wait<1>();
     finish_dp(dp, cursor);
     compute_ds(step, ds, s, dp);
@@ -137,12 +143,12 @@ struct FusedConsumer : Consumer {
     start_dk(ds, true);
     publish_ds();
     wgmma_wait<1>();
-    finish_dv(weights);
+    finish_dv(probs);
     const DsTile all_ds = receive_ds();
     follow(DQ_ORDER);
     start_dq(dq, all_ds);
     lead(DQ_ORDER);
-    if constexpr (STORES_DS) send_ds(all_ds, step);
+    if constexpr (STORES_DS) write_ds_to_global(all_ds, step);
     wgmma_wait<1>();
     finish_dk(ds);
     if constexpr (LOADS_BIAS_AHEAD) {
@@ -154,37 +160,37 @@ struct FusedConsumer : Consumer {
     hand_over(dq, step.entry);
   }
 
-  // Hands over the dQ of the step before, whose visit was `before`, and returns its own.
+  // Runs a step with DELAYS_DQ. It hands over the dQ of the step whose entry was `previous`, and returns its own entry.
   template <bool FIRST>
-  DEVICE BlockEntry run_delayed_step(const Cursor& cursor, BlockEntry before) {
+  DEVICE BlockEntry run_delayed_step(const Cursor& cursor, BlockEntry previous) {
     Step step = step_at(cursor);
     Fragment s, unrounded, dp;
-    Rounded weights, ds;
-    open(step, s, unrounded, dp);
+    RoundedFragment probs, ds;
+    begin_step(step, s, unrounded, dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
     finish_dp(dp, cursor);
     compute_ds(step, ds, s, dp);
-    round_into(weights, unrounded);
-    pin(weights);
+    round_into(probs, unrounded);
+    pin(probs);
     if constexpr (FIRST) {
       store_ds(ds);
       publish_ds();
-      start_dv(weights, false);
+      start_dv(probs, false);
       start_dk(ds, false);
     } else {
-      Share dq;
-      const DsTile ds_before = receive_ds();
+      DqPartial dq;
+      const DsTile previous_ds = receive_ds();
       store_ds(ds);
-      start_dq(dq, ds_before);
-      start_dv(weights, true);
+      start_dq(dq, previous_ds);
+      start_dv(probs, true);
       start_dk(ds, true);
       wgmma_wait<2>();
-      hand_over(dq, before);
-      exchange.full().arrive(lane_index() == 0);  // Publishes dS, under hand_over's fence.
+      hand_over(dq, previous);
+      ds_ring.full().arrive(lane_index() == 0);  // This publishes dS; hand_over has already fenced it.
     }
     wgmma_wait<1>();
-    finish_dv(weights);
+    finish_dv(probs);
     wgmma_wait<0>();
     finish_dk(ds);
     return step.entry;
@@ -208,16 +214,16 @@ struct FusedConsumer : Consumer {
 
   DEVICE void run_delayed_tile() {
     Cursor cursor(p, work);
-    BlockEntry before = run_delayed_step<true>(cursor, {});
+    BlockEntry previous = run_delayed_step<true>(cursor, {});
 #pragma unroll 1
-    while (cursor.advance(p)) before = run_delayed_step<false>(cursor, before);
+    while (cursor.advance(p)) previous = run_delayed_step<false>(cursor, previous);
     write_dv();
-    Share dq;
+    DqPartial dq;
     start_dq(dq, receive_ds());
     wgmma_wait<0>();
     rings.resident_score.release_if(true);
     write_dk();
-    hand_over(dq, before);
+    hand_over(dq, previous);
   }
 
   DEVICE void run() {
@@ -254,9 +260,9 @@ KERNEL(THREADS, 1) jaxattn_attention_sm90_backward_fused(PARAMS(Params) p) {
     if (warp == 0) {
       produce<true>(p);
     } else if (warp < 3) {
-      add_shares(p, warp - 1);
+      write_dq_partials(p, warp - 1);
     } else {
-      announce_additions();
+      signal_additions();
     }
   } else {
     grow_registers<CONSUMER_REGISTERS>();

@@ -1,6 +1,7 @@
-// Runs before the backward pass on Hopper: computes each query's statistics, and zeroes the counters.
+// Runs before the backward pass on Hopper. It zeroes the counters, and computes each query's row statistics: its
+// log-sum-exp, and delta = dO.O - d_lse.
 //
-// A block takes BLOCK_Q queries of one head. A few neighbouring lanes share a query, 16 bytes at a time.
+// A CTA takes BLOCK_Q queries of one head. A few neighbouring lanes share a query, 16 bytes at a time.
 //
 // Constants: Element, VALUE_DIM, BLOCK_Q.
 #include "attention/sm90/packed_stats.cuh"
@@ -11,7 +12,7 @@ struct Params {
   const Element *out, *d_out;         // [batch, q_len, heads, VALUE_DIM]
   const float *lse, *lse_lo, *d_lse;  // [batch, heads, q_len]; the last two may be null.
   const int* q_lengths;               // [batch]; may be null.
-  Statistics* statistics;             // [batch, heads, padded_q_len]; RowStats unless the weights are plain.
+  Statistics* statistics;             // [batch, heads, padded_q_len]; RowStats unless `plain_weights`.
   float* deltas;                      // [batch, heads, q_len]; may be null.
   u32* counters;
   u32 counter_count;
@@ -23,12 +24,12 @@ struct Params {
 using Chunk = Vector<u32, 4>;
 constexpr int CHUNKS = VALUE_DIM / 8;
 constexpr int LANES = CHUNKS <= 4 ? 4 : CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : 32;
-constexpr int ROWS_PER_ROUND = THREADS / LANES, ROUNDS = BLOCK_Q / ROWS_PER_ROUND;
+constexpr int ROWS_PER_PASS = THREADS / LANES, PASSES = BLOCK_Q / ROWS_PER_PASS;
 constexpr int CHUNKS_PER_LANE = ceil_div(CHUNKS, LANES);
-using Share = Chunk[CHUNKS_PER_LANE];
-static_assert(ROUNDS * ROWS_PER_ROUND == BLOCK_Q);
+using LaneChunks = Chunk[CHUNKS_PER_LANE];
+static_assert(PASSES * ROWS_PER_PASS == BLOCK_Q);
 
-DEVICE float dot_across_lanes(const Share& a, const Share& b) {
+DEVICE float dot_across_lanes(const LaneChunks& a, const LaneChunks& b) {
   float sum = 0.f;
 #pragma unroll
   for (int i = 0; i < 8 * CHUNKS_PER_LANE; ++i) {
@@ -49,11 +50,11 @@ KERNEL(THREADS, 2) jaxattn_attention_sm90_backward_preprocess(PARAMS(Params) p) 
   const int length = p.q_lengths ? p.q_lengths[batch] : p.q_len;
 
   // All the loads are issued before any is used.
-  Share out[ROUNDS] = {}, d_out[ROUNDS] = {};
-  float lse[ROUNDS], d_lse[ROUNDS] = {};
+  LaneChunks out[PASSES] = {}, d_out[PASSES] = {};
+  float lse[PASSES], d_lse[PASSES] = {};
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
-    const int row = first_row + i * ROWS_PER_ROUND;
+  for (int i = 0; i < PASSES; ++i) {
+    const int row = first_row + i * ROWS_PER_PASS;
     lse[i] = minus_infinity();
     if (row >= length || chunk >= CHUNKS) continue;
     const u64 at = ((u64(batch) * p.q_len + row) * p.heads + head) * CHUNKS + chunk;
@@ -71,16 +72,16 @@ KERNEL(THREADS, 2) jaxattn_attention_sm90_backward_preprocess(PARAMS(Params) p) 
   }
 
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
+  for (int i = 0; i < PASSES; ++i) {
     const float delta = dot_across_lanes(out[i], d_out[i]) - d_lse[i];
-    const int row = first_row + i * ROWS_PER_ROUND;
+    const int row = first_row + i * ROWS_PER_PASS;
     if (chunk != 0) continue;
     Statistics* to = p.statistics + flat_head * p.padded_q_len + row;
     if (p.plain_weights) {
       *to = Statistics::of(lse[i], delta, p.scale);
     } else {
-      const float rest = p.lse_lo && row < length ? p.lse_lo[flat_head * p.q_len + row] : 0.f;
-      *reinterpret_cast<RowStats*>(to) = RowStats::of(lse[i], rest, delta, p.lse_lo != nullptr);
+      const float lse_lo = p.lse_lo && row < length ? p.lse_lo[flat_head * p.q_len + row] : 0.f;
+      *reinterpret_cast<RowStats*>(to) = RowStats::of(lse[i], lse_lo, delta, p.lse_lo != nullptr);
     }
     if (p.deltas && row < p.q_len) p.deltas[flat_head * p.q_len + row] = lse[i] == minus_infinity() ? 0.f : delta;
   }

@@ -1,34 +1,35 @@
-// Sums the key tiles' shares of dQ in a fixed order, so that the result repeats bit for bit.
+// Sums the key tiles' partials of dQ in a fixed order, so that the result is deterministic.
 //
 // A block of queries has a float32 sum in global memory and a counter of the tiles that have added to it. The first
-// tile stores its share, the next ones add theirs when the counter says so, and the last fetches the sum, adds its own
-// share and writes dQ. So nothing is zeroed before or converted after. A tile waits only for tiles that were claimed
-// before it, by blocks that are running, so the waits cannot deadlock.
+// tile stores its partial, the next ones add theirs when the counter reaches their turn, and the last fetches the sum,
+// adds its own partial and writes dQ. So nothing is zeroed before or converted after. A tile waits only for tiles that
+// were claimed before it, by CTAs that are running, so the waits cannot deadlock.
 //
-// A step's dQ is computed transposed, in two shares of 64 columns by SHARE_QUERIES queries, one for each consumer
-// warpgroup. The sum keeps a share in register order: [accumulator / 4][thread][4].
+// A step's dQ is computed transposed, as two partials of 64 columns by PARTIAL_QUERIES queries, one for each consumer
+// warpgroup. The sum keeps a partial in register order: [accumulator / 4][thread][4].
 //
-//   adders      one thread for each warpgroup moves its shares out. Barriers: `granted` and `filled`
-//   announcer   one thread bumps the counter once both adders are done. The release that this needs is a device-wide
-//               fence, which would cost an adder 14% of the kernel's time (H100, 4096 tokens)
+//   dQ writers   one thread for each warpgroup moves its partials to global memory. Barriers: `granted` and `filled`
+//   signaller    one thread increments the counter once both writers are done. The release that this needs is a
+//                device-wide fence, which in a writer would cost 14% of the kernel's time (H100, 4096 tokens)
 #pragma once
 
 #include "attention/sm90/backward.cuh"
 
-constexpr bool SHARES_SPLIT_QUERIES = HeldScoreTile::PANELS == 1;
-constexpr int SHARE_QUERIES = SHARES_SPLIT_QUERIES ? STEP_ROWS / 2 : STEP_ROWS;
-constexpr int SHARE_FLOATS = PANEL_COLUMNS * SHARE_QUERIES, SHARE_BYTES = SHARE_FLOATS * sizeof(float);
-static_assert(HeldScoreTile::PANELS <= 2, "two warpgroups cover two panels of dQ");
+// Each warpgroup takes one panel of dQ or, if there is only one panel, half of its queries.
+constexpr bool PARTIALS_SPLIT_QUERIES = ResidentScoreTile::PANELS == 1;
+constexpr int PARTIAL_QUERIES = PARTIALS_SPLIT_QUERIES ? STEP_ROWS / 2 : STEP_ROWS;
+constexpr int PARTIAL_FLOATS = PANEL_COLUMNS * PARTIAL_QUERIES, PARTIAL_BYTES = PARTIAL_FLOATS * sizeof(float);
+static_assert(ResidentScoreTile::PANELS <= 2, "two warpgroups cover two panels of dQ");
 
-DEVICE int share_panel(int group) { return SHARES_SPLIT_QUERIES ? 0 : group; }
-DEVICE int share_row(int group) { return SHARES_SPLIT_QUERIES ? group * SHARE_QUERIES : 0; }
+DEVICE int partial_panel(int warpgroup) { return PARTIALS_SPLIT_QUERIES ? 0 : warpgroup; }
+DEVICE int partial_row(int warpgroup) { return PARTIALS_SPLIT_QUERIES ? warpgroup * PARTIAL_QUERIES : 0; }
 
-using ShareBuffers = Ring<StreamedValueRing, 2, SHARE_BYTES>;  // Not a ring: stage g is warpgroup g's.
-using NewsRing = Ring<ShareBuffers, 4, 0, u32*>;               // The counter to bump; null ends the announcer.
+using DqBuffers = Ring<StreamedValueRing, 2, PARTIAL_BYTES>;  // This never advances: stage g is warpgroup g's.
+using SignalRing = Ring<DqBuffers, 4, 0, u32*>;               // It carries counters; null stops the signaller.
 
 // A tile's place among those that add to one block of queries.
 struct Turn {
-  int before;
+  int before;  // The tiles that add before this one.
   bool is_last;
 
   static DEVICE Turn of(const Params& p, const Work& work, BlockEntry entry) {
@@ -42,42 +43,43 @@ struct Turn {
   }
 };
 
-// One side's view of a warpgroup's buffer.
-struct ShareBuffer {
-  ShareBuffers at;
+// A consumer's or dQ writer's view of a warpgroup's buffer.
+struct DqBuffer {
+  DqBuffers stages;
 
-  DEVICE explicit ShareBuffer(int group) { at.stage = group; }
-  DEVICE Barrier granted() const { return at.empty(); }
-  DEVICE Barrier filled() const { return at.full(); }
+  DEVICE explicit DqBuffer(int warpgroup) { stages.stage = warpgroup; }
+  DEVICE Barrier granted() const { return stages.empty(); }
+  DEVICE Barrier filled() const { return stages.full(); }
 
-  // For a consumer warp. Leaves the share as it is or, in the last turn, as a finished tile of dQ.
-  DEVICE void hand_over(float (&share)[SHARE_QUERIES / 2], Turn turn, float scale, u32* repair_flag) {
-    using Four = Vector<float, 4>;
-    constexpr int STRIDE_BYTES = WARPGROUP_THREADS * sizeof(Four);
-    pin(share);
-    consumer_wait(granted(), at.parity);
-    at.parity ^= 1;
-    const u32 mine = at.data() + u32(thread_index()) % WARPGROUP_THREADS * sizeof(Four);
+  // A consumer warp calls this to put its partial in the buffer: in float32 or, in the last turn, as finished dQ.
+  DEVICE void hand_over(float (&partial)[PARTIAL_QUERIES / 2], Turn turn, float scale, u32* repair_flag) {
+    using Float4 = Vector<float, 4>;
+    constexpr int STRIDE_BYTES = WARPGROUP_THREADS * sizeof(Float4);
+    pin(partial);
+    consumer_wait(granted(), stages.parity);
+    stages.parity ^= 1;
+    const u32 address = stages.data() + u32(thread_index()) % WARPGROUP_THREADS * sizeof(Float4);
     if (turn.is_last) {
-      u32 rounded[SHARE_QUERIES / 4];
-      float probe = 0.f;  // As in check_for_repair.
+      u32 rounded[PARTIAL_QUERIES / 4];
+      float probe = 0.f;  // This detects non-finite results, as in check_for_repair.
 #pragma unroll
-      for (int i = 0; i < SHARE_QUERIES / 8; ++i) {
-        const Four sum = turn.before > 0 ? load_shared<Four>(mine + i * STRIDE_BYTES) : Four{};
-        auto total = [&](int j) { return (share[4 * i + j] + sum.at[j]) * scale; };
+      for (int i = 0; i < PARTIAL_QUERIES / 8; ++i) {
+        const Float4 sum = turn.before > 0 ? load_shared<Float4>(address + i * STRIDE_BYTES) : Float4{};
+        auto total = [&](int j) { return (partial[4 * i + j] + sum.at[j]) * scale; };
         rounded[2 * i] = pack<Element>(total(0), total(1));
         rounded[2 * i + 1] = pack<Element>(total(2), total(3));
         probe = fmaf(total(0), 0.f, fmaf(total(1), 0.f, i == 0 ? total(2) * 0.f : probe));
       }
       if (HAS_BLOCK_MASK) request_repair_unless_zero(repair_flag, probe);
       pin(rounded);
-      sync_named(1 + at.stage, WARPGROUP_THREADS);  // The buffer changes its layout.
-      store_transposed(at.data(), rounded);
+      // The buffer changes its layout, so every thread must have read its part of the sum.
+      sync_named(1 + stages.stage, WARPGROUP_THREADS);
+      store_transposed(stages.data(), rounded);
     } else {
 #pragma unroll
-      for (int i = 0; i < SHARE_QUERIES / 8; ++i) {
-        store_shared(mine + i * STRIDE_BYTES,
-                     Four{{share[4 * i], share[4 * i + 1], share[4 * i + 2], share[4 * i + 3]}});
+      for (int i = 0; i < PARTIAL_QUERIES / 8; ++i) {
+        store_shared(address + i * STRIDE_BYTES,
+                     Float4{{partial[4 * i], partial[4 * i + 1], partial[4 * i + 2], partial[4 * i + 3]}});
       }
     }
     fence_async_shared();
@@ -87,76 +89,78 @@ struct ShareBuffer {
 };
 
 DEVICE void init_dq_sum() {
-  ShareBuffers::init(4, 1);
-  NewsRing::init(2, 1);
+  DqBuffers::init(4, 1);
+  SignalRing::init(2, 1);
 }
 
-DEVICE void announce_additions() {
-  for (NewsRing news;; news.advance()) {
-    producer_wait(news.full(), news.parity);
-    u32* counter = news.metadata();
+// The signaller's loop.
+DEVICE void signal_additions() {
+  for (SignalRing signals;; signals.advance()) {
+    producer_wait(signals.full(), signals.parity);
+    u32* counter = signals.metadata();
     if (!counter) return;
-    news.empty().arrive();
+    signals.empty().arrive();
     increment_release(counter);
   }
 }
 
-DEVICE void add_shares(const Params& p, int group) {
-  constexpr int FIRST_COUNTER = 2;
+// A dQ writer's loop, which follows the same tiles and steps as its warpgroup.
+DEVICE void write_dq_partials(const Params& p, int warpgroup) {
+  constexpr int FIRST_COUNTER = 2;  // The two tile counters come first.
   WorkRing tiles;
-  NewsRing news;
-  ShareBuffer buffer(group);
-  u32 unreported = 0;  // The counter of the addition that was started last, if a tile will wait for it.
-  auto report = [&](u32* counter) {
+  SignalRing signals;
+  DqBuffer buffer(warpgroup);
+  u32 unsignalled = 0;  // The counter of the addition that was started last, if a tile will wait for it.
+  auto signal = [&](u32* counter) {
     wait_stores_written();
     fence_async_global();
-    news.wait_empty();
-    if (group == 0) news.set_metadata(counter);
-    news.full().arrive();
-    news.advance();
+    signals.wait_empty();
+    if (warpgroup == 0) signals.set_metadata(counter);
+    signals.full().arrive();
+    signals.advance();
   };
 
   for (;; tiles.empty().arrive(), tiles.advance()) {
     producer_wait(tiles.full(), tiles.parity);
     Cursor cursor(p, tiles.metadata());
-    if (cursor.left == 0) break;
+    if (cursor.steps_left == 0) break;
 #pragma unroll 1
     do {
-      const Work work = tiles.metadata();  // Read again in each step, for want of registers.
-      const BlockEntry entry = work.block_list.at(p.block_lists, cursor.stop);
+      const Work work = tiles.metadata();  // Each step reads it again, to save registers.
+      const BlockEntry entry = work.block_list.at(p.block_lists, cursor.index);
       const Turn turn = Turn::of(p, work, entry);
-      const int head = work.first_member + cursor.member;
-      const u32 index = (work.batch * p.heads + head) * floor_div(p.padded_q_len, STEP_ROWS) + entry.block;
+      const int head = work.first_streamed_head + cursor.head_in_split;
+      const u32 query_block = (work.batch * p.heads + head) * floor_div(p.padded_q_len, STEP_ROWS) + entry.block;
       const bool fetches = turn.is_last && turn.before > 0;
 
       if (!fetches) buffer.granted().arrive();
-      if (unreported) report(p.counters + unreported);
+      if (unsignalled) signal(p.counters + unsignalled);
       if (turn.before > 0) {
-        spin_until([&] { return load_acquire(p.counters + FIRST_COUNTER + index) >= u32(turn.before); });
+        spin_until([&] { return load_acquire(p.counters + FIRST_COUNTER + query_block) >= u32(turn.before); });
         fence_async_global();
       }
-      float* sum = p.dq_sum + (2 * u64(index) + group) * SHARE_FLOATS;
+      float* sum = p.dq_sum + (2 * u64(query_block) + warpgroup) * PARTIAL_FLOATS;
       if (fetches) {
-        buffer.granted().arrive_expecting(SHARE_BYTES);
-        bulk_load(buffer.at.data(), sum, SHARE_BYTES, buffer.granted());
+        buffer.granted().arrive_expecting(PARTIAL_BYTES);
+        bulk_load(buffer.stages.data(), sum, PARTIAL_BYTES, buffer.granted());
       }
 
-      producer_wait(buffer.filled(), buffer.at.parity);
-      buffer.at.parity ^= 1;
+      producer_wait(buffer.filled(), buffer.stages.parity);
+      buffer.stages.parity ^= 1;
       if (turn.is_last) {
-        const int row = entry.block * STEP_ROWS + share_row(group);
-        tma_store(d_query_map(p), {share_panel(group) * PANEL_COLUMNS, row, head, tiles.metadata().batch},
-                  buffer.at.data());
+        const int row = entry.block * STEP_ROWS + partial_row(warpgroup);
+        tma_store(d_query_map(p), {partial_panel(warpgroup) * PANEL_COLUMNS, row, head, tiles.metadata().batch},
+                  buffer.stages.data());
       } else if (turn.before == 0) {
-        bulk_store(sum, buffer.at.data(), SHARE_BYTES);
+        bulk_store(sum, buffer.stages.data(), PARTIAL_BYTES);
       } else {
-        bulk_add(sum, buffer.at.data(), SHARE_BYTES);
+        bulk_add(sum, buffer.stages.data(), PARTIAL_BYTES);
       }
       commit_stores();
       wait_stores_read();
-      unreported = turn.is_last ? 0 : FIRST_COUNTER + index;
+      unsignalled = turn.is_last ? 0 : FIRST_COUNTER + query_block;
     } while (cursor.advance(p));
   }
-  if (unreported) report(p.counters + unreported);
-  report(nullptr);
+  if (unsignalled) signal(p.counters + unsignalled);
+  signal(nullptr);
 }

@@ -7,11 +7,11 @@
 #include "ptx/sm90.cuh"
 
 // A map that loads zeros in place of padding. With lengths, its row axis is RAGGED_ROWS long and begins that many rows
-// before the buffer, and its batch axis counts rows, not items. An item can then be shifted so that its length falls on
-// the end of the row axis.
+// before the buffer, and its batch axis counts rows, not sequences. A sequence can then be shifted so that its last row
+// is the last of the row axis.
 using LoadMap = MapOf<HAS_LENGTHS>;
 
-// Where a batch item starts in a LoadMap.
+// The coordinates of a sequence's first row in a LoadMap.
 struct SeqStart {
   int row, batch;
 

@@ -1,23 +1,25 @@
-// The running softmax of the two rows that a thread shares with its quad.
+// The online softmax of the two rows that a thread shares with its quad.
 //
-// Any real score of a row serves as its reference, as long as no weight overflows. So after a row's first block the
-// search for a maximum is left out, and a block is redone only if a weight comes out too large. That has a price when
-// one weight dominates its row: against the true maximum that weight is exactly 1, otherwise it is rounded. A block
-// that had to be redone is a sign of such rows, so the warp then searches every block for the rest of its tile.
+// `row_max` may lag the true maximum, because any real score of the row will serve as long as no probability overflows.
+// So after a row's first block the max reduction is skipped, and a block is redone only if a probability comes out too
+// large. That has a price when one key dominates its row: against the true maximum its probability is exactly 1, and
+// otherwise it is rounded. A block that had to be redone is a sign of such rows, so the warp then tracks the maximum in
+// every block for the rest of its tile.
 #pragma once
 
 #include "arch/sm90/mma.cuh"
 #include "attention/scores.cuh"
 
 struct Softmax {
-  static constexpr float SUM_LIMIT = 0x1p14f;  // Of a thread's weights in one block. It keeps each within float16.
+  // The most that a thread's probabilities in one row of a block may sum to. It keeps each within float16.
+  static constexpr float SUM_LIMIT = 0x1p14f;
 
-  RowMax reference[2];
-  float sum[2] = {};        // Over this thread's columns only.
-  bool tracks_max = false;  // A block had to be redone.
-  bool searching = true;    // Sharp, or some row has seen no key yet.
+  RowMax row_max[2];
+  float sum[2] = {};        // Each row's sum of probabilities, over this thread's columns only.
+  bool tracks_max = false;  // Whether a block had to be redone.
+  bool searching = true;    // Whether the next block needs the max: `tracks_max`, or a row has seen no key yet.
 
-  // Raises the references to cover `s`. Gives the factors for what has been accumulated so far.
+  // Raises `row_max` to cover `s`, and sets `factor` to what rescales the output accumulated so far.
   template <int N>
   DEVICE void search(const float (&s)[N], const Scores& scores, float (&factor)[2]) {
 #pragma unroll
@@ -28,23 +30,24 @@ struct Softmax {
         even = fmaxf(even, s[i]);
         odd = fmaxf(odd, s[i + 1]);
       }
-      factor[r] = reference[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
+      factor[r] = row_max[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
       sum[r] *= factor[r];
     }
-    searching = any_in_warp(tracks_max || !reference[0].has_seen_key() || !reference[1].has_seen_key());
+    searching = any_in_warp(tracks_max || !row_max[0].has_seen_key() || !row_max[1].has_seen_key());
   }
 
+  // Returns element i of P, which is not yet normalised.
   template <int N>
   DEVICE float weight(const float (&s)[N], int i) const {
-    return fast_exp2(reference[i / 2 % 2].exponent(s[i]));
+    return fast_exp2(row_max[i / 2 % 2].exponent(s[i]));
   }
 
-  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
+  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(row_max[r], quad_sum(sum[r])); }
 };
 
-// Sums weight(0) to weight(2 N - 1) by row, and rounds them into an A operand.
-template <int N, typename Weight>
-DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Weight weight) {
+// Sums elements 0 to 2 N - 1 of P by row, and rounds them into the A operand of the PV GEMM.
+template <int N, typename Probability>
+DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Probability weight) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const float a = weight(2 * i), b = weight(2 * i + 1);
@@ -54,7 +57,7 @@ DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Weight weight) {
   pin(packed);
 }
 
-// Clears the weights that dropout does not keep. It comes last, when the scores have left their registers.
+// Zeroes the probabilities that dropout does not keep. It comes last, when the scores have left their registers.
 template <int N>
 DEVICE void drop(u32 (&packed)[N], const Scores& scores, FragmentOrigin<false> origin) {
   if constexpr (HAS_DROPOUT) {
@@ -66,7 +69,7 @@ DEVICE void drop(u32 (&packed)[N], const Scores& scores, FragmentOrigin<false> o
   }
 }
 
-// Writes the lse of a warp's rows, from `first_row` on. Row 0 of the head is at `head_start`.
+// Writes the log-sum-exp of a warp's rows, from `first_row` on. Row 0 of the head is at `head_start`.
 DEVICE void write_lse(float* lse, float* lse_lo, u64 head_start, int first_row, int q_len, const RowResult (&rows)[2]) {
   const int lane = lane_index(), query = first_row + lane / 4 + lane % 2 * 8;
   if (lane % 4 < 2 && query < q_len) {

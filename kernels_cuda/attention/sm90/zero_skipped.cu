@@ -1,5 +1,5 @@
-// Writes the gradients' zeros where the backward pass writes nothing: in blocks of queries that see no key, or of keys
-// that no query sees. Clearing all three gradients instead would move as many bytes as computing them does.
+// Zeroes the gradients where the backward pass writes nothing: in blocks of queries that see no key, or of keys that no
+// query sees. Clearing all three gradients instead would move as many bytes as computing them does.
 //
 // A warp takes one block of rows of one head of one gradient.
 //

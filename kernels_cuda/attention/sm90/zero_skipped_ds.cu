@@ -1,4 +1,4 @@
-// Writes the zeros of dS in the blocks that backward_fused.cu does not visit. A warp takes one block of one head.
+// Zeroes dS in the blocks that backward_fused.cu does not visit. A warp takes one block of one head.
 //
 // Constants: those of attention/block_list.cuh.
 #include "attention/block_list.cuh"
@@ -7,7 +7,7 @@ using Chunk = Vector<u32, 4>;
 constexpr int CHUNK_KEYS = 8;
 
 struct Params {
-  Chunk* d_scores;  // [batch, heads, q_len, kv_len], of 16 bits each
+  Chunk* d_scores;  // [batch, heads, q_len, kv_len], in 16-bit elements
   BlockKindParams kinds;
   u32 warps, heads;
   int heads_per_list, q_len, kv_len, block_q, block_kv;
@@ -17,12 +17,14 @@ KERNEL(THREADS, 4) jaxattn_attention_sm90_zero_skipped_ds(PARAMS(Params) p) {
   const u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
   if (index >= p.warps) return;
   const u32 q_blocks = ceil_div(p.q_len, p.block_q), kv_blocks = ceil_div(p.kv_len, p.block_kv);
-  const u32 kv_block = index % kv_blocks, q_block = index / kv_blocks % q_blocks, plane = index / kv_blocks / q_blocks;
-  if (block_kind_at(p.kinds, plane / p.heads, floor_div(plane % p.heads, p.heads_per_list), q_block, kv_block).bits)
+  const u32 kv_block = index % kv_blocks, q_block = index / kv_blocks % q_blocks,
+            flat_head = index / kv_blocks / q_blocks;
+  if (block_kind_at(p.kinds, flat_head / p.heads, floor_div(flat_head % p.heads, p.heads_per_list), q_block, kv_block)
+          .bits)
     return;
   const int query = q_block * p.block_q, key = kv_block * p.block_kv;
   const u32 rows = min(p.block_q, p.q_len - query), chunks = min(p.block_kv, p.kv_len - key) / CHUNK_KEYS;
-  Chunk* first = p.d_scores + ((u64(plane) * p.q_len + query) * p.kv_len + key) / CHUNK_KEYS;
+  Chunk* first = p.d_scores + ((u64(flat_head) * p.q_len + query) * p.kv_len + key) / CHUNK_KEYS;
   for (u32 i = lane_index(); i < rows * chunks; i += 32)
     first[u64(i / chunks) * (p.kv_len / CHUNK_KEYS) + i % chunks] = {};
 }

@@ -1,1 +1,1 @@
-"""Flash attention on Hopper, for head dims up to 256."""
+"""FlashAttention on Hopper, for head dims up to 256."""

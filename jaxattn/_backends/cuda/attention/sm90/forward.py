@@ -15,10 +15,10 @@ from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, Pointer, Zero
 
 KERNEL = EntryPoint("attention/sm90/forward.cu")
-# Of keys and values that are in use at once. An H100's L2 is two halves of 25 MB.
 _L2_GROUP_BYTES = 16 << 20
+"""The most bytes of K and V that should be in use at once. An H100's L2 is two halves of 25 MB."""
 _STEP_TIMES = {192: 1.0, 128: 0.82}
-"""By the rows of a tile, at width 64 on an H100."""
+"""The relative time of a step, by the rows of a tile, at head dim 64 on an H100."""
 
 
 def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
@@ -39,7 +39,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
         "out": sm90.panel_map("out", outputs["out"], sm90.WARP_ROWS),
         "lse": Pointer("lse"),
         "lse_lo": Pointer("lse_lo") if "lse_lo" in outputs else None,
-        "claimed": Pointer("claimed") if g.tiles_differ else None,
+        "tile_counter": Pointer("tile_counter") if g.tiles_differ else None,
         "scores": g.options.params(),
         "block_lists": block_lists.params(),
         "schedule": schedule.params(),
@@ -58,12 +58,15 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     )
     if not g.tiles_differ:
         return Plan("flash_forward", g.inputs, outputs, [launch])
-    outputs["claimed"] = jax.ShapeDtypeStruct((1,), np.uint32)
-    return Plan("flash_forward", g.inputs, outputs, [Zero("claimed"), *block_lists.steps(), launch])
+    outputs["tile_counter"] = jax.ShapeDtypeStruct((1,), np.uint32)
+    return Plan("flash_forward", g.inputs, outputs, [Zero("tile_counter"), *block_lists.steps(), launch])
 
 
 def _tile_rows(g: FlashGeometry, t: tiles.ForwardTiles, gpu: Gpu) -> int:
-    """Three warpgroups do the most work in a given time, but two waste less of a short sequence or of the last wave."""
+    """Chooses the queries per tile.
+
+    Three warpgroups have the best throughput, but two waste less of a short sequence or of the last wave.
+    """
 
     def time(rows: int) -> float:
         waves = g.batch * g.heads * math.ceil(g.q_len / rows) / gpu.sm_count

@@ -17,6 +17,7 @@ from jaxattn._problems import Arrays, Call, Shapes
 
 
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
+    """Why the kernels cannot read the rotary columns in place, or None if they can."""
     head_dim, rotary_dim = (shapes[name].shape[-1] for name in ("key", "key_pe"))
     if head_dim == 0 or head_dim % sm90.PANEL_COLUMNS:
         return f"the rotary columns must start at a multiple of {sm90.PANEL_COLUMNS}, not at {head_dim}"
@@ -28,7 +29,7 @@ def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
 
 
 def running(planner: flash.Planner) -> Run:
-    """The registry's `run`, given a planner of plain attention."""
+    """Makes the registry's `run` from a planner of `dot_product_attention`."""
 
     def execute(g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
         outputs = flash.run_plan(planner, dataclasses.replace(g, head_dim=g.head_dim + g.rotary_dim), inputs, gpu)

@@ -1,4 +1,7 @@
-"""The host's side of attention/sm90/rotary.cuh. With `query_pe` and `key_pe` among its inputs, a `head_dim` counts them too."""
+"""The host's side of attention/sm90/rotary.cuh.
+
+If `query_pe` and `key_pe` are among a geometry's inputs, its `head_dim` counts their columns too.
+"""
 
 import jax
 
@@ -11,27 +14,27 @@ from jaxattn._plan import TensorMap
 
 
 def constants(g: FlashGeometry) -> Constants:
-    heads, width = g.inputs["key_pe"].shape[-2:] if "key_pe" in g.inputs else (0, 0)
-    return {"ROTARY_DIM": width, "SHARES_ROTARY_KEY": heads == 1}
+    heads, rotary_dim = g.inputs["key_pe"].shape[-2:] if "key_pe" in g.inputs else (0, 0)
+    return {"ROTARY_DIM": rotary_dim, "SHARES_ROTARY_KEY": heads == 1}
 
 
 def load_map(g: FlashGeometry, side: str, rows: int) -> TensorMap | None:
-    """Of the rotary part of "query" or "key", if there is one."""
+    """The tensor map that loads the rotary columns of "query" or "key", if there are any."""
     return tiles.load_map(g, f"{side}_pe", rows) if "key_pe" in g.inputs else None
 
 
 def store_map(g: FlashGeometry, side: str, rows: int) -> TensorMap | None:
-    """Of its gradient."""
+    """The tensor map that stores the gradient of the rotary columns of "query" or "key", if there are any."""
     return sm90.panel_map(f"d_{side}_pe", _gradient(g, side), rows) if "key_pe" in g.inputs else None
 
 
-def gradients(g: FlashGeometry, parts: GqaSplit) -> dict[str, jax.ShapeDtypeStruct]:
-    """The plan's extra outputs. Where dK is summed from parts, it comes with the rotary columns joined to it."""
+def gradients(g: FlashGeometry, split: GqaSplit) -> dict[str, jax.ShapeDtypeStruct]:
+    """The plan's extra outputs. Where dK is summed over GQA splits, it includes the rotary columns."""
     if "key_pe" not in g.inputs:
         return {}
     joined = jax.ShapeDtypeStruct((g.batch, g.kv_len, g.kv_heads, g.head_dim), g.dtype)
-    of_keys = {"d_key": joined} if parts.are_kept else {"d_key_pe": _gradient(g, "key")}
-    return {"d_query_pe": _gradient(g, "query"), **of_keys}
+    key_gradients = {"d_key": joined} if split.are_kept else {"d_key_pe": _gradient(g, "key")}
+    return {"d_query_pe": _gradient(g, "query"), **key_gradients}
 
 
 def _gradient(g: FlashGeometry, side: str) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,7 @@
-"""The gradient of a bias from the dS that attention/sm90/backward_fused.cu has anyway, which spares making the scores again."""
+"""Takes the gradient of a bias from the dS that attention/sm90/backward_fused.cu computes anyway.
+
+Storing dS spares another kernel from recomputing the scores.
+"""
 
 import itertools
 import math
@@ -17,52 +20,52 @@ NAME = "bias_terms"
 _ZERO = EntryPoint("attention/sm90/zero_skipped_ds.cu")
 _WARPS = 4
 _SCRATCH_BYTES = 1 << 30
-"""For the terms of a bias that batch items or heads share."""
+"""The most scratch memory for dS, where sequences or heads share the bias and dS must be summed over them."""
 
 
 def can_be_stored(g: FlashGeometry) -> bool:
-    return _are_known(g) and (_is_whole(g) or _bytes(g, g.batch, g.kv_heads) <= _SCRATCH_BYTES)
+    return _gives_bias_gradient(g) and (_bias_is_unshared(g) or _bytes(g, g.batch, g.kv_heads) <= _SCRATCH_BYTES)
 
 
-def round_size(g: FlashGeometry) -> chunks.Size | None:
-    """If only their size keeps the terms from being stored: the largest part of the call whose terms can be."""
-    if not _are_known(g) or can_be_stored(g) or any(name.endswith("_indices") for name in g.inputs):
+def chunk_size(g: FlashGeometry) -> chunks.Size | None:
+    """If only its size keeps dS from being stored, returns the best chunk of the call whose dS can be."""
+    if not _gives_bias_gradient(g) or can_be_stored(g) or any(name.endswith("_indices") for name in g.inputs):
         return None
     bias_batch, bias_heads = g.inputs["bias"].shape[:2]
 
-    def terms_summed(size: chunks.Size) -> int:
-        """For each element of the bias. The more, the fewer rounds must add to it."""
-        return (size.items if bias_batch == 1 else 1) * (size.kv_heads * g.heads_per_kv if bias_heads == 1 else 1)
+    def addends(size: chunks.Size) -> int:
+        """How many elements of a chunk's dS sum into each of dBias. The more, the fewer chunks must add to it."""
+        return (size.batch if bias_batch == 1 else 1) * (size.kv_heads * g.heads_per_kv if bias_heads == 1 else 1)
 
-    # Smaller rounds might not fill the GPU.
+    # Smaller chunks might not fill the GPU.
     pairs = itertools.product(_divisors(g.batch), _divisors(g.kv_heads))
     sizes = [chunks.Size(*pair) for pair in pairs if _SCRATCH_BYTES / 4 <= _bytes(g, *pair) <= _SCRATCH_BYTES]
-    best = max(sizes, key=lambda size: (terms_summed(size), size.items * size.kv_heads), default=None)
-    return best if best and terms_summed(best) > 1 else None
+    best = max(sizes, key=lambda size: (addends(size), size.batch * size.kv_heads), default=None)
+    return best if best and addends(best) > 1 else None
 
 
 def _divisors(n: int) -> list[int]:
     return sorted({x for d in range(1, math.isqrt(n) + 1) if n % d == 0 for x in (d, n // d)})
 
 
-def _bytes(g: FlashGeometry, items: int, kv_heads: int) -> int:
-    return 2 * items * kv_heads * g.heads_per_kv * g.q_len * g.kv_len
+def _bytes(g: FlashGeometry, batch: int, kv_heads: int) -> int:
+    return 2 * batch * kv_heads * g.heads_per_kv * g.q_len * g.kv_len
 
 
-def _is_whole(g: FlashGeometry) -> bool:
+def _bias_is_unshared(g: FlashGeometry) -> bool:
     return g.inputs["bias"].shape == scratch(g)[NAME].shape
 
 
-def _are_known(g: FlashGeometry) -> bool:
-    """Whether the backward pass has the terms, in a form that serves."""
+def _gives_bias_gradient(g: FlashGeometry) -> bool:
+    """Whether the kernel's dS, summed over the axes that share the bias, would be the gradient of the bias."""
     bias = g.inputs["bias"]
     return (
-        g.problem.soft_cap is None  # With either, the kernel's dS is by the product and not by the score.
+        g.problem.soft_cap is None  # With this or a score_mod, dS is with respect to the raw score.
         and g.problem.score_mod is None
         and g.kv_len % 8 == 0  # TMA's rows start at multiples of 16 bytes.
         and bias.shape[2:] == (g.q_len, g.kv_len)
-        # Small terms underflow in float16, which must not show in a sum of them or in a wider gradient.
-        and (g.dtype == jnp.bfloat16 or (_is_whole(g) and bias.dtype == g.dtype))
+        # Small elements of dS underflow in float16, which must not show in their sum or in a wider dtype.
+        and (g.dtype == jnp.bfloat16 or (_bias_is_unshared(g) and bias.dtype == g.dtype))
     )
 
 
@@ -77,7 +80,7 @@ def store_map(g: FlashGeometry) -> TensorMap:
 
 
 def zero_unvisited(block_lists: BlockLists) -> Launch:
-    """It follows the pre-pass."""
+    """The launch that zeroes dS in the blocks that the kernel skips. It must follow the block lists' pre-pass."""
     g = block_lists.geometry
     warps = g.batch * g.heads * math.ceil(g.q_len / block_lists.block_q) * math.ceil(g.kv_len / block_lists.block_kv)
     params = {

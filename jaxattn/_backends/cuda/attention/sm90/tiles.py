@@ -1,6 +1,6 @@
-"""The Hopper kernels' tile sizes, tuned on an H100 SXM with 16,384 tokens at widths 64, 128 and 256.
+"""The Hopper kernels' tile sizes, tuned on an H100 SXM with 16,384 tokens at head dims 64, 128 and 256.
 
-They depend on widths and options alone, so that a new length compiles no new kernel. The kernels assert that they fit.
+They depend only on head dims and options, so a new length compiles no new kernel. The kernels assert that they fit.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from jaxattn._plan import TensorMap
 
 
 def load_map(g: FlashGeometry, name: str, rows: int) -> TensorMap:
-    """For a load that takes its coordinates from an `SeqStart`."""
+    """The `LoadMap` of an input, for loads that take their coordinates from a `SeqStart`; see load_map.cuh."""
     return sm90.panel_map(name, g.inputs[name], rows, stops_at_length=g.options.has_lengths)
 
 
@@ -22,8 +22,8 @@ class ForwardTiles(sm90.Config):
     q_stages: int = 2
     out_panels: int = 2
     """How many panels of its output a warp stages at a time."""
-    early_weights: int = 0
-    """How many weights a thread has spare registers to compute while the PV product of the block before runs."""
+    early_probs: int = 0
+    """How many probabilities a thread has spare registers to compute while the previous block's PV GEMM runs."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,40 +40,41 @@ class FusedTiles(BackwardTiles):
     resident_rows: int = 128
     out_panels: int = 2
     delays_dq: bool = False
+    """Whether a step runs the dQ GEMM on the previous step's dS; see backward_fused.cu."""
     stores_ds: bool = False
     """Whether dS goes to device memory too, for the gradient of a bias."""
 
 
 def forward_tiles(g: FlashGeometry) -> ForwardTiles:
     key_panels, value_panels, options = sm90.panels(g.head_dim), sm90.panels(g.value_dim), g.options
-    # These options keep values of their own in registers: a bias a whole block of them.
-    crowded = options.has_block_mask or options.has_unbounded_scores or g.problem.dropout_rate > 0
-    early_weights = 0 if options.bias_bytes else 16 if options.has_unbounded_scores or g.problem.dropout_rate else 32
+    # These options keep values of their own in registers, and a bias keeps a whole block of them.
+    short_of_registers = options.has_block_mask or options.has_unbounded_scores or g.problem.dropout_rate > 0
+    early_probs = 0 if options.bias_bytes else 16 if options.has_unbounded_scores or g.problem.dropout_rate else 32
     if key_panels == value_panels == 1:
-        # The exponentials take as long as the products here, so a third warpgroup pays.
-        three = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
-        return ForwardTiles(consumer_registers=232, out_panels=1) if crowded else three
+        # The exponentials take as long as the GEMMs here, so a third warpgroup pays.
+        three_warpgroups = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
+        return ForwardTiles(consumer_registers=232, out_panels=1) if short_of_registers else three_warpgroups
     if value_panels <= 2 and options.bias_bytes < 4:
         if key_panels <= 2:
-            return ForwardTiles(early_weights=early_weights)
+            return ForwardTiles(early_probs=early_probs)
         if key_panels == 3:
-            return ForwardTiles(q_stages=1, out_panels=1, early_weights=early_weights)
-    # 128 keys would overflow shared memory or, beside a wide output, the registers.
+            return ForwardTiles(q_stages=1, out_panels=1, early_probs=early_probs)
+    # 128 keys would overflow shared memory or, with a large value_dim, the registers.
     return ForwardTiles(block_kv=32 if value_panels == 4 and options.bias_bytes == 4 else 64, q_stages=1)
 
 
 def fused_tiles(g: FlashGeometry) -> FusedTiles:
-    widest = sm90.panels(max(g.head_dim, g.value_dim))
-    if widest == 1 and g.options.plain_weights and g.problem.mask_mod is None:
+    most_panels = sm90.panels(max(g.head_dim, g.value_dim))
+    if most_panels == 1 and g.options.plain_weights and g.problem.mask_mod is None:
         return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
     return FusedTiles()
 
 
-def key_tiles() -> BackwardTiles:
+def dkv_tiles() -> BackwardTiles:
     return BackwardTiles(kv_is_resident=True, resident_rows=64)
 
 
-def query_tiles(head_dim: int, value_dim: int) -> BackwardTiles:
+def dq_tiles(head_dim: int, value_dim: int) -> BackwardTiles:
     # With eight panels between them, a second buffer for V would overflow shared memory.
     value_stages = 2 if sm90.panels(head_dim) + sm90.panels(value_dim) < 8 else 1
     return BackwardTiles(kv_is_resident=False, resident_rows=128, value_stages=value_stages)

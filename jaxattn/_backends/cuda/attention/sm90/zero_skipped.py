@@ -1,4 +1,4 @@
-"""The backward kernels write nothing for blocks of queries that see no key, or of keys that no query sees."""
+"""Zeroes the gradients of blocks that the backward kernels skip: queries that see no key, and keys no query sees."""
 
 import math
 from typing import Any
@@ -13,11 +13,11 @@ from jaxattn._problems import Shapes
 
 _ZERO = EntryPoint("attention/sm90/zero_skipped.cu")
 _WARPS = 4
-_MOST_GRADIENTS = 5
+_MAX_GRADIENTS = 5  # This is the length of `Params.gradients`.
 
 
 def zero(block_lists: BlockLists, gradients: Shapes) -> list[Zero | Launch]:
-    """Clears such blocks of the gradients that the kernel with these routes writes. It follows their pre-pass."""
+    """The steps that zero the skipped blocks of a kernel's gradients. They must follow its block lists' pre-pass."""
     g = block_lists.geometry
     (left, right), first = g.problem.window, g.problem.q_offset
     if not g.tiles_differ:
@@ -25,9 +25,9 @@ def zero(block_lists: BlockLists, gradients: Shapes) -> list[Zero | Launch]:
     if first is None or g.options.has_lengths or g.options.has_block_mask:
         return [_launch(block_lists, gradients)]
     last = first + g.q_len - 1
-    of_keys = (right is not None and last + right < g.kv_len - 1) or (left is not None and first - left > 0)
-    of_queries = (right is not None and first + right < 0) or (left is not None and last - left >= g.kv_len)
-    return [Zero(name) for name in gradients if (of_keys if _is_by_keys(name) else of_queries)]
+    skips_keys = (right is not None and last + right < g.kv_len - 1) or (left is not None and first - left > 0)
+    skips_queries = (right is not None and first + right < 0) or (left is not None and last - left >= g.kv_len)
+    return [Zero(name) for name in gradients if (skips_keys if _is_by_keys(name) else skips_queries)]
 
 
 def _is_by_keys(name: str) -> bool:
@@ -38,19 +38,18 @@ def _launch(block_lists: BlockLists, gradients: Shapes) -> Launch:
     g = block_lists.geometry
     entries: list[dict[str, Any]] = []
     for name, gradient in gradients.items():
-        batch, length, heads, width = gradient.shape
+        batch, length, heads, dim = gradient.shape
+        block_rows = block_lists.block_kv if _is_by_keys(name) else block_lists.block_q
         entry = {
             "data": Pointer(name),
-            "warps": batch
-            * heads
-            * math.ceil(length / (block_lists.block_kv if _is_by_keys(name) else block_lists.block_q)),
+            "warps": batch * heads * math.ceil(length / block_rows),
             "heads": heads,
-            "chunks": width * np.dtype(gradient.dtype).itemsize // 16,
+            "chunks": dim * np.dtype(gradient.dtype).itemsize // 16,
             "by_keys": _is_by_keys(name),
             "heads_per_list": heads // g.kv_heads if block_lists.kv_is_resident else 1,
         }
         entries.append(entry)
-    unused = [entries[0] | {"warps": 0}] * (_MOST_GRADIENTS - len(entries))
+    unused = [entries[0] | {"warps": 0}] * (_MAX_GRADIENTS - len(entries))
     params = {
         "gradients": entries + unused,
         "mask": g.mask_params(),
