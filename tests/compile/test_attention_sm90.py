@@ -1,4 +1,7 @@
-"""Every kernel compiles for every target, without a GPU, and ptxas has no complaint."""
+"""Hopper's attention kernels and those of `attention_with_weights` compile with no spills or ptxas warnings.
+
+No GPU is needed. The other compile tests import their helpers from here.
+"""
 
 import functools
 import re
@@ -14,7 +17,7 @@ from jaxattn._backends.cuda.runtime import compiler, device, nvrtc
 
 pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
 
-# A Hopper producer has 24 registers and time to spare.
+# A Hopper kernel's producer may spill a little, because it has only 24 registers and has time to spare.
 PRODUCER_SPILL_BYTES = 64
 
 
@@ -37,12 +40,17 @@ def kernels_of(fn, args, target):
     return list(dict.fromkeys(found))
 
 
+def is_for_hopper(kernel):
+    return not {"sm90", "sm90_large_head"}.isdisjoint(kernel.source.split("/"))
+
+
 @functools.cache
 def complaints(kernel, target):
+    """The warnings and excess spills that compiling the kernel reports."""
     log = compiler.compile_kernel(kernel, device.named_gpu(target).arch).log
     spills = [int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log)]
     assert spills, log
-    allowed = PRODUCER_SPILL_BYTES if kernel.source.startswith("sm90/") else 0
+    allowed = PRODUCER_SPILL_BYTES if is_for_hopper(kernel) else 0
     found = [line for line in log.splitlines() if "Performance Loss" in line or "warning" in line]
     return found + [f"{max(spills)} bytes in local memory"] * (max(spills) > allowed)
 
@@ -56,7 +64,7 @@ def shaped(*shape, dtype="bfloat16"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
-def training(implementation, widths, dtype="bfloat16", options=("causal",), batch=2, length=1024):
+def training(implementation, head_dims, dtype="bfloat16", options=("causal",), batch=2, length=1024):
     """A function that takes the gradient of attention, and its arguments."""
     arrays = {
         "bias": shaped(1, 8, length, length, dtype=dtype),
@@ -93,7 +101,7 @@ def training(implementation, widths, dtype="bfloat16", options=("causal",), batc
 
     floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
     rest = {name: x for name, x in arrays.items() if name not in floats}
-    sizes = [(8, widths[0]), (1, widths[0]), (1, widths[1])]
+    sizes = [(8, head_dims[0]), (1, head_dims[0]), (1, head_dims[1])]
     operands = [shaped(batch, length, *size, dtype=dtype) for size in sizes]
     return jax.grad(loss, (0, 1, 2, 3)), (*operands, floats, rest)
 
@@ -122,9 +130,9 @@ HOPPER = [
 ]
 
 
-@pytest.mark.parametrize(("widths", "dtype", "options"), HOPPER, ids=str)
-def test_hopper(widths, dtype, options):
-    assert_compiles_cleanly(*training("cuda", widths, dtype, options), "sm_90")
+@pytest.mark.parametrize(("head_dims", "dtype", "options"), HOPPER, ids=str)
+def test_hopper(head_dims, dtype, options):
+    assert_compiles_cleanly(*training("cuda", head_dims, dtype, options), "sm_90")
 
 
 PORTABLE_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
@@ -145,10 +153,10 @@ def test_attention_with_weights(target, dtype):
 
 
 @pytest.mark.parametrize("implementation", ["cuda", "cuda_sm80"])
-@pytest.mark.parametrize("width", [64, 128, 256])
-def test_a_new_length_or_batch_compiles_no_new_kernel(implementation, width):
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_a_new_length_or_batch_compiles_no_new_kernel(implementation, head_dim):
     def kernels(**sizes):
-        return set(kernels_of(*training(implementation, (width, width), **sizes), "sm_90"))
+        return set(kernels_of(*training(implementation, (head_dim, head_dim), **sizes), "sm_90"))
 
     few_tiles = kernels(batch=1, length=1024)
     assert kernels(batch=64, length=8192) <= few_tiles

@@ -1,4 +1,4 @@
-"""The ways that `dot_product_attention`'s planners have for particular calls. Each test sees that its way is taken."""
+"""The fast paths that `dot_product_attention` has for particular calls. Each test checks that its path is taken."""
 
 import jax
 import numpy as np
@@ -51,30 +51,30 @@ def test_few_queries_decode(plans, options):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("cuda_sm80", "float32"), gpu("cuda", "float16")])
-def test_one_query_with_an_odd_width_and_two_batch_axes(plans, name, dtype):
+def test_one_query_with_an_odd_head_dim_and_two_batch_axes(plans, name, dtype):
     arrays = compare.inputs(batch=(2, 1), q_len=1, kv_len=1025, head_dim=19, value_dim=5, dtype=dtype)
     with hopper():
         compare.check(name, *arrays, is_causal=True, q_offset="end")
     assert "decode/sm80/split_kv.cu" in launched(plans)
 
 
-@pytest.mark.parametrize(("width", "heads"), [(64, 1), (128, 2), (256, 1)])
-def test_few_key_tiles_cut_their_queries(plans, width, heads):
-    sizes = {"q_len": 1300, "kv_len": 140, "heads": heads, "kv_heads": 1, "head_dim": width}
+@pytest.mark.parametrize(("head_dim", "heads"), [(64, 1), (128, 2), (256, 1)])
+def test_few_key_tiles_split_their_queries(plans, head_dim, heads):
+    sizes = {"q_len": 1300, "kv_len": 140, "heads": heads, "kv_heads": 1, "head_dim": head_dim}
     with hopper(sm_count=132):
         compare.check("cuda", *compare.inputs(batch=(1,), **sizes, dtype="bfloat16"))
     assert plans[-1].outputs["d_key_partials"].shape[2] > heads
 
 
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("shape", [(2, 4, 270, 333), (2, 1, 1, 333), (270, 1)], ids=str)
-def test_masks_as_bits(plans, width, shape):
-    """The first mask has full, empty and partial blocks, which differ between the heads of a group."""
+def test_masks_as_bits(plans, head_dim, shape):
+    """The first mask has full, empty and partial blocks, which differ between the heads of a GQA group."""
     mask = np.random.default_rng(0).random(shape) < 0.7
     if shape[1] == 4:
         mask[:, :3, :128, 128:256], mask[:, 1:, 128:256, :128], mask[0, 0, 200, 7] = False, True, False
     with hopper():
-        compare.check("cuda", *compare.inputs(q_len=270, kv_len=333, head_dim=width, dtype="bfloat16"), mask=mask)
+        compare.check("cuda", *compare.inputs(q_len=270, kv_len=333, head_dim=head_dim, dtype="bfloat16"), mask=mask)
     assert "attention/prepass/pack_mask.cu" in launched(plans)
 
 
@@ -84,7 +84,7 @@ def test_a_mask_that_some_batch_axes_share():
         compare.check("cuda", *compare.inputs(batch=(3, 2), q_len=70, kv_len=140, dtype="bfloat16"), mask=mask)
 
 
-def biased(shape, dtype, bias_dtype=None, **options):
+def check_with_bias(shape, dtype, bias_dtype=None, **options):
     arrays = compare.inputs(batch=(2, 2), q_len=150, kv_len=264, heads=2, kv_heads=1, dtype=dtype)
     bias = normal((*shape, 150, 264), bias_dtype or dtype, 5)
     bias[..., 64:, :128] = -np.inf
@@ -101,28 +101,29 @@ def biased(shape, dtype, bias_dtype=None, **options):
     ],
     ids=str,
 )
-def test_bias_gradient_from_stored_terms(plans, shape, dtype, bias_dtype):
+def test_bias_gradient_from_stored_ds(plans, shape, dtype, bias_dtype):
     lengths = {"query_seq_lengths": ints([150, 3], [0, 90]), "key_value_seq_lengths": ints([264, 130], [9, 77])}
-    biased(shape, dtype, bias_dtype, **lengths, is_causal=True, q_offset=100)
+    check_with_bias(shape, dtype, bias_dtype, **lengths, is_causal=True, q_offset=100)
     assert score_gradient._KERNEL.source not in launched(plans)
 
 
-def limit_terms(monkeypatch, planes):
-    monkeypatch.setattr(stored_ds, "_SCRATCH_BYTES", 2 * planes * 150 * 264)
+def limit_stored_ds(monkeypatch, matrices):
+    """Leaves room for the dS of so many (sequence, head) pairs."""
+    monkeypatch.setattr(stored_ds, "_SCRATCH_BYTES", 2 * matrices * 150 * 264)
 
 
 @pytest.mark.parametrize(
-    ("shape", "planes", "in_a_round"),
+    ("shape", "matrices", "chunk"),
     [
         pytest.param((4,), 8, (4, 2), id="heads"),
-        pytest.param((4,), 7, (2, 2), id="heads and items that share"),
-        pytest.param((4, 1), 9, (2, 4), id="items"),
-        pytest.param((4, 1), 3, (1, 2), id="items and heads that share"),
+        pytest.param((4,), 7, (2, 2), id="heads and sequences that share"),
+        pytest.param((4, 1), 9, (2, 4), id="sequences"),
+        pytest.param((4, 1), 3, (1, 2), id="sequences and heads that share"),
         pytest.param((), 4, (1, 4), id="all share"),
     ],
 )
-def test_too_many_terms_are_stored_in_rounds(plans, monkeypatch, shape, planes, in_a_round):
-    limit_terms(monkeypatch, planes)
+def test_a_large_ds_is_stored_in_chunks(plans, monkeypatch, shape, matrices, chunk):
+    limit_stored_ds(monkeypatch, matrices)
     arrays = compare.inputs(batch=(4,), q_len=150, kv_len=264, heads=4, kv_heads=2, dtype="bfloat16")
     limits = ints(300, 40, 200, 100)
     options = {
@@ -135,12 +136,12 @@ def test_too_many_terms_are_stored_in_rounds(plans, monkeypatch, shape, planes, 
     }
     with hopper():
         compare.check("cuda", *arrays, **options)
-    assert {plan.outputs[stored_ds.NAME].shape[:2] for plan in plans if stored_ds.NAME in plan.outputs} == {in_a_round}
+    assert {plan.outputs[stored_ds.NAME].shape[:2] for plan in plans if stored_ds.NAME in plan.outputs} == {chunk}
 
 
-@pytest.mark.parametrize(("shape", "planes"), [((2,), 1), ((2,), 3), ((2, 1, 2), 7)], ids=str)
-def test_stored_terms_are_bounded(plans, monkeypatch, shape, planes):
-    """No round is small enough; none would sum two terms; and the bias is shared along only one of two batch axes."""
-    limit_terms(monkeypatch, planes)
-    biased(shape, "bfloat16")
+@pytest.mark.parametrize(("shape", "matrices"), [((2,), 1), ((2,), 3), ((2, 1, 2), 7)], ids=str)
+def test_ds_is_not_stored_beyond_the_limit(plans, monkeypatch, shape, matrices):
+    """No chunk is small enough; no chunk would sum over anything; and only one of two batch axes shares the bias."""
+    limit_stored_ds(monkeypatch, matrices)
+    check_with_bias(shape, "bfloat16")
     assert not any(stored_ds.NAME in plan.outputs for plan in plans)
