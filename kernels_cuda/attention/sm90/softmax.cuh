@@ -14,7 +14,7 @@ struct Softmax {
   // The most that a thread's probabilities in one row of a block may sum to. It keeps each within float16.
   static constexpr float SUM_LIMIT = 0x1p14f;
 
-  RowMax row_max[2];
+  RowMax reference[2];
   float sum[2] = {};        // Each row's sum of probabilities, over this thread's columns only.
   bool tracks_max = false;  // Whether a block had to be redone.
   bool searching = true;    // Whether the next block needs the max: `tracks_max`, or a row has seen no key yet.
@@ -30,19 +30,19 @@ struct Softmax {
         even = fmaxf(even, s[i]);
         odd = fmaxf(odd, s[i + 1]);
       }
-      factor[r] = row_max[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
+      factor[r] = reference[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
       sum[r] *= factor[r];
     }
-    searching = any_in_warp(tracks_max || !row_max[0].has_seen_key() || !row_max[1].has_seen_key());
+    searching = any_in_warp(tracks_max || !reference[0].has_seen_key() || !reference[1].has_seen_key());
   }
 
   // Returns element i of P, which is not yet normalised.
   template <int N>
   DEVICE float weight(const float (&s)[N], int i) const {
-    return fast_exp2(row_max[i / 2 % 2].exponent(s[i]));
+    return fast_exp2(reference[i / 2 % 2].exponent(s[i]));
   }
 
-  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(row_max[r], quad_sum(sum[r])); }
+  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
 };
 
 // Sums elements 0 to 2 N - 1 of P by row, and rounds them into the A operand of the PV GEMM.
