@@ -1,28 +1,31 @@
-// The dot products of arch/mma_simdgroup.h as plain loops. Lanes keep the same scores, but nothing here depends on
-// simdgroup_matrix or on its layout.
+// The NT GEMM of arch/gemm.h in plain loops. Each lane gets the same elements of the row tile as in
+// arch/mma_simdgroup.h, but nothing here depends on simdgroup_matrix or on its layout.
 #pragma once
 
 #include "arch/tile.h"
 
+// This variant keeps only a pointer to a lane's resident row, and reads the row again for each block.
 template <int WIDTH>
-struct Held {
+struct Resident {
   Row<WIDTH> row;
 };
 
 template <int WIDTH>
-DEVICE Held<WIDTH> hold(Row<WIDTH> row, Seat) {
-  return Held<WIDTH>{row};
+DEVICE Resident<WIDTH> load_resident(Row<WIDTH> row, FragmentOrigin) {
+  return Resident<WIDTH>{row};
 }
 
+// The NT GEMM over this slice's columns only.
 template <int WIDTH>
-DEVICE Strip partial_dots(const thread Held<WIDTH>& held, Rows<WIDTH> streamed, int first, Seat seat) {
-  Strip strip;
-  UNROLL for (int i = 0; i < PER_LANE; ++i) strip.at[i] = 0.0f;
-  for (int column = 4 * seat.slice; column < WIDTH; column += 4 * SLICES) {
-    const float4 ours = columns_of(held.row, column);
+DEVICE RowTile partial_gemm_nt(const thread Resident<WIDTH>& resident, Matrix<WIDTH> streamed, int first,
+                               FragmentOrigin origin) {
+  RowTile tile;
+  UNROLL for (int i = 0; i < PER_LANE; ++i) tile.at[i] = 0.0f;
+  for (int column = 4 * origin.slice; column < WIDTH; column += 4 * SLICES) {
+    const float4 a = columns_of(resident.row, column);
     UNROLL for (int i = 0; i < PER_LANE; ++i) {
-      strip.at[i] += metal::dot(ours, columns_of(row_of(streamed, first + strip_column(seat, i)), column));
+      tile.at[i] += metal::dot(a, columns_of(row_of(streamed, first + tile_column(origin, i)), column));
     }
   }
-  return strip;
+  return tile;
 }

@@ -1,56 +1,59 @@
-// dK and dV. A threadgroup holds a tile of keys and values. For each head of their group in turn, it streams the
-// queries that see them, and those queries' cotangents. arch/tile.h says who does what; the only barriers are those in
-// `dots`.
+// Computes dK and dV.
+//
+// A threadgroup keeps a tile of K and V resident. For each query head of their GQA group in turn, it streams the blocks
+// of Q and dO that see them. arch/tile.h gives the SIMD groups' roles. The only barriers are those in `gemm_nt`.
+//
+// Constants: those of attention/flash.h.
 #include "attention/backward.h"
 
 struct Params {
   FlashParams flash;
   SavedParams saved;
-  device Element* d_key;
-  device Element* d_value;
+  device Element* d_key;    // [batch, kv_len, kv_heads, HEAD_DIM]
+  device Element* d_value;  // [batch, kv_len, kv_heads, VALUE_DIM]
 };
 
-DEVICE void run(const thread Params& p, Place place) {
-  const Seat seat = seat_of(place);
+DEVICE void run(const thread Params& p, ThreadContext context) {
+  const FragmentOrigin origin = origin_of(context);
   const int kv_len = p.flash.scores.mask.kv_len;
-  const Tile tile = tile_of(place, p.flash.kv_heads, kv_len);
-  const int first_head = tile.head * p.flash.heads_per_kv, key = tile.first + seat.tile_row;
-  const Scores item(p.flash.scores, tile.batch, first_head);  // For what all heads have in common.
-  const Operands own = operands_of(p.flash, item, tile.batch, first_head);
-  const Span queries = item.queries_seeing(tile.first, TILE_ROWS), own_queries = item.queries_seeing(key, 1);
-  const Held<HEAD_DIM> held_key = hold(row_of(own.keys, key), seat);
-  const Held<VALUE_DIM> resident_value = hold(row_of(own.values, key), seat);
+  const Tile tile = tile_of(context, p.flash.kv_heads, kv_len);
+  const int first_head = tile.head * p.flash.heads_per_kv, key = tile.first + origin.resident_row;
+  const Scores seq(p.flash.scores, tile.batch, first_head);  // All heads share its lengths and scale.
+  const Operands kv = operands_of(p.flash, seq, tile.batch, first_head);
+  const Range queries = seq.queries_seeing(tile.first, RESIDENT_ROWS), row_queries = seq.queries_seeing(key, 1);
+  const Resident<HEAD_DIM> resident_key = load_resident(row_of(kv.keys, key), origin);
+  const Resident<VALUE_DIM> resident_value = load_resident(row_of(kv.values, key), origin);
 
-  Sums<HEAD_DIM> d_key;
-  Sums<VALUE_DIM> d_value;
+  Accumulator<HEAD_DIM> d_key;
+  Accumulator<VALUE_DIM> d_value;
   clear(d_key);
   clear(d_value);
   for (int head = first_head; head < first_head + p.flash.heads_per_kv; ++head) {
     const Scores scores(p.flash.scores, tile.batch, head);
     const Operands operands = operands_of(p.flash, scores, tile.batch, head);
-    const Rows<VALUE_DIM> cotangents = cotangents_of(p.flash, p.saved, scores, tile.batch, head);
-    for (int first = queries.begin / STEP * STEP; first < queries.end; first += STEP) {
-      const u8 kind = class_of(p.flash.kinds, tile.batch, head, first, tile.first);
+    const Matrix<VALUE_DIM> d_out = d_out_of(p.flash, p.saved, scores, tile.batch, head);
+    for (int first = queries.begin / STREAMED_ROWS * STREAMED_ROWS; first < queries.end; first += STREAMED_ROWS) {
+      const u8 kind = block_kind(p.flash.kinds, tile.batch, head, first, tile.first);
       if (kind == EMPTY) continue;
-      Strip s = dots(held_key, operands.queries, first, place);
-      Strip d = dots(resident_value, cotangents, first, place);
+      RowTile s = gemm_nt(resident_key, operands.queries, first, context);  // Raw scores, and then P.
+      RowTile ds = gemm_nt(resident_value, d_out, first, context);          // dP, and then dS.
       u32 hidden = 0;
       UNROLL for (int i = 0; i < PER_LANE; ++i) {
-        const int query = first + strip_column(seat, i);
-        const bool visible = is_visible(scores, holds(own_queries, query), kind, query, key);
+        const int query = first + tile_column(origin, i);
+        const bool visible = is_visible(scores, contains(row_queries, query), kind, query, key);
         hidden |= u32(!visible) << i;
-        const Terms terms = terms_of(p.flash, p.saved, scores, visible, s.at[i], d.at[i], query, key);
-        s.at[i] = terms.weight;
-        d.at[i] = terms.d_scaled;
+        const ScoreGradient gradient = gradient_of(p.flash, p.saved, scores, visible, s.at[i], ds.at[i], query, key);
+        s.at[i] = gradient.prob;
+        ds.at[i] = gradient.d_scaled;
       }
-      mix(d_value, s, hidden, cotangents, first, seat);
-      mix(d_key, d, hidden, operands.queries, first, seat);
+      accumulate_visible(d_value, s, hidden, d_out, first, origin);
+      accumulate_visible(d_key, ds, hidden, operands.queries, first, origin);
     }
   }
 
-  multiply(d_key, item.scale);
+  multiply(d_key, seq.scale);
   if (key >= kv_len) return;
   const i64 row = key_row(p.flash, tile.batch, key, tile.head);
-  store_row(p.d_key + row * HEAD_DIM, d_key, seat);
-  store_row(p.d_value + row * VALUE_DIM, d_value, seat);
+  store_row(p.d_key + row * HEAD_DIM, d_key, origin);
+  store_row(p.d_value + row * VALUE_DIM, d_value, origin);
 }

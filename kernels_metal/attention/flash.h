@@ -1,19 +1,14 @@
-// What the flash kernels share: their operands, and one head's view of them.
+// What the flash kernels share: their operands, one head's view of them, and masking.
 //
-// Constants: USES_MATRICES, HEAD_DIM, VALUE_DIM, and those of attention/scores.h and arch/tile.h.
+// Constants: HEAD_DIM, VALUE_DIM, and those of attention/scores.h and arch/gemm.h.
 #pragma once
 
-#include "arch/tile.h"
+#include "arch/gemm.h"
 #include "attention/block_kind.h"
 #include "attention/scores.h"
 
-#if USES_MATRICES
-#include "arch/mma_simdgroup.h"
-#else
-#include "arch/mma_scalar.h"
-#endif
-
-static_assert(STEP == CELL && CELL % TILE_ROWS == 0, "a threadgroup's step must lie in one kind");
+static_assert(STREAMED_ROWS == KIND_BLOCK && KIND_BLOCK % RESIDENT_ROWS == 0,
+              "a threadgroup's tile of scores must have a single block kind");
 
 struct FlashParams {
   ScoreParams scores;
@@ -24,7 +19,7 @@ struct FlashParams {
   int kv_heads, heads_per_kv;
 };
 
-// A row's number in an array [batch, q_len, heads, width], and in one [batch, kv_len, kv_heads, width].
+// These give a row's flat index in an array [batch, q_len, heads, dim], and in an array [batch, kv_len, kv_heads, dim].
 DEVICE i64 query_row(const thread FlashParams& p, int batch, int query, int head) {
   return (i64(batch) * p.scores.mask.q_len + query) * p.scores.heads + head;
 }
@@ -32,9 +27,10 @@ DEVICE i64 key_row(const thread FlashParams& p, int batch, int key, int kv_head)
   return (i64(batch) * p.scores.mask.kv_len + key) * p.kv_heads + kv_head;
 }
 
+// Q, K and V for one query head of one sequence.
 struct Operands {
-  Rows<HEAD_DIM> queries, keys;
-  Rows<VALUE_DIM> values;
+  Matrix<HEAD_DIM> queries, keys;
+  Matrix<VALUE_DIM> values;
 };
 
 DEVICE Operands operands_of(const thread FlashParams& p, const thread Scores& scores, int batch, int head) {
@@ -44,49 +40,44 @@ DEVICE Operands operands_of(const thread FlashParams& p, const thread Scores& sc
                   {p.value + key * VALUE_DIM, i64(p.kv_heads) * VALUE_DIM, scores.kv_len, nullptr}};
 }
 
-// The rows that a threadgroup holds.
+// The queries or keys that a threadgroup keeps resident: RESIDENT_ROWS rows of one head, from row `first` on.
 struct Tile {
   int batch, head, first;
 };
 
-DEVICE Tile tile_of(Place place, int heads, int length) {
-  u32 index = place.group;
-  const int first = take(index, ceil_div(length, TILE_ROWS)) * TILE_ROWS;
-  const int head = take(index, heads);
+DEVICE Tile tile_of(ThreadContext context, int heads, int length) {
+  u32 index = context.threadgroup_index;
+  const int first = pop_coordinate(index, ceil_div(length, RESIDENT_ROWS)) * RESIDENT_ROWS;
+  const int head = pop_coordinate(index, heads);
   return Tile{int(index), head, first};
 }
 
-// The whole threadgroup must call it together.
-template <int WIDTH>
-DEVICE Strip dots(const thread Held<WIDTH>& held, Rows<WIDTH> streamed, int first, Place place) {
-  return sum_over_slices(partial_dots(held, streamed, first, seat_of(place)), place);
-}
-
+// Whether a score survives all masking. `in_range` says whether causality, the sliding window and the lengths allow it.
 DEVICE bool is_visible(const thread Scores& scores, bool in_range, u8 kind, int query, int key) {
   return in_range && (!HAS_ELEMENT_MASK || kind != PARTIAL || scores.keeps_pair(query, key)) &&
          scores.bias_keeps(query, key);
 }
 
-// Adds the step's rows, each times its weight. Bit i of `hidden` is set if the lane's i-th pair is hidden. They are
-// summed apart first, so a long sum is rounded once for each step.
+// Adds tile x block to `acc`, where `tile` is P or dS and the block is the rows of `streamed` from `first` on. Bit i of
+// `hidden` is set if the lane's i-th score is hidden. The block is summed on its own first, so that a long sum is
+// rounded only once for each block.
 template <int WIDTH>
-DEVICE void mix(thread Sums<WIDTH>& sums, Strip weights, u32 hidden, Rows<WIDTH> streamed, int first, Seat seat) {
+DEVICE void accumulate_visible(thread Accumulator<WIDTH>& acc, RowTile tile, u32 hidden, Matrix<WIDTH> streamed,
+                               int first, FragmentOrigin origin) {
 #if USES_MATRICES
   const bool any_hidden = (HAS_ELEMENT_MASK || HAS_BIAS) && metal::simd_max(float(hidden)) > 0.0f;
 #endif
-  UNROLL for (int piece = 0; piece < Sums<WIDTH>::PIECES; ++piece) {
+  UNROLL for (int group = 0; group < Accumulator<WIDTH>::COLUMN_GROUPS; ++group) {
 #if USES_MATRICES
-    // A hidden pair's weight is zero, which lets NaN and infinity through a matrix product.
-    float4 sum = mix_all(weights, streamed, first, seat, piece);
+    // The tile is zero at a hidden score, but zero times NaN or infinity is NaN. If the MMA's result is not finite, it
+    // is computed again without the hidden scores.
+    float4 sum = gemm_nn(tile, streamed, first, origin, group);
     if (any_hidden && metal::isnan(metal::simd_sum(metal::dot(sum, float4(0.0f))))) {
-      sum = mix_visible(weights, hidden, streamed, first, seat, piece);
+      sum = masked_gemm_nn(tile, hidden, streamed, first, origin, group);
     }
-    sums.at[piece] += sum;
+    acc.at[group] += sum;
 #else
-    sums.at[piece] += mix_visible(weights, hidden, streamed, first, seat, piece);
+    acc.at[group] += masked_gemm_nn(tile, hidden, streamed, first, origin, group);
 #endif
   }
 }
-
-// One lane for each held row.
-DEVICE bool speaks_for_row(Seat seat) { return seat.slice == 0 && seat.column == 0; }

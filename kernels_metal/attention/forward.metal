@@ -1,61 +1,65 @@
-// The forward pass. A threadgroup holds a tile of queries and streams the keys that they see, with a running softmax.
-// arch/tile.h says who does what. The only barriers are those in `dots`, and only with several slices.
+// The flash-attention forward pass.
+//
+// A threadgroup keeps a tile of Q resident, and streams the blocks of K and V that those queries see through an online
+// softmax. arch/tile.h gives the SIMD groups' roles. The only barriers are those in `gemm_nt`.
+//
+// Constants: those of attention/flash.h.
 #include "attention/flash.h"
 
 struct Params {
   FlashParams flash;
   device Element* out;   // [batch, q_len, heads, VALUE_DIM]
   device float* lse;     // [batch, heads, q_len]
-  device float* lse_lo;  // Likewise, or null.
+  device float* lse_lo;  // [batch, heads, q_len], or null: the rounding error of lse.
 };
 
-DEVICE void run(const thread Params& p, Place place) {
-  const Seat seat = seat_of(place);
+DEVICE void run(const thread Params& p, ThreadContext context) {
+  const FragmentOrigin origin = origin_of(context);
   const int q_len = p.flash.scores.mask.q_len;
-  const Tile tile = tile_of(place, p.flash.scores.heads, q_len);
+  const Tile tile = tile_of(context, p.flash.scores.heads, q_len);
   const Scores scores(p.flash.scores, tile.batch, tile.head);
   const Operands operands = operands_of(p.flash, scores, tile.batch, tile.head);
-  const int query = tile.first + seat.tile_row;
-  const Span keys = scores.keys_seen_by(tile.first, TILE_ROWS), own_keys = scores.keys_seen_by(query, 1);
-  const Held<HEAD_DIM> held = hold(row_of(operands.queries, query), seat);
+  const int query = tile.first + origin.resident_row;
+  const Range keys = scores.keys_seen_by(tile.first, RESIDENT_ROWS), row_keys = scores.keys_seen_by(query, 1);
+  const Resident<HEAD_DIM> resident_query = load_resident(row_of(operands.queries, query), origin);
 
-  Running row = {minus_infinity(), 0.0f};  // The total is of this lane's scores only.
-  Sums<VALUE_DIM> out;
+  SoftmaxState softmax = {minus_infinity(), 0.0f};  // Until the epilogue, row_sum covers only this lane's scores.
+  Accumulator<VALUE_DIM> out;
   clear(out);
-  for (int first = keys.begin / STEP * STEP; first < keys.end; first += STEP) {
-    const u8 kind = class_of(p.flash.kinds, tile.batch, tile.head, tile.first, first);
+  for (int first = keys.begin / STREAMED_ROWS * STREAMED_ROWS; first < keys.end; first += STREAMED_ROWS) {
+    const u8 kind = block_kind(p.flash.kinds, tile.batch, tile.head, tile.first, first);
     if (kind == EMPTY) continue;
-    Strip s = dots(held, operands.keys, first, place);
-    float peak = row.peak;
+    RowTile s = gemm_nt(resident_query, operands.keys, first, context);  // Raw scores, then scores, and then P.
+    float row_max = softmax.row_max;
     u32 hidden = 0;
     UNROLL for (int i = 0; i < PER_LANE; ++i) {
-      const int key = first + strip_column(seat, i);
-      const bool visible = is_visible(scores, holds(own_keys, key), kind, query, key);
+      const int key = first + tile_column(origin, i);
+      const bool visible = is_visible(scores, contains(row_keys, key), kind, query, key);
       hidden |= u32(!visible) << i;
       s.at[i] = visible ? scores.evaluate(s.at[i], query, key).score : minus_infinity();
-      peak = metal::fmax(peak, s.at[i]);
+      row_max = metal::fmax(row_max, s.at[i]);
     }
-    peak = row_max(peak);
-    const float decay = relative_weight(row.peak, peak);
-    row = Running{peak, row.total * decay};
+    row_max = max_over_row(row_max);
+    const float rescale = shifted_exp(softmax.row_max, row_max);
+    softmax = SoftmaxState{row_max, softmax.row_sum * rescale};
     UNROLL for (int i = 0; i < PER_LANE; ++i) {
-      const float weight = relative_weight(s.at[i], peak);
-      row.total += weight;
-      s.at[i] = scores.dropped(weight, query, first + strip_column(seat, i));
+      const float prob = shifted_exp(s.at[i], row_max);
+      softmax.row_sum += prob;
+      s.at[i] = scores.apply_dropout(prob, query, first + tile_column(origin, i));
     }
-    multiply(out, decay);
-    mix(out, s, hidden, operands.values, first, seat);
+    multiply(out, rescale);
+    accumulate_visible(out, s, hidden, operands.values, first, origin);
   }
 
-  row.total = row_sum(row.total);
-  const RowResult result = scores.finish(row);
-  multiply(out, result.factor);
-  if (row.total == 0.0f) clear(out);  // Even if another row's values hold NaN.
+  softmax.row_sum = sum_over_row(softmax.row_sum);
+  const RowEpilogue epilogue = scores.finish(softmax);
+  multiply(out, epilogue.factor);
+  if (softmax.row_sum == 0.0f) clear(out);  // A row that sees no key is zero, even if other rows' values hold NaN.
   if (query >= q_len) return;
-  store_row(p.out + query_row(p.flash, tile.batch, query, tile.head) * VALUE_DIM, out, seat);
-  if (speaks_for_row(seat)) {
+  store_row(p.out + query_row(p.flash, tile.batch, query, tile.head) * VALUE_DIM, out, origin);
+  if (is_row_leader(origin)) {
     const i64 at = scores.flat_head() * q_len + query;
-    p.lse[at] = result.lse;
-    if (p.lse_lo != nullptr) p.lse_lo[at] = result.lse_lo;
+    p.lse[at] = epilogue.lse;
+    if (p.lse_lo != nullptr) p.lse_lo[at] = epilogue.lse_lo;
   }
 }

@@ -1,15 +1,18 @@
-// From a product of a query and a key to a score: the one place for every option that changes or hides one.
+// Turns a raw score, q.k, into a final score. Every option that changes or hides a score is applied here.
 //
-// Scores stay in natural units, and a row's peak is subtracted before anything multiplies them, so a bias as large as
-// the largest float loses nothing.
+// Scores stay in natural-log units, and the row maximum is subtracted before they are converted to base 2, so a bias as
+// large as the largest float loses nothing.
 //
-// Constants: those that jaxattn/_backends/metal/score_options.py takes over from CUDA, as it does the parameters.
+// Constants: Bias, Segment, HAS_BIAS, HAS_MASK, HAS_SEGMENTS, HAS_MASK_MOD, HAS_SCORE_MOD, HAS_SOFT_CAP, HAS_SINKS,
+// HAS_DROPOUT, SHARES_DROPOUT, and the modifiers' code. They and the parameters are a subset of CUDA's, which
+// jaxattn/_backends/metal/score_options.py selects.
 #pragma once
 
 #include "attention/dropout.cuh"
 #include "common/base.h"
 
-// Each pointer is to one value for each batch item. Where it is null, the field below it serves all.
+// Causality, the sliding window and the sequence lengths. Each pointer is to an array [batch]. Where one is null, the
+// matching scalar applies to every sequence.
 struct MaskParams {
   const device int* q_offsets;
   const device int* q_lengths;
@@ -18,7 +21,7 @@ struct MaskParams {
   int left, right;              // The query at position p sees keys p - left to p + right.
 };
 
-// [items, heads, rows, columns]. Each of the last three may be 1.
+// A bias or dense mask, [batch slices, heads, rows, columns]. An axis of size 1 is broadcast.
 struct BroadcastTensor {
   BatchedArray array;
   int heads, rows, columns;
@@ -27,60 +30,60 @@ struct BroadcastTensor {
 // A pointer is null unless the call has that option.
 struct ScoreParams {
   MaskParams mask;
-  BroadcastTensor bias, keep;         // `keep` is the dense mask.
-  const device Segment* q_segments;   // [batch, q_len]
-  const device Segment* kv_segments;  // [batch, kv_len]
-  const device float* scales;         // [batch], in place of `scale`
-  const device float* sinks;          // [batch, heads]
-  const device u32* dropout_seeds;    // [batch, 2]
-  const device int* batch_index;      // [batch]: what modifiers and dropout call the item.
-  const device int* head_index;       // [batch, heads]: likewise.
-  BatchedArray captured[16];          // The modifiers' arrays.
-  int has_left_edge, has_right_edge;  // Whether the window has that side. Causality is a right edge at 0.
+  BroadcastTensor bias, keep;           // `keep` is the dense mask.
+  const device Segment* q_segments;     // [batch, q_len]
+  const device Segment* kv_segments;    // [batch, kv_len]
+  const device float* scales;           // [batch], in place of `scale`
+  const device float* sinks;            // [batch, heads]
+  const device u32* dropout_seeds;      // [batch, 2]
+  const device int* batch_index;        // [batch]: the batch index that modifiers and dropout see.
+  const device int* head_index;         // [batch, heads]: the head index that they see.
+  BatchedArray captured[16];            // The arrays that the modifiers capture.
+  int has_left_bound, has_right_bound;  // Whether the window has that side. Causality is a right bound of 0.
   int heads;
   float scale, soft_cap;
-  u32 dropout_threshold;
-  float dropout_gain;  // 1 / (1 - rate)
+  u32 dropout_threshold;  // Dropout keeps a probability whose random bits are at least this.
+  float dropout_gain;     // 1 / (1 - rate)
 };
 
 constant constexpr float LARGEST_FLOAT = 3.4028234663852886e38f;
 constant constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 
-// Rows from `begin` up to, but without, `end`. An empty one is {0, 0}.
-struct Span {
+// The half-open range of rows [begin, end). An empty range is {0, 0}.
+struct Range {
   int begin, end;
 };
 
-DEVICE Span span_of(int begin, int end) { return begin < end ? Span{begin, end} : Span{0, 0}; }
-DEVICE bool holds(Span span, int row) { return row >= span.begin && row < span.end; }
+DEVICE Range range_of(int begin, int end) { return begin < end ? Range{begin, end} : Range{0, 0}; }
+DEVICE bool contains(Range range, int row) { return row >= range.begin && row < range.end; }
 
-// A softmax so far: the greatest score, and the sum of weights relative to it.
-struct Running {
-  float peak, total;
+// The state of one row's online softmax: the largest score so far, and the sum of exp(score - row_max).
+struct SoftmaxState {
+  float row_max, row_sum;
 };
 
-// A score's weight relative to a peak. Minus infinity less itself would be NaN.
-DEVICE float relative_weight(float score, float peak) {
-  return metal::exp2((score - (peak == minus_infinity() ? 0.0f : peak)) * LOG2_E);
+// Returns exp(score - row_max). A row_max of minus infinity counts as 0, because subtracting it from itself gives NaN.
+DEVICE float shifted_exp(float score, float row_max) {
+  return metal::exp2((score - (row_max == minus_infinity() ? 0.0f : row_max)) * LOG2_E);
 }
 
-// How a row of the forward pass ends.
-struct RowResult {
-  float factor;  // For what has been accumulated; 0 if the row saw no key.
+// What the forward pass's epilogue needs for one row.
+struct RowEpilogue {
+  float factor;  // The factor that normalises the accumulated output; 0 if the row saw no key.
   float lse;
-  float lse_lo;  // What rounding took from lse.
+  float lse_lo;  // The rounding error of lse.
 };
 
-// A score, and its derivative by the scaled product.
-struct Sloped {
+// A final score, and its derivative with respect to scale * q.k.
+struct ScoreAndSlope {
   float score, slope;
 };
 
-// The scores of one head of one batch item. Queries and keys are named by their rows in the arrays. Only `keys_seen_by`
-// and `queries_seeing` may be asked about rows that are not there.
+// The scores of one head of one sequence. A `query` or `key` is a row's index in its array. Only `keys_seen_by`,
+// `queries_seeing` and `apply_dropout` accept rows that are out of bounds.
 class Scores {
  public:
-  // Rows from these on are padding. They may hold NaN, which a weight of zero would let through.
+  // This sequence's lengths. Later rows are padding and may hold NaN, which a probability of zero would let through.
   int q_len, kv_len;
   float scale;
 
@@ -98,27 +101,27 @@ class Scores {
     }
   }
 
-  // ---------------------------------------------------------------- ranges: causality, windows and lengths
+  // ---------------------------------------------------------------- causality, sliding window and lengths
 
   // The keys that any of `count` queries sees.
-  DEVICE Span keys_seen_by(int first_query, int count) const {
+  DEVICE Range keys_seen_by(int first_query, int count) const {
     const int last = metal::min(first_query + count, q_len) - 1;
-    const int begin = p_->has_left_edge != 0 ? metal::max(first_query + q_offset_ - p_->mask.left, 0) : 0;
-    const int end = p_->has_right_edge != 0 ? metal::min(last + q_offset_ + p_->mask.right + 1, kv_len) : kv_len;
-    return span_of(begin, last < first_query ? 0 : end);
+    const int begin = p_->has_left_bound != 0 ? metal::max(first_query + q_offset_ - p_->mask.left, 0) : 0;
+    const int end = p_->has_right_bound != 0 ? metal::min(last + q_offset_ + p_->mask.right + 1, kv_len) : kv_len;
+    return range_of(begin, last < first_query ? 0 : end);
   }
 
   // The queries that see any of `count` keys.
-  DEVICE Span queries_seeing(int first_key, int count) const {
+  DEVICE Range queries_seeing(int first_key, int count) const {
     const int last = metal::min(first_key + count, kv_len) - 1;
-    const int begin = p_->has_right_edge != 0 ? metal::max(first_key - q_offset_ - p_->mask.right, 0) : 0;
-    const int end = p_->has_left_edge != 0 ? metal::min(last - q_offset_ + p_->mask.left + 1, q_len) : q_len;
-    return span_of(begin, last < first_key ? 0 : end);
+    const int begin = p_->has_right_bound != 0 ? metal::max(first_key - q_offset_ - p_->mask.right, 0) : 0;
+    const int end = p_->has_left_bound != 0 ? metal::min(last - q_offset_ + p_->mask.left + 1, q_len) : q_len;
+    return range_of(begin, last < first_key ? 0 : end);
   }
 
   // ---------------------------------------------------------------- one score
 
-  // Whether the mask, the segments and the mask_mod keep it. The bias has its own say.
+  // Whether the dense mask, the segment ids and the mask_mod all keep a score. `bias_keeps` checks the bias.
   DEVICE bool keeps_pair(int query, int key) const {
     if (HAS_MASK && element<u8>(p_->keep, query, key) == 0) return false;
     if (HAS_SEGMENTS &&
@@ -138,43 +141,45 @@ class Scores {
 
   DEVICE bool bias_keeps(int query, int key) const { return !HAS_BIAS || bias(query, key) != minus_infinity(); }
 
-  DEVICE Sloped evaluate(float product, int query, int key) const {
-    Sloped x = {product * scale, 1.0f};
+  // Applies the scale, soft cap, score_mod and bias to a raw score, in that order.
+  DEVICE ScoreAndSlope evaluate(float qk, int query, int key) const {
+    ScoreAndSlope x = {qk * scale, 1.0f};
     if (HAS_SOFT_CAP) {
       const float squashed = metal::precise::tanh(x.score / p_->soft_cap);
-      x = Sloped{squashed * p_->soft_cap, 1.0f - squashed * squashed};
+      x = ScoreAndSlope{squashed * p_->soft_cap, 1.0f - squashed * squashed};
     }
 #if HAS_SCORE_MOD
-    float outer;
-    x.score = score_mod_with_slope(*this, x.score, batch_index_, head_index_, query + q_offset_, key, outer);
-    x.slope *= outer;
+    float mod_slope;
+    x.score = score_mod_with_slope(*this, x.score, batch_index_, head_index_, query + q_offset_, key, mod_slope);
+    x.slope *= mod_slope;
 #endif
     if (HAS_BIAS) x.score += bias(query, key);
     return x;
   }
 
-  // A weight or its cotangent, after dropout. Any row may be asked about.
-  DEVICE float dropped(float x, int query, int key) const {
+  // Applies dropout to an element of P or dP.
+  DEVICE float apply_dropout(float x, int query, int key) const {
     if (!HAS_DROPOUT) return x;
     return dropout_.draw(u32(query + q_offset_), u32(key)) >= p_->dropout_threshold ? x * p_->dropout_gain : 0.0f;
   }
 
   // ---------------------------------------------------------------- one row
 
-  DEVICE RowResult finish(Running row) const {
+  // Adds the attention sink, if any, to a row's final softmax state, and computes the normaliser and log-sum-exp.
+  DEVICE RowEpilogue finish(SoftmaxState softmax) const {
     const float logit = HAS_SINKS ? p_->sinks[flat_head()] : minus_infinity();
-    if (row.total == 0.0f) return RowResult{0.0f, logit, 0.0f};
+    if (softmax.row_sum == 0.0f) return RowEpilogue{0.0f, logit, 0.0f};
     const float sink = logit > LARGEST_FLOAT ? LARGEST_FLOAT : logit;
-    const float peak = metal::fmax(row.peak, sink), decay = relative_weight(row.peak, peak);
-    const float total = row.total * decay + relative_weight(sink, peak);
-    const float log_total = metal::log(total), lse = peak + log_total;
-    return RowResult{decay / total, logit > lse ? logit : lse, (peak - lse) + log_total};
+    const float row_max = metal::fmax(softmax.row_max, sink), rescale = shifted_exp(softmax.row_max, row_max);
+    const float row_sum = softmax.row_sum * rescale + shifted_exp(sink, row_max);
+    const float log_sum = metal::log(row_sum), lse = row_max + log_sum;
+    return RowEpilogue{rescale / row_sum, logit > lse ? logit : lse, (row_max - lse) + log_sum};
   }
 
-  // The head's number among those of all batch items.
+  // The head's flat index in [batch, heads].
   DEVICE i64 flat_head() const { return i64(batch_) * p_->heads + head_; }
 
-  // For the modifiers' code: an element of a captured array.
+  // Reads an element of a captured array. The modifiers' generated code calls it.
   template <typename T, typename Index>
   DEVICE T read(int slot, Index index) const {
     return load(batch_slice_of<T>(p_->captured[slot], batch_) + index);
@@ -183,9 +188,9 @@ class Scores {
  private:
   // Clamping broadcasts an axis of size 1.
   template <typename T>
-  DEVICE T element(BroadcastTensor planes, int query, int key) const {
-    const i64 row = i64(metal::min(head_, planes.heads - 1)) * planes.rows + metal::min(query, planes.rows - 1);
-    return load(batch_slice_of<T>(planes.array, batch_) + row * planes.columns + metal::min(key, planes.columns - 1));
+  DEVICE T element(BroadcastTensor tensor, int query, int key) const {
+    const i64 row = i64(metal::min(head_, tensor.heads - 1)) * tensor.rows + metal::min(query, tensor.rows - 1);
+    return load(batch_slice_of<T>(tensor.array, batch_) + row * tensor.columns + metal::min(key, tensor.columns - 1));
   }
 
   const thread ScoreParams* p_;

@@ -1,6 +1,6 @@
-// Types, conversions and a thread's place, for every kernel.
+// What every kernel needs: scalar types, conversions, loads and stores, and a thread's position in the grid.
 //
-// A kernel file declares `struct Params` and `run(params, place)`. The host puts the constants before it, as macros,
+// A kernel file declares `struct Params` and `run(params, context)`. The host puts the constants before it, as macros,
 // and a `[[kernel]]` function after it, which fills in the parameters; see
 // jaxattn/_backends/metal/runtime/entry_point.py.
 //
@@ -31,20 +31,21 @@ struct e4m3 {
   u8 bits;
 };
 
-constant constexpr int LANES = 32;
+constant constexpr int LANES = 32;  // The threads in a SIMD group.
 constant constexpr float LOG2_E = 1.4426950408889634f;
 constant constexpr float LN_2 = 0.6931471805599453f;
 
-struct Place {
-  u32 group;  // The threadgroup's number in the grid.
+// A thread's position in the grid, and its threadgroup's memory.
+struct ThreadContext {
+  u32 threadgroup_index;  // The grid has only one axis.
   int simd_group, lane;
-  threadgroup float* shared;  // SHARED_BYTES of it.
+  threadgroup float* shared;  // SHARED_BYTES of threadgroup memory, or null if that is 0.
 };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Splits the innermost coordinate off a flat index.
-DEVICE int take(thread u32& index, int size) {
+// Removes the innermost coordinate, of an axis of `size`, from a flat index, and returns it.
+DEVICE int pop_coordinate(thread u32& index, int size) {
   const int coordinate = int(index % u32(size));
   index /= u32(size);
   return coordinate;
@@ -64,9 +65,10 @@ DEVICE float to_float(i8 x) { return float(x); }
 DEVICE float to_float(bf16 x) { return float_of(u32(x.bits) << 16); }
 DEVICE float to_float(f16 x) { return float(as_type<half>(x.bits)); }
 DEVICE float to_float(e4m3 x) {
-  // With its fields moved to a half's, it is 2^8 too small. A subnormal half is a normal float.
-  const u32 size = u32(x.bits) & 0x7fu, sign = u32(x.bits) & 0x80u;
-  return size == 0x7fu ? NAN : 256.0f * float(as_type<half>(u16(sign << 8 | size << 7)));
+  // Moving the bit fields into a half's gives a value 2^8 too small. Scaling it back as a float is exact, because even
+  // a subnormal half is a normal float.
+  const u32 abs_bits = u32(x.bits) & 0x7fu, sign = u32(x.bits) & 0x80u;
+  return abs_bits == 0x7fu ? NAN : 256.0f * float(as_type<half>(u16(sign << 8 | abs_bits << 7)));
 }
 
 // Both round to the nearest, ties to even.
@@ -90,7 +92,7 @@ DEVICE void store(device float* to, float x) { *to = x; }
 DEVICE void store(device bf16* to, float x) { to->bits = bf16_bits(x); }
 DEVICE void store(device f16* to, float x) { to->bits = f16_bits(x); }
 
-// Four neighbours, of which the first is aligned to all four.
+// These load four adjacent elements, whose address must be aligned to the size of all four.
 DEVICE float4 load4(const device float* from) { return *reinterpret_cast<const device float4*>(from); }
 template <typename T>
 DEVICE float4 load4_of_16_bits(const device T* from) {
@@ -108,7 +110,7 @@ DEVICE float4 load4(const device i8* from) {
   return float4{float(x[0]), float(x[1]), float(x[2]), float(x[3])};
 }
 
-// The four columns of a row from `column` on, which is a multiple of 4. Those past the row's end are zeros.
+// Loads the four columns of a row from `column` on, which is a multiple of 4. Columns past the row's end read as zeros.
 template <int WIDTH, typename T>
 DEVICE float4 load_columns(const device T* row, int column) {
   float4 x = float4(0.0f);
@@ -129,17 +131,17 @@ DEVICE void store_columns(device T* row, int column, float4 x) {
   }
 }
 
-// An array of items, of which each batch item uses one.
+// An array whose leading axis may be broadcast over the batch, so that several sequences share one slice of it.
 struct BatchedArray {
   const device u8* data;
-  const device int* indices;  // Of each batch item's; if null, they count up from 0.
-  i64 stride;                 // In elements; 0 if there is only one item.
+  const device int* indices;  // [batch]: the slice that each sequence uses. If null, sequence i uses slice i.
+  i64 stride;                 // The distance between slices, in elements; 0 if there is only one slice.
 };
 
-DEVICE int item_number(BatchedArray items, int batch) {
-  return items.indices != nullptr ? items.indices[batch] : items.stride != 0 ? batch : 0;
+DEVICE int batch_slice_index(BatchedArray array, int batch) {
+  return array.indices != nullptr ? array.indices[batch] : array.stride != 0 ? batch : 0;
 }
 template <typename T>
-DEVICE const device T* batch_slice_of(BatchedArray items, int batch) {
-  return reinterpret_cast<const device T*>(items.data) + item_number(items, batch) * items.stride;
+DEVICE const device T* batch_slice_of(BatchedArray array, int batch) {
+  return reinterpret_cast<const device T*>(array.data) + batch_slice_index(array, batch) * array.stride;
 }

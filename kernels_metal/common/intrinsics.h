@@ -1,4 +1,6 @@
-// What the headers that Metal shares with CUDA expect of ptx/: scalar, strict and dropout.cuh in kernels_cuda/common/.
+// Metal's versions of the CUDA intrinsics that the shared headers call. Those headers are modifiers/scalar.cuh,
+// modifiers/strict.cuh and attention/dropout.cuh in kernels_cuda/. The host includes this file in place of their ptx/
+// and common/ headers.
 #pragma once
 
 #include "common/base.h"
@@ -6,7 +8,7 @@
 template <typename A, typename B>
 constant constexpr bool is_same = metal::is_same<A, B>::value;
 
-// `low` lands in the low half.
+// Rounds two floats to the 16-bit type T and packs them, with `low` in the low half.
 template <typename T>
 DEVICE u32 pack(float low, float high) {
   if (is_same<T, bf16>) return u32(bf16_bits(high)) << 16 | u32(bf16_bits(low));

@@ -1,4 +1,4 @@
-"""Plans the decoding ops, and `dot_product_attention` of a few queries, on kernels_metal/decode/split_kv.metal."""
+"""Plans split-KV attention (flash-decoding), for the decoding ops and for `dot_product_attention` of a few queries."""
 
 import math
 from typing import Any
@@ -19,19 +19,20 @@ from jaxattn._problems.decode import CACHES, Decode
 
 KERNEL = "decode/split_kv"
 
-_MOST_QUERIES = 4
-"""Up to so many, `dot_product_attention` comes here: a flash tile would be mostly empty."""
+_MAX_QUERIES = 4
+"""`dot_product_attention` uses this kernel for up to this many queries, which would leave a flash tile mostly empty."""
 
 _THREADS = 128
-"""And keys in a step."""
+"""The threads in a threadgroup, which is also the number of keys in a block."""
 _SHARED_BYTES = 32 << 10
-# Enough threadgroups for several on each core of the largest GPUs, but not tiny ones. Neither has been tuned.
-_WANTED_GROUPS, _FEWEST_KEYS_PER_SPLIT = 256, 512
+# The keys are split until each core of the largest GPUs has several threadgroups, as long as no split becomes tiny.
+# Neither number has been tuned.
+_TARGET_THREADGROUPS, _MIN_KEYS_PER_SPLIT = 256, 512
 
 
 def few_queries_limits(call: Call, shapes: Shapes, target: Target) -> str | None:
-    if shapes["query"].shape[-3] > _MOST_QUERIES:
-        return f"the flash kernel is faster with more than {_MOST_QUERIES} queries"
+    if shapes["query"].shape[-3] > _MAX_QUERIES:
+        return f"the flash kernel is faster with more than {_MAX_QUERIES} queries"
     return limits.decline(call, shapes, target)
 
 
@@ -40,6 +41,7 @@ def run_few_queries(call: Call, arrays: Arrays) -> Arrays:
 
 
 def run(call: Call, arrays: Arrays) -> Arrays:
+    """Runs a decoding op. The kernel takes the KV cache's lengths as query offsets and key lengths."""
     problem = call.problem
     assert isinstance(problem, Decode)
     inputs = batch.fold(call, arrays, broadcast=(*CACHES, *broadcast_operands(problem)))
@@ -59,23 +61,23 @@ def run(call: Call, arrays: Arrays) -> Arrays:
 def plan(g: FlashGeometry) -> Plan:
     inputs = g.inputs
     rotary_dim = inputs["query_pe"].shape[-1] if "query_pe" in inputs else 0
-    query_quads = math.ceil(g.head_dim / 4) + math.ceil(rotary_dim / 4)
+    query_vecs = math.ceil(g.head_dim / 4) + math.ceil(rotary_dim / 4)
     all_rows = g.q_len * g.heads_per_kv
-    rows = min(1 << (all_rows - 1).bit_length(), 16 if _shared_bytes(16, query_quads) <= _SHARED_BYTES else 8)
-    groups = g.batch * g.kv_heads * math.ceil(all_rows / rows)
-    splits = _splits(g, groups)
+    rows = min(1 << (all_rows - 1).bit_length(), 16 if _shared_bytes(16, query_vecs) <= _SHARED_BYTES else 8)
+    work_tiles = g.batch * g.kv_heads * math.ceil(all_rows / rows)
+    splits = _splits(g, work_tiles)
 
-    out = g.problem.result_dtypes(inputs)["out"]
+    out_dtype = g.problem.result_dtypes(inputs)["out"]
     per_split = (g.batch, g.q_len, g.heads, splits)
     outputs = g.results(always_with_lse_lo=not isinstance(g.problem, Decode)) | {
-        "out": jax.ShapeDtypeStruct(g.results()["out"].shape, out),
-        "parts": jax.ShapeDtypeStruct((*per_split, g.value_dim), np.float32),
-        "statistics": jax.ShapeDtypeStruct((*per_split, 2), np.float32),
+        "out": jax.ShapeDtypeStruct(g.results()["out"].shape, out_dtype),
+        "partial_out": jax.ShapeDtypeStruct((*per_split, g.value_dim), np.float32),
+        "partial_stats": jax.ShapeDtypeStruct((*per_split, 2), np.float32),
     }
     constants = {"VALUE_DIM": g.value_dim, **score_options.constants(g.options)}
     params = {
         "scores": score_options.params(g.options),
-        **score_options.pointers(outputs, "parts", "statistics"),
+        **score_options.pointers(outputs, "partial_out", "partial_stats"),
         "heads_per_kv": g.heads_per_kv,
         "splits": splits,
     }
@@ -85,45 +87,49 @@ def plan(g: FlashGeometry) -> Plan:
     is_paged = "page_table" in inputs
     operands = {
         **score_options.pointers(inputs, "query", "query_pe", "page_table", "key_scale", "first_key"),
-        **{"key": _items(inputs, "key"), "key_pe": _items(inputs, "key_pe"), "value": _items(inputs, value)},
+        "key": _batched_array(inputs, "key"),
+        "key_pe": _batched_array(inputs, "key_pe"),
+        "value": _batched_array(inputs, value),
         "kv_heads": g.kv_heads,
         "pages": inputs["key"].shape[1] if is_paged else 0,
         "page_size": inputs["key"].shape[2] if is_paged else 0,
         "table_size": inputs["page_table"].shape[1] if is_paged else 0,
     }
-    attend = entry_point.launch(
+    split_kv = entry_point.launch(
         KERNEL,
         {**types, "HEAD_DIM": g.head_dim, "ROTARY_DIM": rotary_dim, "ROWS": rows, **constants},
         params | operands,
-        groups=groups * splits,
+        threadgroups=work_tiles * splits,
         threads=_THREADS,
-        shared_bytes=_shared_bytes(rows, query_quads),
+        shared_bytes=_shared_bytes(rows, query_vecs),
     )
-    merge = entry_point.launch(
+    combine = entry_point.launch(
         "decode/combine",
-        {"Out": out, **constants},
+        {"Out": out_dtype, **constants},
         params | score_options.pointers({**inputs, **outputs}, "value_scale", "out", "lse", "lse_lo"),
-        groups=g.batch * g.q_len * g.heads,
+        threadgroups=g.batch * g.q_len * g.heads,
         threads=32,
     )
-    return Plan("metal_vector", inputs, outputs, [attend, merge])
+    return Plan("metal_vector", inputs, outputs, [split_kv, combine])
 
 
-def _splits(g: FlashGeometry, groups: int) -> int:
+def _splits(g: FlashGeometry, work_tiles: int) -> int:
+    """How many splits the keys get, if each split takes `work_tiles` threadgroups."""
     keys = min(getattr(g.problem, "split_length", None) or g.kv_len, g.kv_len)
     if asked := getattr(g.problem, "num_splits", None):
         return min(asked, math.ceil(keys / _THREADS))  # Any more would be empty.
-    return min(math.ceil(_WANTED_GROUPS / groups), math.ceil(keys / _FEWEST_KEYS_PER_SPLIT))
+    return min(math.ceil(_TARGET_THREADGROUPS / work_tiles), math.ceil(keys / _MIN_KEYS_PER_SPLIT))
 
 
-def _shared_bytes(rows: int, query_quads: int) -> int:
-    """See `Shared`. Metal wants a multiple of 16."""
-    return 16 * (rows * query_quads + _THREADS + math.ceil((rows * _THREADS + _THREADS + rows) / 4))
+def _shared_bytes(rows: int, query_vecs: int) -> int:
+    """The size of the kernel's `SharedMemory`, rounded up to the multiple of 16 that Metal requires."""
+    return 16 * (rows * query_vecs + _THREADS + math.ceil((rows * _THREADS + _THREADS + rows) / 4))
 
 
-def _items(inputs: Shapes, name: str) -> dict[str, Any]:
+def _batched_array(inputs: Shapes, name: str) -> dict[str, Any]:
+    """An input as a `BatchedArray`, whose data is null if the call has no such input."""
     if name not in inputs:
         return {"data": None, "indices": None, "stride": 0}
-    items, *core = inputs[name].shape
+    slices, *core = inputs[name].shape
     indices = Pointer(f"{name}_indices") if f"{name}_indices" in inputs else None
-    return {"data": Pointer(name), "indices": indices, "stride": math.prod(core) if items > 1 else 0}
+    return {"data": Pointer(name), "indices": indices, "stride": math.prod(core) if slices > 1 else 0}

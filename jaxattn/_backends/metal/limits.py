@@ -10,9 +10,9 @@ from jaxattn._problems import MAX_OFFSET, Attention, Call, Mode, Shapes
 from jaxattn._problems.decode import CACHES, Decode
 
 # A grid has fewer than 2^32 threads, and a row takes up to 32 of them.
-_MOST_ROWS = 2**26
+_MAX_ROWS = 2**26
 # Each call waits for the GPU, so small ones are better left on the CPU. This is a guess: no Mac has timed it.
-_FEWEST_MULTIPLICATIONS = 2**28
+_MIN_MULTIPLICATIONS = 2**28
 
 
 def decline(call: Call, shapes: Shapes, target: Target) -> str | None:
@@ -27,17 +27,18 @@ def decline(call: Call, shapes: Shapes, target: Target) -> str | None:
     kv_len = problem.capacity(shapes) if isinstance(problem, Decode) else shapes["key"].shape[-3]
     if (slots := math.prod(shapes["key"].shape[len(batch) : -2])) > MAX_OFFSET:
         return f"the kernels take sequences and pools of up to {MAX_OFFSET} tokens, not {slots}"
-    rows = math.prod(batch) * heads * (max(q_len, kv_len if call.mode is Mode.BACKWARD else 0) + score_options.CELL)
-    if rows > _MOST_ROWS:
-        return f"one Metal grid covers up to {_MOST_ROWS} rows over all sequences and heads, and this call has {rows}"
+    length = max(q_len, kv_len) if call.mode is Mode.BACKWARD else q_len
+    rows = math.prod(batch) * heads * (length + score_options.KIND_BLOCK)
+    if rows > _MAX_ROWS:
+        return f"one Metal grid covers up to {_MAX_ROWS} rows over all sequences and heads, and this call has {rows}"
 
-    # An operand that only some sequences share comes with a table, and a plan has up to five buffers of its own.
+    # An operand that only some sequences share comes with an index array. A plan has up to five buffers of its own.
     shared = [shapes[name].shape[: len(batch)] for name in (*CACHES, *broadcast_operands(problem)) if name in shapes]
     buffers = len(shapes) + sum(math.prod(own) not in (1, math.prod(batch)) for own in shared) + 5
     if buffers > entry_point.MAX_BUFFERS:
         return f"a Metal kernel takes {entry_point.MAX_BUFFERS} arrays, and this call needs up to {buffers}"
 
     multiplications = math.prod(batch) * heads * q_len * kv_len * (head_dim + rotary_dim + value_dim)
-    if problem.implementation is None and multiplications < _FEWEST_MULTIPLICATIONS:
+    if problem.implementation is None and multiplications < _MIN_MULTIPLICATIONS:
         return "the call is too small to be worth waiting for the GPU; implementation='metal' runs it there anyway"
     return "a modifier computes in float64, which Metal lacks" if score_options.needs_float64(problem) else None

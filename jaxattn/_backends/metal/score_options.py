@@ -1,4 +1,7 @@
-"""The host's side of attention/scores.h and attention/block_kind.h. The options reach Metal's kernels as they reach CUDA's."""
+"""The host's side of attention/scores.h and attention/block_kind.h.
+
+Metal's kernels take a subset of the constants and parameters that `ScoreOptions` makes for CUDA's.
+"""
 
 import dataclasses
 import math
@@ -15,7 +18,8 @@ from jaxattn._mods import emit
 from jaxattn._plan import Launch, Pointer
 from jaxattn._problems import Attention, Shapes
 
-CELL = 32
+KIND_BLOCK = 32
+"""The queries, and the keys, in a block that has one kind. The flash kernels also stream this many rows at a time."""
 
 _PARAMS = (
     *("mask", "bias", "keep", "q_segments", "kv_segments", "scales", "sinks", "dropout_seeds", "batch_index"),
@@ -24,32 +28,32 @@ _PARAMS = (
 
 
 def constants(options: ScoreOptions) -> Constants:
-    """Without those that only CUDA reads, which would make needless variants."""
+    """The modifiers' code, and the constants that attention/scores.h names. Others would compile needless variants."""
     words = set(re.findall(r"\w+", sources.read("attention/scores.h")))
     return {name: x for name, x in options.constants().items() if name in words or isinstance(x, str)}
 
 
 def params(options: ScoreOptions) -> dict[str, Any]:
-    """`ScoreParams`."""
+    """The fields of `ScoreParams`."""
     found, (left, right) = options.params(), options.problem.window
-    edges = {"has_left_edge": left is not None, "has_right_edge": right is not None}
-    return {name: found[name] for name in _PARAMS} | edges
+    bounds = {"has_left_bound": left is not None, "has_right_bound": right is not None}
+    return {name: found[name] for name in _PARAMS} | bounds
 
 
 def pointers(buffers: Shapes, *names: str) -> dict[str, Pointer | None]:
-    """Null for those that the plan lacks."""
+    """A pointer to each named buffer, or null where `buffers` lacks it."""
     return {name: Pointer(name) if name in buffers else None for name in names}
 
 
 def needs_float64(problem: Attention) -> bool:
-    """Whether a modifier does. The modifiers must be ones that `emit` takes."""
+    """Whether a modifier computes in float64. `emit` must already have accepted the modifiers."""
     emitters = ((problem.score_mod, emit.score_mod_code), (problem.mask_mod, emit.mask_mod_code))
     return any(re.search(r"\bdouble\b", code(modifier, 0).text) for modifier, code in emitters if modifier is not None)
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockKinds:
-    """The pre-pass. Without a pattern it has no steps and no scratch."""
+    """The pre-pass that finds each block empty, full or partial. Without a block mask it has no steps or scratch."""
 
     options: ScoreOptions
     batch: int
@@ -61,18 +65,21 @@ class BlockKinds:
         if not self.options.has_block_mask:
             return []
         values = {"scores": params(self.options), "kinds": self.params()}
-        groups = math.prod(self._shape[:-1])
+        threadgroups = math.prod(self._shape[:-1])
         return [
-            entry_point.launch("attention/classify_blocks", constants(self.options), values, groups=groups, threads=128)
+            entry_point.launch(
+                "attention/classify_blocks", constants(self.options), values, threadgroups=threadgroups, threads=128
+            )
         ]
 
     def params(self) -> dict[str, Any]:
-        """`BlockKindParams`."""
-        sizes = dict(zip(("items", "heads", "q_cells", "kv_cells"), self._shape, strict=True))
-        return {"classes": Pointer("kinds") if self.options.has_block_mask else None, **sizes}
+        """The fields of `BlockKindParams`."""
+        sizes = dict(zip(("batch", "heads", "q_blocks", "kv_blocks"), self._shape, strict=True))
+        return {"data": Pointer("kinds") if self.options.has_block_mask else None, **sizes}
 
     @property
     def _shape(self) -> tuple[int, int, int, int]:
-        s = self.options
-        items, heads = self.batch if s.mask_varies_by_batch else 1, s.heads if s.mask_varies_by_head else 1
-        return items, heads, math.ceil(s.q_len / CELL), math.ceil(s.kv_len / CELL)
+        options = self.options
+        batch = self.batch if options.mask_varies_by_batch else 1
+        heads = options.heads if options.mask_varies_by_head else 1
+        return batch, heads, math.ceil(options.q_len / KIND_BLOCK), math.ceil(options.kv_len / KIND_BLOCK)

@@ -1,4 +1,7 @@
-"""Tries the GPU before a process first trusts it. A family of GPU proves nothing: virtual ones under-report theirs."""
+"""Tests the GPU once in each process, before any call relies on it.
+
+Asking Metal for the GPU's family would prove nothing, because virtual GPUs under-report theirs.
+"""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +22,7 @@ _PROBES = ("loaded plain", "loaded transposed", "set by lane", "set by lane, tra
 
 
 def guarded(variant: str, run: Callable[[Call, Arrays], Arrays]) -> Run:
-    """The registry's `run`, which raises `Unusable` if the self-test fails."""
+    """Wraps `run` for the registry, so that it raises `Unusable` if the variant fails its self-test."""
 
     def checked(call: Call, arrays: Arrays, target: Target) -> Arrays:
         if found := fault(variant):
@@ -31,7 +34,7 @@ def guarded(variant: str, run: Callable[[Call, Arrays], Arrays]) -> Run:
 
 @functools.cache
 def fault(variant: str) -> str | None:
-    """Why the arm cannot be trusted here, or None."""
+    """Why the "matrix" or "scalar" variant cannot be trusted on this GPU, or None."""
     try:
         found = (probe() if variant == "matrix" else None) or _attention(variant)
     except Unusable as error:
@@ -40,20 +43,20 @@ def fault(variant: str) -> str | None:
 
 
 def probe() -> str | None:
-    """Small integers, so that the products are exact."""
+    """Checks the lane layout of `simdgroup_matrix`. The operands are small integers, so the matmuls are exact."""
     a, b = np.random.default_rng(0).integers(-8, 9, (2, 8, 8)).astype(np.float32)
-    inputs, outputs = {"a": a, "b": b}, {"products": jax.ShapeDtypeStruct((4, 8, 8), np.float32)}
-    params = score_options.pointers({**inputs, **outputs}, "a", "b", "products")
-    step = entry_point.launch("arch/probe", {"Element": a.dtype, "SLICES": 1}, params, groups=1, threads=32)
-    products = handler.run_now(Plan("metal_probe", inputs, outputs, [step]), inputs)["products"]
-    wrong = [how for how, x, y in zip(_PROBES, products, [a @ b, a @ b.T] * 2, strict=True) if not (x == y).all()]
-    return f"an 8x8 simdgroup_matrix product is wrong with its operand {', and '.join(wrong)}" if wrong else None
+    inputs, outputs = {"a": a, "b": b}, {"results": jax.ShapeDtypeStruct((4, 8, 8), np.float32)}
+    params = score_options.pointers({**inputs, **outputs}, "a", "b", "results")
+    step = entry_point.launch("arch/probe", {"Element": a.dtype, "SLICES": 1}, params, threadgroups=1, threads=32)
+    results = handler.run_now(Plan("metal_probe", inputs, outputs, [step]), inputs)["results"]
+    wrong = [how for how, x, y in zip(_PROBES, results, [a @ b, a @ b.T] * 2, strict=True) if not (x == y).all()]
+    return f"an 8x8 simdgroup_matrix matmul is wrong with its operand {', and '.join(wrong)}" if wrong else None
 
 
 def _attention(variant: str) -> str | None:
-    """Two tiles with tails, two slices, and a first query that sees nothing."""
-    length, width = 41, 192
-    query, key, value = np.random.default_rng(0).uniform(-1, 1, (3, length, width)).astype(jnp.bfloat16)
+    """Checks a small forward pass that has two tiles with tails, two slices, and a first query that sees no key."""
+    length, head_dim = 41, 192
+    query, key, value = np.random.default_rng(0).uniform(-1, 1, (3, length, head_dim)).astype(jnp.bfloat16)
     inputs = {"query": query[None, :, None], "key": key[None, :, None], "value": value[None, :, None]}
     problem = Attention(
         implementation=None, precision=jax.lax.Precision.HIGHEST, scale=0.25, q_offset=-1, window=(None, 0)
@@ -61,10 +64,10 @@ def _attention(variant: str) -> str | None:
     found = handler.run_now(attention.plan_forward(FlashGeometry.of(problem, inputs), variant), inputs)
 
     q, k, v = (x.astype(np.float64) for x in (query, key, value))
-    weights = np.tril(np.exp(0.25 * q @ k.T), -1)
-    totals = weights.sum(-1)
+    probs = np.tril(np.exp(0.25 * q @ k.T), -1)
+    row_sums = probs.sum(-1)
     with np.errstate(divide="ignore"):
-        exact = {"out": weights @ v / np.where(totals, totals, 1)[:, None], "lse": np.log(totals)}
+        exact = {"out": probs @ v / np.where(row_sums, row_sums, 1)[:, None], "lse": np.log(row_sums)}
     for name, tolerance in {"out": 2**-8, "lse": 1e-4}.items():
         if not np.allclose(found[name].astype(np.float64).squeeze(), exact[name], rtol=0, atol=tolerance):
             return f"`{name}` of a small attention differs from the reference"

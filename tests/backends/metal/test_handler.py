@@ -1,4 +1,4 @@
-"""The Metal handler over the fake framework, and what users see when a Mac lets them down.
+"""Tests of the Metal handler over the fake framework, and of what users see when Metal fails.
 
 Leaving `metal.installed` checks that no object leaked or was misused, so every test here checks that too.
 """
@@ -55,6 +55,7 @@ def assert_right(out):
 
 
 def sent_during(mac, action):
+    """How many times `action` sends each Objective-C message."""
     before = mac.counts()
     action()
     return {name: count - before.get(name, 0) for name, count in mac.counts().items() if count != before.get(name, 0)}
@@ -116,8 +117,8 @@ def test_threads_compile_a_kernel_once_and_new_lengths_none(monkeypatch):
         ({"failing": "commandBuffer"}, "cannot make a command buffer"),
         ({"failing": "computeCommandEncoder"}, "cannot make a command encoder"),
         ({"failing": "waitUntilCompleted"}, "the GPU failed a command buffer: simulated failure"),
-        ({"longest_buffer": 4096}, "10240 bytes is more than Metal's limit for a buffer, 4096"),
-        ({"most_threads": 64}, "needs 128 threads in a threadgroup, but this GPU gives it 64"),
+        ({"max_buffer_bytes": 4096}, "10240 bytes is more than Metal's limit for a buffer, 4096"),
+        ({"max_threads": 64}, "needs 128 threads in a threadgroup, but this GPU gives it 64"),
         ({"lanes": 64}, "needs 32 lanes in a SIMD group, but this GPU gives it 64"),
     ],
 )
@@ -164,7 +165,7 @@ def test_a_plan_that_clears_or_is_for_other_buffers():
     ("failing", "message"), [("MTLCreateSystemDefaultDevice", "finds no GPU"), ("newCommandQueue", "command queue")]
 )
 def test_a_mac_with_no_usable_gpu(tmp_path, monkeypatch, failing, message):
-    mac = runtime.Mac(shutil.copy(build.runtime_library(), tmp_path))  # One that has not found its GPU yet.
+    mac = runtime.Mac(shutil.copy(build.runtime_library(), tmp_path))  # A fresh copy has not looked for a GPU yet.
     monkeypatch.setattr(handler, "_ffi", mac)
     mac.configure(runtime.Settings(failing=failing))
     assert message in handler.fault()
@@ -176,14 +177,14 @@ def test_a_mac_with_no_usable_gpu(tmp_path, monkeypatch, failing, message):
 @pytest.fixture
 def automatic(monkeypatch):
     """Makes every call count as large."""
-    monkeypatch.setattr(limits, "_FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(limits, "_MIN_MULTIPLICATIONS", 0)
     return jaxattn.dot_product_attention
 
 
 def test_a_large_call_runs_on_the_gpu_and_a_small_one_does_not(monkeypatch):
-    for fewest, calls in ((2 * 40 * 40 * 128, 1), (2 * 40 * 40 * 128 + 1, 0)):
-        monkeypatch.setattr(limits, "_FEWEST_MULTIPLICATIONS", fewest)
-        with metal.installed(variant=fewest) as mac:
+    for threshold, calls in ((2 * 40 * 40 * 128, 1), (2 * 40 * 40 * 128 + 1, 0)):
+        monkeypatch.setattr(limits, "_MIN_MULTIPLICATIONS", threshold)
+        with metal.installed(variant=threshold) as mac:
             sent = sent_during(mac, lambda: assert_right(jaxattn.dot_product_attention(*ARRAYS)))
         assert sent.get("commit", 0) == calls
 
@@ -200,9 +201,9 @@ def assert_falls_back_or_raises(automatic, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"other_layout": True}, "self-test failed: an 8x8 simdgroup_matrix product is wrong with its operand set by"),
-        ({"idles": True}, "self-test failed: an 8x8 simdgroup_matrix product is wrong with its operand loaded plain"),
-        ({"threadgroup_bytes": 4096}, "self-test failed: jaxattn_flash_forward needs 8192 bytes"),
+        ({"other_layout": True}, "self-test failed: an 8x8 simdgroup_matrix matmul is wrong with its operand set by"),
+        ({"idles": True}, "self-test failed: an 8x8 simdgroup_matrix matmul is wrong with its operand loaded plain"),
+        ({"threadgroup_bytes": 4096}, "self-test failed: jaxattn_metal_attention_forward needs 8192 bytes"),
     ],
 )
 def test_a_gpu_that_fails_the_self_test(automatic, settings, message):
@@ -211,7 +212,7 @@ def test_a_gpu_that_fails_the_self_test(automatic, settings, message):
         assert_falls_back_or_raises(automatic, message)
 
 
-def test_the_scalar_arm_needs_no_lane_layout_but_is_tested_too():
+def test_the_scalar_variant_needs_no_lane_layout_but_is_tested_too():
     with metal.installed(variant="scalar", other_layout=True):
         assert_right(attend(*ARRAYS, implementation="metal_scalar"))
     self_test.fault.cache_clear()
@@ -222,9 +223,9 @@ def test_the_scalar_arm_needs_no_lane_layout_but_is_tested_too():
 @pytest.mark.parametrize(
     ("failing", "message"),
     [
-        (COMPILE, "cannot compile jaxattn_flash_forward: simulated failure"),
-        ("newFunctionWithName:", "lacks jaxattn_flash_forward"),
-        (PIPELINE, "cannot make a pipeline for jaxattn_flash_forward: simulated failure"),
+        (COMPILE, "cannot compile jaxattn_metal_attention_forward: simulated failure"),
+        ("newFunctionWithName:", "lacks jaxattn_metal_attention_forward"),
+        (PIPELINE, "cannot make a pipeline for jaxattn_metal_attention_forward: simulated failure"),
     ],
 )
 def test_a_kernel_that_does_not_compile(automatic, monkeypatch, failing, message):
@@ -250,7 +251,7 @@ def test_metal_cpp_is_taken_from_where_the_variable_says(tmp_path, monkeypatch):
         headers(tmp_path)
 
 
-def test_check_covers_the_probe_and_both_arms(monkeypatch, capsys):
+def test_check_covers_the_probe_and_both_variants(monkeypatch, capsys):
     monkeypatch.setattr(
         check, "CASES", (check.CASES[1], check.CASES[4], check_cases.Attention(check_cases._weights, 2, 1, 5, 5, 32))
     )
@@ -273,7 +274,7 @@ def test_check_misses_a_kernel_that_is_lost(monkeypatch, capsys):
     assert "MISS metal, float16" in capsys.readouterr().out
 
 
-def test_bench_times_both_arms_by_the_gpu_s_clock(monkeypatch, capsys):
+def test_bench_times_both_variants_by_the_gpu_s_clock(monkeypatch, capsys):
     monkeypatch.setattr(cases_metal, "_LENGTH", 32)
     with metal.installed():
         before = handler.totals()[1]

@@ -1,4 +1,4 @@
-"""What the shared suite leaves out for Metal: wide heads, the scalar arm, few queries, and who gets a call."""
+"""What the shared suite leaves out for Metal: large heads, the scalar variant, few queries, and kernel choice."""
 
 import functools
 
@@ -34,7 +34,7 @@ def mac():
         ("metal_scalar", "float32", 20, 132),
     ],
 )
-def test_widths(mac, variant, dtype, head_dim, value_dim):
+def test_head_dims(mac, variant, dtype, head_dim, value_dim):
     shape = {"q_len": 45, "kv_len": 70, "head_dim": head_dim, "value_dim": value_dim}
     arrays = compare.inputs(batch=(1,), heads=2, kv_heads=1, dtype=dtype, **shape)
     compare.check(variant, *arrays, is_causal=True, q_offset="end")
@@ -60,11 +60,13 @@ def every_option(q_len, kv_len):
 
 
 @pytest.mark.parametrize(
-    ("variant", "q_len", "kv_len", "width"), [("metal_scalar", 40, 75, 16), ("metal", 3, 600, 200)]
+    ("variant", "q_len", "kv_len", "head_dim"), [("metal_scalar", 40, 75, 16), ("metal", 3, 600, 200)]
 )
-def test_every_option(mac, variant, q_len, kv_len, width):
-    """With three queries the forward pass is the vector kernel's, and with that width the backward pass has slices."""
-    compare.check(variant, *compare.inputs(q_len=q_len, kv_len=kv_len, head_dim=width), **every_option(q_len, kv_len))
+def test_every_option(mac, variant, q_len, kv_len, head_dim):
+    """Three queries take the split-KV kernel in the forward pass, and head dim 200 gives the backward pass slices."""
+    compare.check(
+        variant, *compare.inputs(q_len=q_len, kv_len=kv_len, head_dim=head_dim), **every_option(q_len, kv_len)
+    )
 
 
 def test_a_few_queries_drop_what_many_would(mac):
@@ -74,8 +76,8 @@ def test_a_few_queries_drop_what_many_would(mac):
 
 
 @pytest.mark.parametrize("shape", [(64, 96), (1, 64, 96), (2, 1, 64, 96)])
-def test_cells_that_a_mask_empties_are_skipped(mac, shape):
-    """A weight of zero would let their NaN through."""
+def test_blocks_that_a_mask_empties_are_skipped(mac, shape):
+    """Their values are NaN, which a probability of zero would let through."""
     query, key, value = compare.ramp(64, 96, "bfloat16", batch=2)
     is_hidden = np.arange(96) // 32 == 1
     value = jnp.where(is_hidden[:, None, None], jnp.nan, value)
@@ -104,8 +106,8 @@ struct Arrays {
     return load(reinterpret_cast<const device T*>(bytes + offsets[slot]) + index);
   }
 };
-DEVICE void run(const thread Params& p, Place place) {
-  const int i = int(place.group) * LANES + place.lane;
+DEVICE void run(const thread Params& p, ThreadContext context) {
+  const int i = int(context.threadgroup_index) * LANES + context.lane;
   const device int* c = p.counters + 4 * i;
   device float* out = p.out + 3 * i;
   const Arrays arrays = {p.captured, p.offsets};
@@ -131,7 +133,7 @@ _CALL = """
     ],
 )
 def test_emitted_modifiers(mac, monkeypatch, test):
-    """CUDA's tests of the emitted code, with Metal to run it."""
+    """Runs CUDA's tests of the modifiers' generated code on Metal."""
 
     def emitted(functions):
         text, offsets, captured = "", [], b""
@@ -150,7 +152,7 @@ def test_emitted_modifiers(mac, monkeypatch, test):
         inputs |= {"captured": np.frombuffer(captured + b"0", "u1"), "offsets": np.array([*offsets, 0], np.int32)}
         outputs = {"out": jax.ShapeDtypeStruct((len(functions), test_emit.POINTS, 3), np.float32)}
         params = score_options.pointers(inputs | outputs, *inputs, "out")
-        step = entry_point.launch("evaluate", {}, params, groups=test_emit.POINTS // 32, threads=32)
+        step = entry_point.launch("evaluate", {}, params, threadgroups=test_emit.POINTS // 32, threads=32)
         return handler.run_now(Plan("evaluate", inputs, outputs, [step]), inputs)["out"]
 
     monkeypatch.setattr(test_emit, "emitted", emitted)
@@ -195,7 +197,7 @@ def test_vmap_over_a_captured_array_and_a_cache(mac):
     compare.assert_within(found, expected, 1e-5)
 
 
-# ---------------------------------------------------------------- who gets a call; none of this needs a Mac
+# ---------------------------------------------------------------- kernel choice, which needs no Mac
 
 
 def shaped(*shape, dtype="bfloat16"):
@@ -230,7 +232,7 @@ def many_arrays(*counters):
     ("x", "options", "reason"),
     [
         (shaped(1, 2048, 8, 128, dtype="float64"), {}, "not float64"),
-        (shaped(1, 2048, 8, 520), {}, "up to 576 and 512 wide, not 520 and 520"),
+        (shaped(1, 2048, 8, 520), {}, "up to 576 for keys and 512 for values, not 520 and 520"),
         (shaped(2**14, 2048, 8, 8), {}, "one Metal grid covers"),
         (LARGE, {"score_mod": lambda s, *_: jnp.arctan(s)}, "the primitive atan"),
         (LARGE, {"score_mod": lambda s, *_: jnp.float32(jnp.float64(s) * np.pi)}, "float64, which Metal lacks"),

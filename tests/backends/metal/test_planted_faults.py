@@ -22,11 +22,11 @@ def _simulator():
     if support.has_mac():
         pytest.skip("needs the Metal simulator")
     with support.on_metal():
-        assert self_test.fault("matrix") is None  # Now, so that it does not find the faults first.
+        assert self_test.fault("matrix") is None  # Cache a pass, or the self-test would find the faults first.
 
 
 def prefill(gradients=False):
-    """Two slices, tails, and cells of all three classes."""
+    """A call with two slices, partly filled tiles, and blocks of all three kinds."""
     arrays = compare.inputs(batch=(1,), q_len=70, kv_len=75, heads=1, kv_heads=1, head_dim=192, dtype="bfloat16")
     mask = np.arange(70)[:, None] + 5 >= np.arange(75)
     if gradients:
@@ -37,7 +37,7 @@ def prefill(gradients=False):
 
 
 def decode():
-    """Several steps, and a table whose entries in use include wild ones."""
+    """A call with several blocks of keys, and a page table that names a page outside the pool."""
     query = compare.normal((1, 1, 8, 64), "bfloat16")
     pools = [compare.normal((3, 100, 1, 64), "bfloat16", seed) for seed in (1, 2)]
     table = np.array([[2, 3, 0, 1]], np.int32)
@@ -54,55 +54,65 @@ def without_barrier(state):
 
 train = functools.partial(prefill, gradients=True)
 
-# The call that shows it, the file, a regular expression, its replacement, and the report.
+# Each fault has the call that shows it, the file, a regular expression, its replacement, and the expected error.
 FAULTS = {
-    "no barrier after the parts": (prefill, "arch/tile.h", *without_barrier("All parts are written"), WRONG_ANSWER),
-    "no barrier before the parts": (prefill, "arch/tile.h", *without_barrier("All parts are read"), WRONG_ANSWER),
-    "no barrier after the queries": (
+    "no barrier after writing partial tiles": (
+        prefill,
+        "arch/tile.h",
+        *without_barrier("The partial tiles are written"),
+        WRONG_ANSWER,
+    ),
+    "no barrier after reading partial tiles": (
+        prefill,
+        "arch/tile.h",
+        *without_barrier("The partial tiles are read"),
+        WRONG_ANSWER,
+    ),
+    "no barrier after writing queries": (
         decode,
         "decode/split_kv.metal",
         *without_barrier("The queries are"),
         WRONG_ANSWER,
     ),
-    "no barrier after the products": (
+    "no barrier after writing raw scores": (
         decode,
         "decode/split_kv.metal",
-        *without_barrier("The products are"),
+        *without_barrier("The raw scores are"),
         WRONG_ANSWER,
     ),
-    "no barrier after the weights": (
+    "no barrier after writing P": (
         decode,
         "decode/split_kv.metal",
-        *without_barrier("The weights are written"),
+        *without_barrier("P is written"),
         WRONG_ANSWER,
     ),
-    "no barrier before the products": (
+    "no barrier after reading P": (
         decode,
         "decode/split_kv.metal",
-        *without_barrier("The weights are read"),
+        *without_barrier("P is read"),
         WRONG_ANSWER,
     ),
-    "no barrier after the sums": (
+    "no barrier after writing accumulators": (
         decode,
         "decode/split_kv.metal",
-        *without_barrier("The sums are written"),
+        *without_barrier("The accumulators are written"),
         WRONG_ANSWER,
     ),
-    "no barrier before the sums": (
+    "no barrier after reading accumulators": (
         decode,
         "decode/split_kv.metal",
-        *without_barrier("The sums are read"),
+        *without_barrier("The accumulators are read"),
         WRONG_ANSWER,
     ),
-    "a barrier that some skip": (prefill, "arch/tile.h", r"SLICES == 1", "place.simd_group == 3", "deadlock"),
-    "a product that some lanes skip": (
+    "a barrier that some skip": (prefill, "arch/tile.h", r"SLICES == 1", "context.simd_group == 3", "deadlock"),
+    "an MMA that some lanes skip": (
         prefill,
         "attention/forward.metal",
-        r"mix\(",
-        "if (query < q_len) mix(",
+        r"accumulate_visible\(",
+        "if (query < q_len) accumulate_visible(",
         "divergence|deadlock",
     ),
-    "a load past the last row": (prefill, "arch/tile.h", r"row < rows\.count", "row <= rows.count", "out-of-bounds"),
+    "a load past the last row": (prefill, "arch/tile.h", r"row < matrix\.rows", "row <= matrix.rows", "out-of-bounds"),
     "a store past the last query": (
         prefill,
         "attention/forward.metal",
@@ -127,11 +137,11 @@ FAULTS = {
     "past threadgroup memory": (
         prefill,
         "arch/tile.h",
-        r"place\.shared \+",
-        "place.shared + 8 +",
+        r"context\.shared \+",
+        "context.shared + 8 +",
         "of threadgroup memory",
     ),
-    "a partial kind taken for full": (
+    "a partial block taken for full": (
         prefill,
         "attention/classify_blocks.metal",
         r"return PARTIAL",
@@ -155,8 +165,8 @@ FAULTS = {
     ),
     "a reference without a space": (prefill, "arch/tile.h", r"clear\(thread ", "clear(", "needs an address space"),
     "a global without a space": (prefill, "arch/tile.h", r"constant constexpr", "constexpr", "needs `constant`"),
-    "a lambda": (prefill, "arch/tile.h", r"return strip;", "return [&] { return strip; }();", "no lambdas"),
-    "a double": (prefill, "attention/forward.metal", r"float peak", "double peak", "no such type"),
+    "a lambda": (prefill, "arch/tile.h", r"return tile;", "return [&] { return tile; }();", "no lambdas"),
+    "a double": (prefill, "attention/forward.metal", r"float row_max", "double row_max", "no such type"),
 }
 
 

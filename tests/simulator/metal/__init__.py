@@ -13,8 +13,9 @@ from tests.simulator.metal.build import obstacle
 
 __all__ = ["installed", "obstacle"]
 
-# Part of the key of JAX's caches, so that nothing that was lowered for a plain CPU is used here, nor the reverse.
+# This is part of JAX's cache keys, so that nothing lowered for a plain CPU is reused here, nor the reverse.
 _variant = jax.make_user_context(None)
+# The handler keeps these objects for the life of the process, so they are not leaks.
 _LASTING = {"live class", "live device", "live queue", "live pipeline"}
 
 

@@ -17,7 +17,7 @@ from tests.simulator.metal import language
 
 HERE = pathlib.Path(__file__).resolve().parent
 
-# All that metal-cpp includes from Apple's SDK.
+# These are all the headers that metal-cpp includes from Apple's SDK.
 _SDK_HEADERS = (
     *("CoreFoundation/CoreFoundation.h", "IOSurface/IOSurfaceRef.h", "TargetConditionals.h", "dispatch/dispatch.h"),
     *("mach/mach.h", "objc/message.h", "objc/runtime.h"),
@@ -54,7 +54,7 @@ def metal_cpp() -> pathlib.Path:
 
 @functools.cache
 def _clang() -> build.Toolchain | None:
-    """The one inside zig, which knows the system's headers once it has a target; or else the system's own."""
+    """Finds clang: the one inside zig, which knows the system's headers once it has a target, or else the system's."""
     if (package := importlib.util.find_spec("ziglang")) and package.origin:
         root = pathlib.Path(package.origin).parent
         command = [str(root / "zig"), "clang", "--target=x86_64-linux-gnu", "-resource-dir", str(root / "lib")]
@@ -67,7 +67,7 @@ def _clang() -> build.Toolchain | None:
 
 
 def kernel_library(source: str) -> pathlib.Path:
-    """Builds what the handler gives Metal's compiler."""
+    """Builds a host library from the source that the handler gives to Metal's compiler."""
     if complaints := language.complaints(source):
         raise build.BuildError("\n".join(complaints))
     files = {"main.cc": language.as_cpp(source), **build.read(HERE, "include/*")}
@@ -77,7 +77,7 @@ def kernel_library(source: str) -> pathlib.Path:
 
 @functools.cache
 def runtime_library() -> pathlib.Path:
-    """The product's handler and launcher, unchanged, over a fake Metal."""
+    """Builds jaxattn's own handler and launcher, unchanged, over a fake Metal."""
     own = build.read(HERE, "*.h") | build.read(HERE, "*.cc") | build.read(HERE, "*/*.h")
     files = own | build.read(build.HERE, "core/*") | build.read(build.FFI, "plan.*") | build.read(build.FFI, "*.h")
     files |= build.read(build.FFI, "metal_*.cc") | dict.fromkeys(_SDK_HEADERS, '#include "sdk/apple_sdk.h"\n')
@@ -86,10 +86,10 @@ def runtime_library() -> pathlib.Path:
     launcher = ["-fblocks", "-O1", "-Wall", "-Wextra", "-Werror", "-isystem", str(metal_cpp())]
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        parts = [
+        units = [
             pool.submit(build.unit, files, hot, "-O3"),
             pool.submit(build.unit, files, cold, "-isystem", jax.ffi.include_dir()),
             pool.submit(build.unit, files, ["metal_launcher.cc"], *launcher, toolchain=_clang()),
         ]
-    objects = [str(part.result()) for part in parts]
+    objects = [str(unit.result()) for unit in units]
     return build.build("runtime.so", {}, ["-shared", "-Wl,-z,defs", *objects, "-ldl", "-pthread"])

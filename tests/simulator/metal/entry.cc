@@ -1,4 +1,4 @@
-// The library's ways in: the product's FFI handler behind guarded buffers, and what ffi/module.cc would offer Python.
+// The library's entry points: jaxattn's FFI handler behind guarded buffers, and what ffi/module.cc would offer Python.
 #include <cstring>
 #include <vector>
 
@@ -49,7 +49,8 @@ uint64_t Bytes(const XLA_FFI_Buffer& buffer) {
   return bytes;
 }
 
-// The text that `body` returns, or else "ValueError" or "RuntimeError", a newline and the message, as nanobind would.
+// Returns a newline and the text that `body` returns. If `body` throws, returns the exception that nanobind would raise
+// ("ValueError" or "RuntimeError"), a newline and the message.
 template <typename Body>
 const char* Outcome(Body body) {
   static thread_local std::string text;

@@ -38,17 +38,17 @@ struct CompileOptions : Object {
   bool fast_math = true;
 };
 
-// Both a function and a pipeline.
+// Stands in for both MTLFunction and MTLComputePipelineState.
 struct Code : Object {
   Code(const char* kind, std::string name, const SimulatedKernel& kernel)
       : Object(kind), name(std::move(name)), kernel(kernel) {}
 
   void* Answer(Message& message) override {
     if (message.selector == "threadExecutionWidth") return Integer(machine.lanes);
-    if (message.selector == "maxTotalThreadsPerThreadgroup") return Integer(MostThreads());
+    if (message.selector == "maxTotalThreadsPerThreadgroup") return Integer(MaxThreads());
     return Object::Answer(message);
   }
-  uint64_t MostThreads() const { return std::min<uint64_t>(machine.most_threads, kernel.most_threads); }
+  uint64_t MaxThreads() const { return std::min<uint64_t>(machine.max_threads, kernel.max_threads); }
 
   const std::string name;
   const SimulatedKernel& kernel;
@@ -82,7 +82,7 @@ struct Buffer : Object {
 
 struct Dispatch {
   const Code* pipeline = nullptr;
-  std::shared_ptr<std::string> bytes[31];  // Of setBytes.
+  std::shared_ptr<std::string> bytes[31];  // The copies that setBytes makes.
   SimulatedArguments arguments = {};
   unsigned bound = 0;
   Grid grid = {};
@@ -102,7 +102,7 @@ struct CommandBuffer : Object {
     std::vector<Dispatch>().swap(dispatches);
   }
 
-  // Only when it is waited for, so that nothing can be read early.
+  // A command buffer runs only when it is waited for, so that no result can be read early.
   void Execute() {
     const auto now = [] {
       return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -179,7 +179,7 @@ struct Encoder : Object {
     next.arguments.buffers[index] = reinterpret_cast<uintptr_t>(address);
   }
 
-  // Metal would keep the bindings for the next dispatch. To rely on that is taken for a mistake.
+  // Metal would keep the bindings for the next dispatch. The simulator counts relying on that as a misuse.
   void Enqueue(Size groups, Size threads) {
     Dispatch dispatch = std::exchange(next, {});
     if (!dispatch.pipeline) return Misuse("a dispatch has no pipeline");
@@ -188,7 +188,7 @@ struct Encoder : Object {
     if (kernel.buffers & ~dispatch.bound) return Misuse("a kernel's buffer is not bound");
     if (kernel.takes_threadgroup_memory && !memory) return Misuse("a kernel's threadgroup memory has no length");
     if (memory > machine.threadgroup_bytes) return Misuse("a dispatch has too much threadgroup memory");
-    if (threads.width > dispatch.pipeline->MostThreads()) return Misuse("a threadgroup has too many threads");
+    if (threads.width > dispatch.pipeline->MaxThreads()) return Misuse("a threadgroup has too many threads");
     if (groups.height * groups.depth * threads.height * threads.depth != 1) return Misuse("a grid has several axes");
     dispatch.grid = {groups.width, threads.width, memory};
     commands.dispatches.push_back(std::move(dispatch));
@@ -232,7 +232,7 @@ struct Device : Object {
 
   void* Answer(Message& message) override {
     if (message.selector == "name") return (new String("Simulated Apple GPU"))->Autorelease();
-    if (message.selector == "maxBufferLength") return Integer(machine.longest_buffer);
+    if (message.selector == "maxBufferLength") return Integer(machine.max_buffer_bytes);
     if (message.selector == "maxThreadgroupMemoryLength") return Integer(machine.threadgroup_bytes);
     if (message.selector == "newCommandQueue") return Fails(message) ? nullptr : new Queue;
     if (message.selector == "newLibraryWithSource:options:error:") return Compile(message);
@@ -245,7 +245,7 @@ struct Device : Object {
     if (!wraps && message.selector != "newBufferWithLength:options:") return Object::Answer(message);
     char* data = wraps ? message.Next<char*>() : nullptr;
     const size_t bytes = message.Next();
-    if (bytes == 0 || bytes > machine.longest_buffer) Misuse("a buffer is empty or too long");
+    if (bytes == 0 || bytes > machine.max_buffer_bytes) Misuse("a buffer is empty or too long");
     if (message.Next() != kStorageModeShared) Misuse("a buffer is not shared with the host");
     if (wraps && (reinterpret_cast<uintptr_t>(data) | bytes) % getpagesize()) Misuse("a buffer is not whole pages");
     return Fails(message) ? nullptr : wraps ? new Buffer(data, bytes) : new Buffer(bytes);

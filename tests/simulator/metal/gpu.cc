@@ -40,7 +40,7 @@ class Threadgroup : public Group, public Event {
   size_t arrived_ = 0;
 };
 
-// An operation of a whole SIMD group.
+// Waits for all lanes of the SIMD group, and then runs `operation` once on all their operands.
 template <typename Operands, typename Operation>
 void Together(const char* name, Operands& own, Operation operation) {
   Scheduler::Current().Meet(name, own, [&](Operands* const* lanes) {
@@ -61,7 +61,7 @@ float Reduce(const char* name, float x, Combine combine) {
   return x;
 }
 
-int MatrixPlace(int lane) {
+int MatrixOffset(int lane) {
   if (machine.other_layout) return 2 * lane;
   // A lane's bits, from the lowest, are column 2, row 1, row 2, column 4 and row 4.
   return (lane & 1) * 2 + (lane & 6) * 4 + (lane & 8) / 2 + (lane & 16) * 2;
@@ -72,7 +72,7 @@ int MatrixPlace(int lane) {
 void RunGrid(const SimulatedKernel& kernel, SimulatedArguments arguments, Grid grid, Memory& memory) {
   char* shared = grid.threadgroup_bytes ? memory.Add("threadgroup memory", grid.threadgroup_bytes, nullptr) : nullptr;
   arguments.threadgroup_memory = reinterpret_cast<uintptr_t>(shared);
-  // No backtraces: line tables would slow every kernel's build by a quarter.
+  // Faults get no backtraces, because line tables would slow every kernel's build by a quarter.
   Scheduler(memory, nullptr, machine.seed).Run(grid.groups, 1, [&](uint32_t index) {
     if (shared) std::memset(shared, kPoison, grid.threadgroup_bytes);
     return std::make_unique<Threadgroup>(index, grid.threads, kernel, arguments);
@@ -108,24 +108,23 @@ float SimulatedMax(float x) {
   return Reduce("simd_max", x, [](float a, float b) { return std::fmax(a, b); });
 }
 
-void SimulatedMultiplyAdd(SimulatedFactors* own) {
-  Together("simdgroup_multiply_accumulate", *own, [](SimulatedFactors* const* lanes) {
+void SimulatedMultiplyAdd(SimulatedMmaOperands* own) {
+  Together("simdgroup_multiply_accumulate", *own, [](SimulatedMmaOperands* const* lanes) {
     float left[64], right[64], sum[64];
-    int places[kLanes];
+    int offsets[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) {
-      const int at = places[lane] = MatrixPlace(lane);
+      const int at = offsets[lane] = MatrixOffset(lane);
       std::memcpy(left + at, lanes[lane]->left, 8);
       std::memcpy(right + at, lanes[lane]->right, 8);
       std::memcpy(sum + at, lanes[lane]->sum, 8);
     }
     for (int row = 0; row < 8; ++row) {
-      for (int term = 0; term < 8; ++term) {
-        for (int column = 0; column < 8; ++column)
-          sum[8 * row + column] += left[8 * row + term] * right[8 * term + column];
+      for (int k = 0; k < 8; ++k) {
+        for (int column = 0; column < 8; ++column) sum[8 * row + column] += left[8 * row + k] * right[8 * k + column];
       }
     }
-    for (int lane = 0; lane < kLanes; ++lane) std::memcpy(lanes[lane]->sum, sum + places[lane], 8);
+    for (int lane = 0; lane < kLanes; ++lane) std::memcpy(lanes[lane]->sum, sum + offsets[lane], 8);
   });
 }
 
-int SimulatedMatrixPlace() { return MatrixPlace(Scheduler::Current().fiber().lane); }
+int SimulatedMatrixOffset() { return MatrixOffset(Scheduler::Current().fiber().lane); }

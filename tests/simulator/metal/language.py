@@ -17,6 +17,7 @@ _POSITIONS = ("threadgroup_position_in_grid", "simdgroup_index_in_threadgroup", 
 
 
 def complaints(source: str) -> list[str]:
+    """The errors that Metal's compiler would report for `source` and clang would not."""
     found, depth = [], 0
     for line in source.splitlines():
         if line.startswith("#line") or re.match(r"(namespace \w+ \{)", line):

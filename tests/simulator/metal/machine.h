@@ -9,14 +9,14 @@
 namespace simulator::metal {
 
 struct Machine {
-  // Returns the path of a host library, or "!" and the compiler's complaint.
-  void (*compile)(const char* source, char* answer, size_t room);
-  uint32_t seed;
-  uint64_t lanes, most_threads, threadgroup_bytes, longest_buffer;
+  // Compiles a kernel. It writes to `answer` the path of a host library, or "!" and the compiler's errors.
+  void (*compile)(const char* source, char* answer, size_t capacity);
+  uint32_t seed;  // Decides the order in which SIMD groups run.
+  uint64_t lanes, max_threads, threadgroup_bytes, max_buffer_bytes;
   bool guards;        // Whether XLA's buffers are replaced by guarded copies.
-  bool other_layout;  // Of a simdgroup_matrix's lanes.
-  bool idles;         // Command buffers complete without running.
-  char failing[96];   // A method that returns nil.
+  bool other_layout;  // Whether a simdgroup_matrix has a lane layout that the kernels do not expect.
+  bool idles;         // Whether command buffers complete without running.
+  char failing[96];   // The selector of a method that fails, or empty.
 };
 
 extern Machine machine;

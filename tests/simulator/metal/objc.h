@@ -21,7 +21,7 @@ struct Message {
   }
 };
 
-// Starts with one reference. It is never freed, so that a message after its last release is noticed.
+// An object starts with one reference. It is never freed, so that a message after its last release is noticed.
 class Object {
  public:
   explicit Object(const char* kind);
@@ -53,17 +53,17 @@ class String : public Object {
   std::string text;
 };
 
-// Autoreleased, as Metal's are.
+// Makes an NSError that is autoreleased, as Metal's are.
 Object* NewError(const std::string& description);
 
-// Implemented with the rest of Metal.
+// framework.cc implements this, with the rest of Metal.
 Object* NewCompileOptions();
 
-// Something that would crash, abort or leak on a Mac.
+// Records something that would crash, abort or leak on a Mac.
 void Misuse(const std::string& what);
 
-// Lines of "name count": "live <kind>", and how often each selector has been sent. Then those of "misuse <what>", which
-// are forgotten.
+// Returns a line "<name> <count>" for each "live <kind>" of object and for each selector that has been sent. A line
+// "misuse <what>" follows for each misuse since the last report.
 std::string Report();
 
 }  // namespace simulator::metal

@@ -11,12 +11,12 @@ _Compile = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_siz
 
 
 @_Compile
-def _compile(source, answer, room):
+def _compile(source, answer, capacity):
     try:
         text = os.fsencode(build.kernel_library(source.decode()))
-    except Exception as error:  # None can pass through the caller.
+    except Exception as error:  # No exception can pass through the C++ caller.
         text = f"!{error}".encode()
-    text = text[: room - 1] + b"\0"
+    text = text[: capacity - 1] + b"\0"
     ctypes.memmove(answer, text, len(text))
 
 
@@ -24,7 +24,7 @@ class _Machine(ctypes.Structure):
     _fields_ = (
         ("compile", _Compile),
         ("seed", ctypes.c_uint32),
-        *((name, ctypes.c_uint64) for name in ("lanes", "most_threads", "threadgroup_bytes", "longest_buffer")),
+        *((name, ctypes.c_uint64) for name in ("lanes", "max_threads", "threadgroup_bytes", "max_buffer_bytes")),
         *((name, ctypes.c_bool) for name in ("guards", "other_layout", "idles")),
         ("failing", ctypes.c_char * 96),
     )
@@ -32,13 +32,13 @@ class _Machine(ctypes.Structure):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """See machine.h."""
+    """The simulated Mac's limits and injected failures. machine.h describes the fields."""
 
     seed: int = 0
     lanes: int = 32
-    most_threads: int = 1024
+    max_threads: int = 1024
     threadgroup_bytes: int = 32 << 10
-    longest_buffer: int = 1 << 32
+    max_buffer_bytes: int = 1 << 32
     guards: bool = True
     other_layout: bool = False
     idles: bool = False
@@ -60,7 +60,7 @@ class Mac:
         self.library.SimulatedMacSettings()[0] = _Machine(_compile, **values)
 
     def counts(self) -> dict[str, int]:
-        """Of "live <kind>" objects, and of each selector's messages. It also brings `misuses` up to date."""
+        """Counts the "live <kind>" objects and each selector's messages. It also brings `misuses` up to date."""
         lines = self._call("Report").splitlines()
         self.misuses += [line for line in lines if line.startswith("misuse")]
         return {name: int(n) for name, _, n in (x.rpartition(" ") for x in lines) if not name.startswith("misuse")}

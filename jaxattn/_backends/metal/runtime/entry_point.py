@@ -17,10 +17,10 @@ from jaxattn._backends.metal.runtime import sources
 from jaxattn._plan import Kernel, Launch, Params
 
 MAX_BUFFERS = 30
-"""That a kernel can have besides its parameters."""
+"""The most buffers that a kernel can take besides its parameters."""
 
-_PLACE = (
-    "uint group [[threadgroup_position_in_grid]]",
+_POSITION_ARGUMENTS = (
+    "uint threadgroup_index [[threadgroup_position_in_grid]]",
     "uint simd_group [[simdgroup_index_in_threadgroup]]",
     "uint lane [[thread_index_in_simdgroup]]",
 )
@@ -36,18 +36,18 @@ def launch(
     constants: Constants,
     params: Mapping[str, Any],
     *,
-    groups: int,
+    threadgroups: int,
     threads: int,
     shared_bytes: int = 0,
 ) -> Launch:
-    """A step that runs `<name>.metal`, which sees `constants`, `THREADS` and `SHARED_BYTES`."""
+    """Makes a step that runs `<name>.metal`, which sees `constants`, `THREADS` and `SHARED_BYTES`."""
     source, entry = f"{name}.metal", function_name(name)
     layout = _layout(source)
     packed = layout.pack(params)
     definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
     prelude = '#include "common/base.h"\n' + "".join(_define(*item) for item in definitions.items())
     kernel = Kernel(source, entry, prelude, _kernel_function(entry, layout, packed, threads, shared_bytes > 0))
-    return Launch(kernel, packed, groups, threads, shared_bytes)
+    return Launch(kernel, packed, threadgroups, threads, shared_bytes)
 
 
 @functools.cache
@@ -80,6 +80,7 @@ def _kernel_function(name: str, layout: structs.Layout, params: Params, threads:
             value = f"as_type<{field.kind}>(words[{word}])"
         statements.append(f"p.{field.path} = {value};")
     arguments += ["threadgroup float* shared [[threadgroup(0)]]"] * has_shared
-    statements.append(f"run(p, Place{{group, int(simd_group), int(lane), {'shared' if has_shared else 'nullptr'}}});")
-    signature = f"void {name}({', '.join((*arguments, *_PLACE))})"
+    shared = "shared" if has_shared else "nullptr"
+    statements.append(f"run(p, ThreadContext{{threadgroup_index, int(simd_group), int(lane), {shared}}});")
+    signature = f"void {name}({', '.join((*arguments, *_POSITION_ARGUMENTS))})"
     return f"[[kernel, max_total_threads_per_threadgroup({threads})]] {signature} {{\n" + "\n".join(statements) + "\n}"

@@ -14,10 +14,10 @@ from jaxattn._backends.metal.runtime import sources
 from jaxattn._plan import Plan
 from jaxattn._problems import Arrays
 
-# One handler serves them all; the names are for profiles. Exported programs refer to them, so none may go.
+# One handler serves all these custom calls; the names are for profiles. Exported programs refer to them, so all stay.
 TARGETS = ("jaxattn_metal_forward", "jaxattn_metal_backward", "jaxattn_metal_vector")
 
-_OLDEST_MACOS = 14  # The first with version 3.1 of the shading language.
+_OLDEST_MACOS = 14  # This is the first macOS with version 3.1 of the shading language.
 
 try:
     _ffi: Any = importlib.import_module("jaxattn._ffi")
@@ -52,12 +52,12 @@ def device_name() -> str:
 
 
 def totals() -> tuple[int, int]:
-    """Calls run so far, and the nanoseconds that the GPU took over them, by its own clock."""
+    """The number of calls run so far, and the nanoseconds that they took by the GPU's own clock."""
     return _ffi.metal_totals()
 
 
 def encode(plan: Plan) -> bytes:
-    """Also compiles the kernels, so that a failure shows while `jax.numpy` can still be chosen."""
+    """Serialises a plan and compiles its kernels, so that a failure shows while `jax.numpy` can still be chosen."""
     encoded = plan.encode({kernel: sources.program(kernel).encode() for kernel in plan.kernels})
     try:
         _ffi.metal_load(encoded)
@@ -74,7 +74,7 @@ def run(plan: Plan, arrays: Arrays) -> Arrays:
 
 
 def run_now(plan: Plan, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The same without JAX, so that it can run during a lowering. What no kernel writes is NaN."""
+    """Like `run`, but without JAX, so that it works during a lowering. Elements that no kernel writes are NaN."""
     outputs = {name: np.full(x.shape, np.nan, x.dtype) for name, x in plan.outputs.items()}
     buffers = [*(np.ascontiguousarray(arrays[name]) for name in plan.inputs), *outputs.values()]
     try:

@@ -1,4 +1,4 @@
-"""Makes the one text that Metal compiles for a kernel: its compiler has no search path."""
+"""Joins a kernel and its headers into one source text, because Metal's runtime compiler has no include path."""
 
 import functools
 import pathlib
@@ -8,6 +8,7 @@ from jaxattn._backends.common import sources
 from jaxattn._plan import Kernel
 
 _SHARED_WITH_CUDA = ("modifiers/scalar.cuh", "modifiers/strict.cuh", "attention/dropout.cuh")
+# Where a shared header includes one of these CUDA headers, it gets Metal's intrinsics instead.
 _IN_PLACE_OF = dict.fromkeys(("common/math.cuh", "ptx/base.cuh", "ptx/math.cuh"), "common/intrinsics.h")
 
 # Metal has no `long long`, and wants an address space on every reference and on every constant outside a function.
@@ -24,7 +25,7 @@ def directory() -> pathlib.Path:
 
 
 def from_cuda(text: str) -> str:
-    """The shared headers, and the code of modifiers, in Metal's dialect."""
+    """Translates a shared header, or a modifier's generated code, into Metal's dialect."""
     for pattern, replacement in _DIALECT:
         text = re.sub(pattern, replacement, text)
     return text
@@ -38,7 +39,7 @@ def read(path: str) -> str:
 
 
 def flattened(text: str) -> str:
-    """With each file in place of its first `#include`, and without comments: every call carries a copy."""
+    """Expands each header at its first `#include`. It drops comments, because every custom call carries a copy."""
     seen: set[str] = set()
 
     def expand(name: str, text: str) -> str:
@@ -57,4 +58,5 @@ def flattened(text: str) -> str:
 
 
 def program(kernel: Kernel) -> str:
+    """The complete source that Metal compiles for a kernel."""
     return flattened(f'{kernel.prelude}#include "{kernel.source}"\n{kernel.epilogue}')

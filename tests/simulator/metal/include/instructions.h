@@ -4,7 +4,7 @@
 #pragma GCC visibility push(default)
 extern "C" {
 
-struct SimulatedFactors {
+struct SimulatedMmaOperands {
   float left[2], right[2], sum[2];
 };
 
@@ -12,21 +12,21 @@ void SimulatedBarrier();
 float SimulatedShuffleXor(float x, int mask);
 float SimulatedSum(float x);
 float SimulatedMax(float x);
-void SimulatedMultiplyAdd(SimulatedFactors* lane);
-// Where in an 8x8 matrix, row by row, the first of this lane's two elements is.
-int SimulatedMatrixPlace();
+void SimulatedMultiplyAdd(SimulatedMmaOperands* lane);
+// The row-major offset, in an 8x8 matrix, of the first of this lane's two elements.
+int SimulatedMatrixOffset();
 
 struct SimulatedArguments {
-  unsigned long buffers[31], threadgroup_memory;  // Addresses.
+  unsigned long buffers[31], threadgroup_memory;  // These are addresses.
   unsigned threadgroup_position_in_grid, simdgroup_index_in_threadgroup, thread_index_in_simdgroup;
 };
 
 // A library exports one for each kernel, as `simulated_<name>`.
 struct SimulatedKernel {
   void (*run)(const SimulatedArguments*);
-  unsigned buffers;  // A bit for each that it takes.
+  unsigned buffers;  // Bit i is set if the kernel takes buffer i.
   bool takes_threadgroup_memory;
-  unsigned most_threads;
+  unsigned max_threads;
 };
 }
 #pragma GCC visibility pop
