@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import jaxattn
-from jaxattn._backends import xla
-from jaxattn._backends.xla import scores
+from jaxattn._backends.xla import attention, scores
 from jaxattn._problems import Call, Mode
 from jaxattn._transforms import autodiff
 from tests.support import compare, oracle
@@ -20,7 +19,7 @@ T, S = 260, 270
 
 
 def with_options():
-    """A function of float64 arrays, the oracle's version of it, and the arrays. Some rows are empty or padding."""
+    """Gives a function of float64 arrays, the oracle's version of it, and arrays with empty and padded rows."""
     query, key, value = compare.inputs(q_len=T, kv_len=S, heads=2, kv_heads=1, head_dim=4, dtype="float64")
     query[0, 200:], key[1, 150:], value[1, 150:] = np.nan, np.inf, np.nan
     arrays = {"query": query, "key": key, "value": value, "bias": normal((T, S), "float64"), "scale": np.array(0.4)}
@@ -51,7 +50,7 @@ def like(arrays, seed):
 
 
 def assert_is_slope(actual, fn, arrays, direction):
-    """Compares with central differences of `fn`, which gives a dict."""
+    """Compares `actual` with central differences of `fn`, which gives a dict."""
     step = 1e-5
     ahead, behind = (fn({name: x + h * direction[name] for name, x in arrays.items()}) for h in (step, -step))
     for name, x in actual.items():
@@ -63,8 +62,8 @@ def assert_is_slope(actual, fn, arrays, direction):
 def test_forward_mode(x64, case):
     attend, reference, arrays = case()
     direction = like(arrays, 1)
-    _, moved = jax.jit(lambda x, t: jax.jvp(attend, (x,), (t,)))(arrays, direction)
-    assert_is_slope(moved, lambda x: vars(reference(x)), arrays, direction)
+    _, tangents = jax.jit(lambda x, t: jax.jvp(attend, (x,), (t,)))(arrays, direction)
+    assert_is_slope(tangents, lambda x: vars(reference(x)), arrays, direction)
 
 
 @pytest.mark.parametrize("case", [with_options, with_weights])
@@ -131,9 +130,9 @@ def test_program_does_not_grow_with_the_sequence():
 def test_hidden_tiles_are_skipped(monkeypatch, options, tiles):
     visits, real = [], scores.scores
 
-    def counted(tile, parts):
+    def counted(tile, operands):
         jax.debug.callback(lambda: visits.append(1))
-        return real(tile, parts)
+        return real(tile, operands)
 
     monkeypatch.setattr(scores, "scores", counted)
     arrays = compare.inputs(batch=(1,), q_len=1024, heads=1, kv_heads=1, head_dim=2)
@@ -144,8 +143,9 @@ def test_hidden_tiles_are_skipped(monkeypatch, options, tiles):
 
 
 def run_directly(problem, operands):
-    """Skips the primitive, whose lowering can hold no callback."""
-    return xla.run(Call(problem, Mode.FORWARD, tuple(operands), ("out", "lse")), operands)
+    """Runs the forward pass without the primitive, whose lowering cannot hold a callback."""
+    batch = Call(problem, Mode.FORWARD, tuple(operands), ("out", "lse")).batch_shape(operands)
+    return attention.forward(problem, operands, batch)
 
 
 def test_export_with_symbolic_sizes():

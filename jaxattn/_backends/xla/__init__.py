@@ -1,1 +1,1 @@
-"""The `jax.numpy` form of every op. JAX can differentiate each pass again, forward and in reverse."""
+"""The `jax.numpy` fallback for every op. JAX can differentiate each pass again, in forward and reverse mode."""

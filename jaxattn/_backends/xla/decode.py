@@ -1,4 +1,4 @@
-"""The decoding ops: `dot_product_attention`'s forward pass, over tiles that fetch their own keys from the caches."""
+"""The decoding ops: `dot_product_attention`'s forward pass, over tiles that fetch their own keys from the KV cache."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,8 +24,8 @@ def forward(problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
 
 
 def backward(problem: Decode, arrays: Arrays, batch: tuple[int, ...], wanted: Sequence[str]) -> Arrays:
-    moving = {name: arrays[name] for name in wanted}
-    results, pullback = jax.vjp(lambda moving: forward(problem, arrays | moving, batch), moving)
+    primals = {name: arrays[name] for name in wanted}
+    results, pullback = jax.vjp(lambda primals: forward(problem, arrays | primals, batch), primals)
     cotangents = {
         name: jnp.broadcast_to(arrays.get(derivative(name), jnp.zeros_like(x)), x.shape) for name, x in results.items()
     }
@@ -33,7 +33,7 @@ def backward(problem: Decode, arrays: Arrays, batch: tuple[int, ...], wanted: Se
 
 
 def _scaled(x: jax.Array, scales: jax.Array | None) -> jax.Array:
-    """`[..., T, H, D]` by `[..., G]`."""
+    """Multiplies `x [..., T, H, D]` by one scale for each key/value head, `[..., G]`."""
     if scales is None or 0 in x.shape:
         return x
     grouped = x.reshape(*x.shape[:-2], scales.shape[-1], -1, x.shape[-1]) * scales[..., None, :, None, None]
@@ -41,7 +41,10 @@ def _scaled(x: jax.Array, scales: jax.Array | None) -> jax.Array:
 
 
 def _precision(problem: Decode, arrays: Arrays) -> lax.Precision:
-    """The query is widened so that the output is too. Products must lose no bit of a 16-bit query, even scaled."""
+    """A precision at which the matmuls lose no bit of a 16-bit query, even after `key_scale` has scaled it.
+
+    `Grid` cannot choose it from the dtype: it gets the query in the accumulator's dtype, so that the output has it too.
+    """
     dtype = arrays["query"].dtype
     if dtype.itemsize == 2 and "key_scale" in arrays:
         return lax.Precision.HIGHEST
@@ -49,7 +52,10 @@ def _precision(problem: Decode, arrays: Arrays) -> lax.Precision:
 
 
 class _CacheGrid(Grid):
-    """Attention to sequences that exist only a tile at a time. A split counts its keys from its own first."""
+    """Dense attention over keys and values that are gathered from the KV cache one tile at a time.
+
+    A split of the keys counts their positions from its own `first_key`.
+    """
 
     def __init__(self, problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> None:
         self.caches = {name: arrays[name] for name in CACHES if name in arrays}
@@ -58,8 +64,8 @@ class _CacheGrid(Grid):
         lengths = arrays.get("lengths", jnp.full((1,) * len(batch), capacity, np.int32))
         ends = jnp.clip(lengths, 0, MAX_LENGTH) - arrays.get("first_key", 0)
         sequence = (*batch, kv_len, *arrays.get("value", arrays["key"]).shape[-2:])
-        seen: dict[str, Any] = {
-            "query": _scaled(_joined(arrays, "query", accumulator_dtype(query.dtype)), arrays.get("key_scale")),
+        dense_arrays: dict[str, Any] = {
+            "query": _scaled(_with_rotary(arrays, "query", accumulator_dtype(query.dtype)), arrays.get("key_scale")),
             "q_offset": ends - query.shape[-3],
             "kv_lengths": jnp.clip(ends, 0, jnp.minimum(kv_len, capacity - arrays.get("first_key", 0))),
             "value": jax.ShapeDtypeStruct(sequence, query.dtype),
@@ -73,18 +79,20 @@ class _CacheGrid(Grid):
             soft_cap=problem.soft_cap,
             score_mod=problem.score_mod,
         )
-        super().__init__(dense, arrays | seen, batch, _BLOCK_Q, _BLOCK_KV)
+        super().__init__(dense, arrays | dense_arrays, batch, _BLOCK_Q, _BLOCK_KV)
 
-    def over_keys(self, rows: Tile, visit: Callable[[Tile, State], State], state: State) -> State:
-        # Differentiating the loop would otherwise keep every tile's keys, widened.
+    def over_key_blocks(self, rows: Tile, visit: Callable[[Tile, State], State], state: State) -> State:
+        # Differentiating the loop would otherwise save a widened copy of every tile's keys.
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def step(numbers: dict[str, Any], state: State) -> State:
-            return visit(_CacheTile(self, numbers), state)
+        def step(block_index: dict[str, Any], state: State) -> State:
+            return visit(_CacheTile(self, block_index), state)
 
-        return super().over_keys(rows, lambda tile, state: step(tile.numbers, state), state)
+        return super().over_key_blocks(rows, lambda tile, state: step(tile.block_index, state), state)
 
 
 class _CacheTile(Tile):
+    """A tile that takes its keys and values from a contiguous or paged KV cache."""
+
     grid: _CacheGrid
 
     def take(self, name: str, whole: jax.Array | None = None) -> jax.Array:
@@ -93,18 +101,18 @@ class _CacheTile(Tile):
             return super().take(name, whole)
         if name == "key":
             parts = {name: self._fetch(x) for name, x in grid.caches.items() if name != "value"}
-            rows = _joined(parts, "key", grid.accumulator)
+            rows = _with_rotary(parts, "key", grid.accumulator)
         else:
             rows = self._fetch(grid.caches.get("value", grid.caches["key"])).astype(grid.accumulator)
         if (left := grid.problem.window[0]) is None:
             return rows
-        # Pages that the window has left behind may have been given to another sequence.
-        in_reach = self.along(self.indices("kv_len"), 0) >= grid.per_item("q_offset", None, trailing=1) - left
-        return self.keep(in_reach, "kv_len", name, rows)
+        # Pages that the sliding window has left behind may have been given to another sequence.
+        in_window = self.along(self.indices("kv_len"), 0) >= grid.per_sequence("q_offset", None, trailing=1) - left
+        return self.keep(in_window, "kv_len", name, rows)
 
-    def is_real(self, axis: str) -> jax.Array | None:
+    def is_unpadded(self, axis: str) -> jax.Array | None:
         """The keys of a page that is not in the pool count as padding."""
-        rows = super().is_real(axis)
+        rows = super().is_unpadded(axis)
         if axis != "kv_len" or "page_table" not in self.grid.arrays:
             return rows
         page = self._pages()
@@ -112,25 +120,25 @@ class _CacheTile(Tile):
         return (page >= 0) & (page < self.grid.caches["key"].shape[-4]) & rows
 
     def _positions(self) -> jax.Array:
-        return self.along(self.indices("kv_len"), 0) + self.grid.per_item("first_key", 0, trailing=1)
+        return self.along(self.indices("kv_len"), 0) + self.grid.per_sequence("first_key", 0, trailing=1)
 
     def _pages(self) -> jax.Array:
         entries = self._positions() // self.grid.caches["key"].shape[-3]
         return jnp.take_along_axis(self.grid.arrays["page_table"], entries, axis=-1, mode="clip")
 
     def _fetch(self, cache: jax.Array) -> jax.Array:
-        """The tile's rows of a cache, `[..., keys, G, width]`."""
+        """Gathers the tile's rows of a cache, as `[..., keys, G, head_dim]`."""
         positions = self._positions()
         if "page_table" in self.grid.arrays:
-            *batch, pages, page_size, kv_heads, width = cache.shape
+            *batch, pages, page_size, kv_heads, head_dim = cache.shape
             positions = jnp.clip(self._pages(), 0, pages - 1) * page_size + positions % page_size
-            cache = cache.reshape(*batch, pages * page_size, kv_heads, width)
-        # A slice would let the layout that a product prefers spread to the whole cache, which XLA would then copy.
+            cache = cache.reshape(*batch, pages * page_size, kv_heads, head_dim)
+        # A slice would let the layout that a matmul prefers spread to the whole cache, which XLA would then copy.
         return jnp.take_along_axis(cache, positions[..., None, None], axis=-3, mode="clip")
 
 
-def _joined(arrays: Arrays, name: str, dtype: np.dtype) -> jax.Array:
-    """A query or key with its rotary columns, if any, after its own."""
+def _with_rotary(arrays: Arrays, name: str, dtype: np.dtype) -> jax.Array:
+    """Appends MLA's rotary columns, if there are any, to a query or key."""
     parts = [arrays[part].astype(dtype) for part in (name, f"{name}_pe") if part in arrays]
     rows = jnp.broadcast_shapes(*(x.shape[:-3] for x in parts))
     return jnp.concatenate([jnp.broadcast_to(x, rows + x.shape[-3:]) for x in parts], axis=-1)

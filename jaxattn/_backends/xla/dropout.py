@@ -1,8 +1,8 @@
-"""Which weights dropout keeps: a hash of the seed, batch item, head, query position and key position.
+"""Decides which probabilities dropout keeps, by hashing the seed, batch index, head, query position and key position.
 
-The first three are mixed once for each head, into two words, and the query's position once for each row, into one of
-them. A weight then costs two multiplications, two shifts and a
-few additions and XORs in uint32, in any order of traversal, and kernels_cuda/attention/dropout.cuh gives the same bits.
+The first three are mixed into two words, once for each head. The query's position is mixed into one of those words,
+once for each row. Each probability then costs two multiplications, two shifts and a few additions and XORs in uint32,
+in any order of traversal. kernels_cuda/attention/dropout.cuh gives the same bits.
 """
 
 from typing import Any
@@ -16,7 +16,10 @@ _FIRST, _SECOND, _STRIDE = np.uint32(0x7FEB352D), np.uint32(0x846CA68B), np.uint
 
 
 def keeps(seed: jax.Array, rate: float, row: list[jax.Array], kv_pos: jax.Array) -> jax.Array:
-    """`seed` is `[..., 2]`, and `row` the counters that name a row. All else broadcasts."""
+    """True where dropout keeps a probability. All the arrays broadcast against each other.
+
+    `seed` is `[..., 2]`. `row` holds the batch index and head, unless they share one mask, and then the query position.
+    """
     start, salt = seed[..., 0], seed[..., 1]
     *head, q_pos = (counter.astype(np.uint32) for counter in row)
     for counter in head:

@@ -1,4 +1,4 @@
-"""Makes an op's three passes from its forward and backward functions. The tangent is JAX's own derivative."""
+"""Makes an op's forward, backward and tangent passes from two functions. JAX derives the tangent pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +11,13 @@ from jaxattn._backends.common.target import Target
 from jaxattn._problems import Arrays, Call, Mode, derivative, primal
 
 Forward = Callable[[Any, Arrays, tuple[int, ...]], Arrays]
-"""From a problem, its operands and the batch shape to the results."""
+"""Takes a problem, its operands and the batch shape, and gives the results."""
 Backward = Callable[[Any, Arrays, tuple[int, ...], Sequence[str]], Arrays]
-"""Also takes the results and cotangents, and the operands whose gradients are wanted. Gives each `d_<operand>`."""
+"""Also takes the results, their cotangents and the names of the operands to differentiate. Gives each `d_<operand>`."""
 
 
 def running(forward: Forward, backward: Backward) -> Run:
-    """The registry's `run` for all passes of an op."""
+    """Makes the registry's `run` for all passes of an op."""
 
     def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
         batch = call.batch_shape(arrays)
@@ -31,7 +31,9 @@ def running(forward: Forward, backward: Backward) -> Run:
             for name in map(primal, (name for name in call.inputs if name != primal(name))):
                 # Under vmap, either of the two may lack an axis that the other has.
                 primals[name], tangents[name] = jnp.broadcast_arrays(arrays[name], arrays[derivative(name)])
-            _, moved = jax.jvp(lambda moving: forward(call.problem, arrays | moving, batch), (primals,), (tangents,))
-            return {name: moved[primal(name)] for name in call.outputs}
+            _, out_tangents = jax.jvp(
+                lambda varied: forward(call.problem, arrays | varied, batch), (primals,), (tangents,)
+            )
+            return {name: out_tangents[primal(name)] for name in call.outputs}
 
     return run

@@ -10,12 +10,13 @@ from jax import lax
 
 from jaxattn._backends.common.stacking import Stacking
 from jaxattn._backends.common.target import Target
-from jaxattn._backends.xla.factors import never_a_scalar
+from jaxattn._backends.xla.matmul_guard import never_a_scalar
 from jaxattn._problems import Arrays, Call, Mode, accumulator_dtype
 from jaxattn._problems.quantized import QuantizedMatmul
 from jaxattn._quants import packing
 
 _SLICE_WEIGHTS = 1 << 24
+"""The most weights that are dequantised at once, unless one row of each matrix already has more."""
 _SLICE_ALIGNMENT = 128
 
 
@@ -34,34 +35,35 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
 
 
 class _Matrix:
-    """A stack of quantised matrices. Its products take and give `[matrices, rows, features]`."""
+    """A stack of quantised matrices. Its matmuls take and give `[matrices, rows, features]`."""
 
     def __init__(self, problem: QuantizedMatmul, weights: jax.Array, x: jax.Array) -> None:
         self._problem, self._weights, self._in_features = problem, weights, x.shape[-1]
         self._accumulator = accumulator_dtype(x.dtype)
-        # A weight may lie outside float16's range. On a GPU, float32's default products are as precise as float16's.
+        # A weight may lie outside float16's range. On a GPU, float32's default matmuls are as precise as float16's.
         may_round = x.dtype == jnp.bfloat16 and problem.precision != lax.Precision.HIGHEST
         self._dtype = np.dtype(x.dtype) if may_round else self._accumulator
 
     def times(self, x: jax.Array) -> jax.Array:
-        def visit(start: Any, part: jax.Array, out: jax.Array) -> jax.Array:
-            product = self._dot("mrk,mnk->mrn", x, part)
-            return lax.dynamic_update_slice_in_dim(out, product.astype(out.dtype), start, axis=2)
+        def visit(start: Any, weights: jax.Array, out: jax.Array) -> jax.Array:
+            result = self._dot("mrk,mnk->mrn", x, weights)
+            return lax.dynamic_update_slice_in_dim(out, result.astype(out.dtype), start, axis=2)
 
         return self._over_slices(visit, jnp.zeros_like(x, shape=(*x.shape[:2], self._weights.shape[1])))
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
-        """In the accumulator's dtype."""
+        """The matmul of the backward pass. Its result has the accumulator's dtype."""
 
-        def visit(start: Any, part: jax.Array, total: jax.Array) -> jax.Array:
-            return total + self._dot("mrn,mnk->mrk", lax.dynamic_slice_in_dim(y, start, part.shape[1], axis=2), part)
+        def visit(start: Any, weights: jax.Array, total: jax.Array) -> jax.Array:
+            y_slice = lax.dynamic_slice_in_dim(y, start, weights.shape[1], axis=2)
+            return total + self._dot("mrn,mnk->mrk", y_slice, weights)
 
         return self._over_slices(visit, jnp.zeros_like(y, self._accumulator, (*y.shape[:2], self._in_features)))
 
-    def _dot(self, subscripts: str, x: jax.Array, part: jax.Array) -> jax.Array:
+    def _dot(self, subscripts: str, x: jax.Array, weights: jax.Array) -> jax.Array:
         precision = self._problem.precision
         x = x.astype(self._dtype)
-        return jnp.einsum(subscripts, x, part, precision=precision, preferred_element_type=self._accumulator)
+        return jnp.einsum(subscripts, x, weights, precision=precision, preferred_element_type=self._accumulator)
 
     def _over_slices(self, visit: Callable[[Any, jax.Array, jax.Array], jax.Array], result: jax.Array) -> jax.Array:
         """Folds `visit(first row, dequantised rows, result)` over the matrix."""
@@ -74,9 +76,9 @@ class _Matrix:
             rows = lax.dynamic_slice_in_dim(self._weights, start, count, axis=1)
             return visit(start, packing.dequantize(rows, self._problem.format, self._in_features, self._dtype), result)
 
-        whole, rest = divmod(out_features, size)
-        if whole:
+        full_slices, remainder = divmod(out_features, size)
+        if full_slices:
             # Differentiating the loop again would otherwise save every slice.
             body = jax.checkpoint(lambda i, result: step(i * size, size, result), prevent_cse=False)
-            result = lax.fori_loop(0, whole, body, result)
-        return step(whole * size, rest, result) if rest else result
+            result = lax.fori_loop(0, full_slices, body, result)
+        return step(full_slices * size, remainder, result) if remainder else result

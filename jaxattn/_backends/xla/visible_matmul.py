@@ -1,8 +1,8 @@
-"""Attention's matrix products over the visible pairs alone, so that NaN and infinity never cross a hidden pair.
+"""Attention's matmuls over only the visible query-key pairs, so that NaN and infinity never cross a hidden pair.
 
-A weight of zero would let them through an ordinary product. The three products here are the derivatives of
+A probability of zero would let them through an ordinary matmul. The three matmuls here are the derivatives of
 `sum over the visible (t, s), and over d, of pairs[t, s] * rows[t, d] * keys[s, d]`: each takes two of those arrays and
-gives the third. So they are each other's transposes, and the promise holds for derivatives of any order.
+gives the third. So they are each other's transposes, and the guarantee holds for derivatives of any order.
 
 With `G` key/value heads of `R` query heads each, the arrays are `pairs [..., G, R, T, S]`, `rows [..., G, R, T, D]` and
 `keys [..., G, S, D]`.
@@ -19,53 +19,56 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 _ROLES = ("pairs", "rows", "keys")
-_LARGEST_FACTOR = float(jnp.finfo(jnp.bfloat16).max)
-"""A float32 above this would become infinite when a GPU or a TPU rounds it for a product."""
+_LARGEST_OPERAND = float(jnp.finfo(jnp.bfloat16).max)
+"""A float32 above this would become infinite when a GPU or a TPU rounds it for a matmul."""
 
 
-def product(visible: jax.Array | None, precision: lax.Precision, **factors: jax.Array) -> jax.Array:
-    """Takes two of `pairs`, `rows` and `keys`. `visible` broadcasts to the pairs and has their rank; None is all."""
-    (gives,) = set(_ROLES) - set(factors)
-    first, second = (factors[role] for role in _ROLES if role != gives)
+def matmul(visible: jax.Array | None, precision: lax.Precision, **operands: jax.Array) -> jax.Array:
+    """Takes two of `pairs`, `rows` and `keys`, and gives the third.
+
+    `visible` has the rank of `pairs` and broadcasts to it. None means that all pairs are visible.
+    """
+    (gives,) = set(_ROLES) - set(operands)
+    first, second = (operands[role] for role in _ROLES if role != gives)
     if visible is None:
-        return _multiply(first, second, gives, precision)
-    return _product_p.bind(visible, first, second, gives=gives, precision=precision)
+        return _dense_matmul(first, second, gives, precision)
+    return _matmul_p.bind(visible, first, second, gives=gives, precision=precision)
 
 
-def _multiply(first: jax.Array, second: jax.Array, gives: str, precision: lax.Precision) -> jax.Array:
+def _dense_matmul(first: jax.Array, second: jax.Array, gives: str, precision: lax.Precision) -> jax.Array:
     last = first.ndim - 1
     shared = tuple(range(last - 2))
     if gives == "keys":
-        # The pairs are the right factor. XLA's CPU back end would transpose a left one, at the cost of three products.
+        # The pairs are the right operand. XLA's CPU back end would transpose a left one, at the cost of three matmuls.
         summed = (last - 2, last - 1)
         return lax.dot_general(second, first, ((summed, summed), (shared, shared)), precision=precision).mT
-    of_keys = last - 1 if gives == "pairs" else last - 2
-    return lax.dot_general(first, second, (((last,), (of_keys,)), (shared, shared)), precision=precision)
+    key_axis = last - 1 if gives == "pairs" else last - 2
+    return lax.dot_general(first, second, (((last,), (key_axis,)), (shared, shared)), precision=precision)
 
 
 def _evaluate(visible: jax.Array, first: jax.Array, second: jax.Array, *, gives: str, precision: Any) -> jax.Array:
     with jax.numpy_rank_promotion("allow"):
         if gives == "pairs":
-            return jnp.where(visible, _multiply(first, second, gives, precision), 0)
-        # A vector that is not finite enters the product as zeros, and makes its visible pairs NaN instead.
+            return jnp.where(visible, _dense_matmul(first, second, gives, precision), 0)
+        # A vector that is not finite enters the matmul as zeros, and makes its visible pairs NaN instead.
         is_finite = jnp.isfinite(second).all(-1, keepdims=True)
-        counts = is_finite if gives == "keys" else is_finite.mT[..., None, :, :]
-        pairs = jnp.where(visible, jnp.where(counts, first, jnp.nan), 0)
+        pair_is_finite = is_finite if gives == "keys" else is_finite.mT[..., None, :, :]
+        pairs = jnp.where(visible, jnp.where(pair_is_finite, first, jnp.nan), 0)
         if second.dtype == jnp.float32 and precision != lax.Precision.HIGHEST:
-            second = jnp.clip(second, -_LARGEST_FACTOR, _LARGEST_FACTOR)
-        return _multiply(pairs, jnp.where(is_finite, second, 0), gives, precision)
+            second = jnp.clip(second, -_LARGEST_OPERAND, _LARGEST_OPERAND)
+        return _dense_matmul(pairs, jnp.where(is_finite, second, 0), gives, precision)
 
 
 def _abstract_eval(*avals: Any, **params: Any) -> Any:
     return jax.make_jaxpr(functools.partial(_evaluate, **params))(*avals).out_avals[0]
 
 
-def _transpose(cotangent: Any, visible: jax.Array, *factors: Any, gives: str, precision: Any) -> list[Any]:
+def _transpose(cotangent: Any, visible: jax.Array, *operands: Any, gives: str, precision: Any) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * 3
-    given = dict(zip((role for role in _ROLES if role != gives), factors, strict=True))
+    given = dict(zip((role for role in _ROLES if role != gives), operands, strict=True))
     known = {role: x for role, x in given.items() if not ad.is_undefined_primal(x)}
-    gradient = product(visible, precision, **known, **{gives: cotangent})
+    gradient = matmul(visible, precision, **known, **{gives: cotangent})
     return [None, *(None if role in known else gradient for role in given)]
 
 
@@ -75,18 +78,18 @@ def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any)
         lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(args, axes, strict=True)
     )
-    return _product_p.bind(*leading, **params), 0
+    return _matmul_p.bind(*leading, **params), 0
 
 
-_product_p = Primitive("jaxattn_visible_product")
-_product_p.def_impl(_evaluate)
-_product_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_product_p, mlir.lower_fun(_evaluate, multiple_results=False))
-batching.primitive_batchers[_product_p] = _batch
+_matmul_p = Primitive("jaxattn_visible_product")
+_matmul_p.def_impl(_evaluate)
+_matmul_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_matmul_p, mlir.lower_fun(_evaluate, multiple_results=False))
+batching.primitive_batchers[_matmul_p] = _batch
 ad.defjvp(
-    _product_p,
+    _matmul_p,
     None,
-    lambda moved, visible, _, second, **params: _product_p.bind(visible, moved, second, **params),
-    lambda moved, visible, first, _, **params: _product_p.bind(visible, first, moved, **params),
+    lambda tangent, visible, _, second, **params: _matmul_p.bind(visible, tangent, second, **params),
+    lambda tangent, visible, first, _, **params: _matmul_p.bind(visible, first, tangent, **params),
 )
-ad.primitive_transposes[_product_p] = _transpose
+ad.primitive_transposes[_matmul_p] = _transpose
