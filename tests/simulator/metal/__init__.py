@@ -1,4 +1,7 @@
-"""Makes this machine pass for a Mac: the real handler runs the real kernels over a fake Metal. See docs/metal.md."""
+"""Makes this machine pass for a Mac: the real handler runs the real kernels over a fake Metal.
+
+See docs/internals/metal.md.
+"""
 
 import contextlib
 import functools
