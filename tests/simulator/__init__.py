@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels, unchanged, on the CPU. docs/simulator.md says how to use it and what is modelled."""
+"""Runs the CUDA kernels, unchanged, on the CPU. docs/internals/simulator.md says how to use it and what is modelled."""
 
 import concurrent.futures
 import contextlib

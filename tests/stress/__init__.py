@@ -1,1 +1,1 @@
-"""Random calls and repeated calls of every op. docs/stress-tests.md says how to run them at length."""
+"""Random calls and repeated calls of every op. docs/internals/testing.md says how to run them at length."""

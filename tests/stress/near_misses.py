@@ -12,7 +12,7 @@ CALLS_OF_A_KIND = 4
 """This many seeds in a row share their dtype and options, and so tend to miss together."""
 
 _PROPERTY = "near_miss"
-_KERNEL_RATE, _XLA_RATE = 0.012, 0.055  # The measured shares of near misses; see docs/stress-tests.md.
+_KERNEL_RATE, _XLA_RATE = 0.012, 0.055  # The measured shares of near misses; see docs/internals/testing.md.
 # The count's variance is this many times that of independent calls, because calls of a kind miss together.
 _DISPERSION = 2.5
 
