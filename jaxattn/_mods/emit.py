@@ -1,9 +1,9 @@
-"""Turns a modifier into C functions of scalars, for a kernel to include.
+"""Turns a modifier (a `score_mod` or `mask_mod`) into C functions of scalars, for a kernel to include.
 
-The code is a list of constants, each one operation or one call into modifiers/scalar.cuh or modifiers/strict.cuh: no branch,
-loop, pointer or lambda. It reads the modifier's n-th captured array through
-`captured.template read<T>(first_slot + n, index)`, where `T` is the array's storage type and `index` is row-major and
-in bounds whatever the arguments are.
+The code is straight-line. Each statement defines a constant by one operation, or by one call into
+modifiers/scalar.cuh or modifiers/strict.cuh; there is no branch, loop, pointer or lambda. It reads the modifier's n-th
+captured array through `captured.template read<T>(first_slot + n, index)`, where `T` is the array's storage type and
+`index` is row-major and in bounds whatever the arguments are.
 """
 
 import dataclasses
@@ -21,23 +21,25 @@ from jaxattn._problems import Modifier
 
 __all__ = ["Code", "Unsupported", "mask_mod_code", "score_mod_code"]
 
-_COUNTERS = tuple(Scalar(INT32, name) for name in ("batch", "head", "q_pos", "kv_pos"))
-_SCORE_AND_COUNTERS = (Scalar(FLOAT32, "score"), *_COUNTERS)
+_INDICES = tuple(Scalar(INT32, name) for name in ("batch", "head", "q_pos", "kv_pos"))
+_SCORE_AND_INDICES = (Scalar(FLOAT32, "score"), *_INDICES)
 
 
 @dataclasses.dataclass(frozen=True)
 class Code:
+    """The C source of one modifier."""
+
     text: str
     reads: frozenset[str]
-    """The parameters on which the results depend, of score, batch, head, q_pos and kv_pos."""
+    """The parameters that the results depend on, out of score, batch, head, q_pos and kv_pos."""
     bounds: str = ""
-    """Of a `mask_mod`: defines `mask_mod_bounds`."""
+    """For a `mask_mod`, the source of `mask_mod_bounds`."""
 
 
 @functools.lru_cache(maxsize=256)
 def score_mod_code(modifier: Modifier, first_slot: int) -> Code:
-    """Defines `score_mod`, and `score_mod_with_slope`, which also gives the derivative with respect to the score."""
-    parameters = _SCORE_AND_COUNTERS
+    """Emits `score_mod`, and `score_mod_with_slope`, which also gives the derivative with respect to the score."""
+    parameters = _SCORE_AND_INDICES
     result = _result(modifier.jaxpr, first_slot, parameters)
     slope = _result(_slope_jaxpr(modifier), first_slot, parameters)
     strict = _strict_steps(result, slope)
@@ -48,10 +50,10 @@ def score_mod_code(modifier: Modifier, first_slot: int) -> Code:
 
 @functools.lru_cache(maxsize=256)
 def mask_mod_code(modifier: Modifier, first_slot: int) -> Code:
-    """Defines `mask_mod`."""
-    result = _result(modifier.jaxpr, first_slot, _COUNTERS)
-    text = _with_header(_function("mask_mod", _COUNTERS, _strict_steps(result), result))
-    return Code(text, _reads(_COUNTERS, result), emit_bounds.function("mask_mod_bounds", _COUNTERS, result))
+    """Emits `mask_mod`, and `mask_mod_bounds`, which bounds it over a block."""
+    result = _result(modifier.jaxpr, first_slot, _INDICES)
+    text = _with_header(_function("mask_mod", _INDICES, _strict_steps(result), result))
+    return Code(text, _reads(_INDICES, result), emit_bounds.function("mask_mod_bounds", _INDICES, result))
 
 
 def _result(program: core.Jaxpr | core.ClosedJaxpr, first_slot: int, parameters: Sequence[Scalar]) -> Scalar:
@@ -81,9 +83,12 @@ def _slope_jaxpr(modifier: Modifier) -> core.ClosedJaxpr:
 
 
 def _strict_steps(result: Scalar, *slope: Scalar) -> set[Scalar]:
-    """The steps that lead to a decision. They are the same with the slope and without, so the results are too."""
+    """Returns the steps that lead to a decision; see strictness.py.
+
+    They are the same with the slope and without it, so the forward and backward passes compute the same score.
+    """
     # The slopes of `maximum` and `abs` compare the score, but only to choose a side of a kink, and either will do.
-    of_score = {_SCORE_AND_COUNTERS[0]}
+    of_score = {_SCORE_AND_INDICES[0]}
     for x in emit_scalars.in_order(slope):
         if not of_score.isdisjoint(x.operands):
             of_score.add(x)

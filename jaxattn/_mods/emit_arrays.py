@@ -31,7 +31,7 @@ from jaxattn._mods.emit_scalars import (
 Shape = tuple[int, ...]
 Coordinate = int | Scalar
 Index = tuple[Coordinate, ...]
-"""Always in bounds: whatever makes a coordinate from data clamps it."""
+"""The index of one element. It is always in bounds, because whatever makes a coordinate from data clamps it."""
 
 _MAX_UNROLLED = 64
 
@@ -48,6 +48,8 @@ def single(x: Scalar) -> Array:
 
 
 def captured(slot: int, shape: Shape, dtype: np.dtype) -> Array:
+    """Returns the captured array in this slot, whose elements are read from memory."""
+
     def at(index: Index) -> Scalar:
         read = f"captured.template read<{storage_type(dtype)}>({slot}, {{0}})"
         template = f"scalar::widen({read})" if is_half(dtype) else f"{read} != 0" if dtype == BOOL else read
@@ -58,6 +60,8 @@ def captured(slot: int, shape: Shape, dtype: np.dtype) -> Array:
 
 
 def known(values: np.ndarray) -> Array:
+    """Returns an array of compile-time constants."""
+
     def at(index: Index) -> Scalar:
         flat = _flatten(index, values.shape)
         if isinstance(flat, int):
@@ -80,7 +84,7 @@ def stacked(rows: Sequence[Array], shape: Shape, dtype: np.dtype) -> Array:
 
 
 def broadcast_element(x: Array, index: Index) -> Scalar:
-    """For an operand of rank 0, or with axes of size 1."""
+    """Returns the element of `x` at a broadcast index. `x` may have rank 0, or axes of size 1."""
     return x.at(tuple(0 if size == 1 else i for size, i in zip(x.shape, index, strict=False)))
 
 
@@ -95,10 +99,10 @@ def _scalar(i: Coordinate, dtype: np.dtype) -> Scalar:
     return constant(i, dtype) if isinstance(i, int) else convert(i, dtype)
 
 
-def _weighted_sum(terms: Iterable[tuple[Coordinate, int]], size: int) -> Coordinate:
-    """For a sum that lies within `size` of zero."""
+def _weighted_sum(addends: Iterable[tuple[Coordinate, int]], size: int) -> Coordinate:
+    """Returns the sum of the coordinates times their weights, which must lie within `size` of zero."""
     dtype, fixed, moving = _index_dtype(size), 0, []
-    for i, weight in terms:
+    for i, weight in addends:
         if isinstance(i, int):
             fixed += i * weight
         else:
@@ -143,14 +147,14 @@ def _unrolled(what: str, shape: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def _placed(rank: int, axes: Sequence[int], on_axes: Iterable[Coordinate], others: Iterable[Coordinate]) -> Index:
-    """The index that has `on_axes` at `axes`, and `others` in order on the rest."""
+    """Returns the index that has `on_axes` at `axes`, and `others` in order on the remaining axes."""
     given, rest = dict(zip(axes, on_axes, strict=True)), iter(others)
     return tuple(given[axis] if axis in given else next(rest) for axis in range(rank))
 
 
 # ---------------------------------------------------------------- primitives
 #
-# Each gives one element of the result `out`, from the operands and the primitive's parameters.
+# Each rule computes one element of the result `out`, from the operands and the primitive's parameters.
 
 
 def _broadcast_in_dim(out: Array, index: Index, x: Array, *, broadcast_dimensions: Shape, **_: Any) -> Scalar:
@@ -241,7 +245,7 @@ def _reduce(name: str, combine: str, out: Array, index: Index, x: Array, *, axes
 
 
 def _arg_extreme(name: str, beats: str, out: Array, index: Index, x: Array, *, axes: Shape, **_: Any) -> Scalar:
-    """The first of the largest or of the smallest elements wins, and NaN beats all numbers."""
+    """Computes argmax or argmin. The first extreme element wins, and NaN beats all numbers."""
     inner = _unrolled(f"the primitive {name}", [x.shape[axis] for axis in axes])
     best, *others = (x.at(_placed(len(x.shape), axes, i, index)) for i in inner)
     where = constant(0, out.dtype)
@@ -285,7 +289,7 @@ ELEMENT_RULES: dict[str, Callable[..., Scalar]] = {
 }
 
 
-# These give one element of the result with the given number.
+# These primitives have several results. Each rule computes one element of the result with the given number.
 
 
 def _split(number: int, index: Index, x: Array, *, sizes: Shape, axis: int) -> Scalar:

@@ -1,6 +1,7 @@
-"""C that bounds a `mask_mod` over a whole block, by interval arithmetic; see kernels_cuda/modifiers/bounds.cuh.
+"""Emits C that bounds a `mask_mod` over a whole block, by interval arithmetic; see kernels_cuda/modifiers/bounds.cuh.
 
-It follows bools and integers of up to 32 bits through the usual operations. Any other step may be anything in its type.
+The intervals follow bools and integers of up to 32 bits through the usual operations. The result of any other step gets
+the whole range of its type.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ _ON_BOOLS = {
 
 
 def function(name: str, parameters: Sequence[Scalar], result: Scalar) -> str:
-    """Defines `name`, which takes and returns `Bounds`. All lanes of a warp must call it with the same ones."""
+    """Emits the function `name`, which takes and returns `Bounds`. All lanes of a warp must pass it the same ones."""
     names = {x: x.template for x in parameters}
     lines: list[str] = []
     for x in emit_scalars.in_order([result], follows=lambda x: _template(x) is not None):

@@ -53,14 +53,14 @@ _EXACT_ON_FLOATS = {
     "is_finite": "scalar::is_finite({0})",
     "rem": "exact_remainder({0}, {1})",
 }
-# Each has a plain template and a strict one.
+# Each operator has a fast template and a strict one.
 _OPERATORS = {
     "add": ("{0} + {1}", "unfused_add({0}, {1})"),
     "add_any": ("{0} + {1}", "unfused_add({0}, {1})"),
     "sub": ("{0} - {1}", "unfused_add({0}, -{1})"),
     "mul": ("{0} * {1}", "unfused_multiply({0}, {1})"),
 }
-# The fast forms. Each function is also in the namespaces `strict` and `float64`, and some are only there.
+# These are the fast forms. Each function is also in the namespaces `strict` and `float64`, and some are only there.
 _FUNCTIONS = {
     **{name: f"scalar::{name}" for name in ("exp", "expm1", "log", "log2", "log1p", "pow", "sqrt")},
     **{name: f"scalar::{name}" for name in ("sin", "cos", "erf", "erfc")},
@@ -72,7 +72,7 @@ _TOTAL_ORDER = {"lt_to": "({0} < {1}) | (({0} == {0}) & ({1} != {1}))", "le_to":
 
 
 def apply(name: str, *xs: Scalar) -> Scalar:
-    """A primitive without parameters, on operands of one dtype."""
+    """Applies a primitive without parameters to operands of one dtype."""
     dtype, last = xs[0].dtype, xs[-1]
     result = BOOL if name in (*_COMPARISONS, *_TOTAL_ORDER, "is_finite") else dtype
     if known := _folded(name, xs, result, {}):
@@ -101,7 +101,7 @@ def _folded(name: str, xs: Sequence[Scalar], dtype: np.dtype, params: Mapping[st
 
 
 def _rounding_templates(name: str, xs: Sequence[Scalar]) -> tuple[str, str] | None:
-    """The plain and the strict template of an operation on floats."""
+    """Returns the fast and the strict template of an operation on floats."""
     is_double, divisor = xs[0].dtype == np.float64, xs[-1].value
     space, operands = "float64" if is_double else "strict", "({0}, {1})" if len(xs) == 2 else "({0})"
     if name == "div":
@@ -125,7 +125,7 @@ def select(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
 
 
 def choose(which: Scalar, cases: Sequence[Scalar]) -> Scalar:
-    """`cases[which]`, or the nearest end."""
+    """Returns `cases[which]`, with `which` clamped to the list."""
     if which.dtype == BOOL:
         return select(which, cases[-1], cases[0])
     result = cases[0]
@@ -176,7 +176,7 @@ def _round(x: Scalar, method: lax.RoundingMethod) -> Scalar:
     return operation(x.dtype, "scalar::round_away({0})" if away else "whole_nearest({0})", x, meaning=("round",))
 
 
-# Each takes the operands, the result's dtype and the primitive's parameters.
+# These primitives need rules of their own. Each takes the operands, the result's dtype and the primitive's parameters.
 _SPECIAL: dict[str, Callable[[Sequence[Scalar], np.dtype, Mapping[str, Any]], Scalar]] = {
     "bitcast_convert_type": lambda xs, dtype, _: _bitcast(xs[0], dtype),
     "clamp": lambda xs, *_: apply("min", apply("max", xs[1], xs[0]), xs[2]),
@@ -197,5 +197,5 @@ PRIMITIVES = frozenset(
 
 
 def evaluate(name: str, xs: Sequence[Scalar], dtype: np.dtype, params: Mapping[str, Any]) -> Scalar:
-    """One of `PRIMITIVES`, with a result of the given dtype."""
+    """Applies one of `PRIMITIVES`, with a result of the given dtype."""
     return _SPECIAL[name](xs, dtype, params) if name in _SPECIAL else apply(name, *xs)

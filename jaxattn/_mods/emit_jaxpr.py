@@ -23,7 +23,7 @@ _LARGEST_CARRY = 64
 
 
 def evaluate(program: jaxprs.Program, arguments: Sequence[Array], repeats: int = 1) -> list[Array]:
-    """`repeats` counts the trips of the loops around the program."""
+    """Evaluates the program symbolically. `repeats` is the total trip count of the loops around it."""
     jaxpr, consts = jaxprs.opened(program)
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(_known, consts), *arguments), strict=True))
 
@@ -59,7 +59,7 @@ def _results(equation: core.JaxprEqn, operands: list[Array], repeats: int) -> li
 
 
 def _element_rule(name: str, operands: list[Array], params: Any, repeats: int) -> Callable[[int, Array, Index], Scalar]:
-    """The function from a result's number, the result and an index to the element."""
+    """Returns the function that computes an element from a result's number, that result and an index."""
     if name in emit_elementwise.PRIMITIVES:
         return lambda _, out, index: emit_elementwise.evaluate(
             name, [emit_arrays.broadcast_element(x, index) for x in operands], out.dtype, params
@@ -72,7 +72,8 @@ def _element_rule(name: str, operands: list[Array], params: Any, repeats: int) -
         which, branches = operands[0].at(()), [evaluate(x, operands[1:], repeats) for x in params["branches"]]
         return lambda number, _, index: emit_elementwise.choose(which, [xs[number].at(index) for xs in branches])
     if name == "custom_lin":
-        # Kernels multiply the cotangent by one slope. A rule that is not linear in it, as clipping is not, has none.
+        # Kernels multiply the cotangent by one slope. A rule that is not linear in the cotangent, such as gradient
+        # clipping, has no such slope.
         raise Unsupported("the derivative of a custom_vjp_call (that of a custom_jvp_call is fine)")
     raise Unsupported(f"the primitive {name}")
 
@@ -90,7 +91,7 @@ def _scan(equation: core.JaxprEqn, operands: list[Array], repeats: int) -> list[
     for i in reversed(range(length)) if params["reverse"] else range(length):
         results = evaluate(params["jaxpr"], [*consts, *carry, *(emit_arrays.row(x, i) for x in xs)], length * repeats)
         carry, rows[i] = results[:count], results[count:]
-        for x in carry:  # Now, or a long chain of steps would exhaust Python's stack.
+        for x in carry:  # Evaluate the carry eagerly, or a long chain of steps would exhaust Python's stack.
             if math.prod(x.shape) <= _LARGEST_CARRY:
                 list(map(x.at, np.ndindex(x.shape)))
     ys = enumerate(jaxprs.avals(equation.outvars[count:]))
@@ -105,5 +106,6 @@ def _array(aval: Any, element: Callable[[Array, Index], Scalar]) -> Array:
     array = Array(aval.shape, aval.dtype, at)
     if math.prod(aval.shape) != 1 or aval.dtype == jax.dtypes.float0:
         return array
-    only = at((0,) * len(aval.shape))  # At once, or a long chain of steps would exhaust Python's stack.
+    # A single element is evaluated eagerly, or a long chain of steps would exhaust Python's stack.
+    only = at((0,) * len(aval.shape))
     return dataclasses.replace(array, at=lambda _: only)

@@ -36,7 +36,7 @@ Meaning = tuple[str | int, ...]
 
 
 class Unsupported(Exception):
-    """A modifier cannot become C. The message names what stands in the way."""
+    """Raised for a modifier that cannot become C. The message names what stands in the way."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,14 +45,14 @@ class Scalar:
 
     dtype: np.dtype
     template: str
-    """C, with `{0}`, `{1}`, ... for the operands."""
+    """The C expression, with `{0}`, `{1}`, ... for the operands."""
     operands: tuple["Scalar", ...] = ()
     value: Any = None
-    """Of a constant."""
+    """A constant's value, or None for anything else."""
     meaning: Meaning = ()
     """An operation's name and any numbers that go with it."""
     strict: str = ""
-    """The template for a step that decides something, if that is another; see strictness.py."""
+    """The template to use when the step leads to a decision, if that differs; see strictness.py."""
 
 
 _existing: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
@@ -67,14 +67,14 @@ def is_half(dtype: np.dtype) -> bool:
 
 
 def storage_type(dtype: np.dtype) -> str:
-    """The C type of an array's elements."""
+    """Returns the C type in which an array of this dtype is stored."""
     if dtype.name not in _STORAGE_TYPES:
         raise Unsupported(f"the dtype {dtype.name}")
     return _STORAGE_TYPES[dtype.name]
 
 
 def c_type(dtype: np.dtype) -> str:
-    """The C type that is computed with."""
+    """Returns the C type in which values of this dtype are computed."""
     return "bool" if dtype == BOOL else "float" if is_half(dtype) else storage_type(dtype)
 
 
@@ -106,14 +106,14 @@ def operation(dtype: np.dtype, template: str, *operands: Scalar, meaning: Meanin
 
 
 def rounded(dtype: np.dtype, template: str, *operands: Scalar, strict: str = "") -> Scalar:
-    """An operation whose result may have more bits than a 16-bit float holds."""
+    """Returns an operation whose result is rounded to `dtype`, if that is a 16-bit float and so computed as `float`."""
     if is_half(dtype):
         template, strict = (x and f"scalar::round_to<{storage_type(dtype)}>({x})" for x in (template, strict))
     return operation(dtype, template, *operands, strict=strict)
 
 
 def in_order(results: Sequence[Scalar], follows: Callable[[Scalar], bool] = lambda _: True) -> Iterator[Scalar]:
-    """The results and all that they depend on through the steps that it `follows`, each after its operands."""
+    """Yields the results and their dependencies, operands first. It enters only the steps that `follows` accepts."""
     seen: set[Scalar] = set()
     stack = [(x, False) for x in reversed(results)]
     while stack:
@@ -132,7 +132,7 @@ def decides(x: Scalar) -> bool:
 
 
 def statements(results: Sequence[Scalar], strict: Collection[Scalar]) -> tuple[list[str], list[str]]:
-    """Declarations that compute the results, each distinct step once, and the results' names."""
+    """Returns the declarations that compute the results, with each distinct step once, and the results' names."""
     names: dict[Scalar, str] = {}
     steps: dict[tuple[str, str], str] = {}
     for x in in_order(results):

@@ -1,7 +1,7 @@
-"""A digest of what a jaxpr computes. Its printed form will not do: that leaves out arrays and derivative rules.
+"""Computes a digest of what a jaxpr computes. Its printed form will not do: that omits arrays and derivative rules.
 
-The digest goes into lowered programs, so it is the same in every process: nothing in it is an address, or comes in the
-order of a set.
+The digest goes into lowered programs, so it must be the same in every process. Nothing in it is an address, or comes in
+the order of a set.
 """
 
 import dataclasses
@@ -25,14 +25,14 @@ _FULLY_PRINTED = (str, bytes, int, float, complex, type(None), enum.Enum, np.dty
 
 
 def fingerprint(jaxpr: core.Jaxpr) -> tuple[str, tuple[Hashable, ...]]:
-    """The digest, and the objects that it can only describe, such as callbacks. Those must be equal as well."""
+    """Returns the digest, and the objects that it cannot identify, such as callbacks. Those must be equal as well."""
     reader = _Reader()
     return hashlib.sha256(repr(list(reader.jaxpr_words(jaxpr))).encode()).hexdigest(), tuple(reader.objects)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Identity:
-    """Stands for an object that has no hash."""
+    """Wraps an object that has no hash, and compares it by identity."""
 
     value: Any
 
@@ -45,6 +45,8 @@ class _Identity:
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
+    """Turns a jaxpr into the strings to hash, and collects the objects that strings cannot identify."""
+
     objects: list[Hashable] = dataclasses.field(default_factory=list)
     orders: int = _ORDERS_COMPARED
     """How many more derivatives of a custom derivative to read."""
@@ -104,7 +106,7 @@ class _Reader:
                 yield from _Reader([], self.orders, self.levels - 1).words(_description(value))
 
     def _rule_words(self, equation: core.JaxprEqn) -> Iterator[str]:
-        """A rule is a Python function that is made anew in each trace, so it is known by the derivative it gives."""
+        """Describes a custom rule by the derivative that it gives, because its function is made anew in each trace."""
         if not (self.orders and jaxprs.differentiable_operands(equation)):
             return
         try:
@@ -136,7 +138,7 @@ def _has_hash(value: Any) -> bool:
 
 
 def _description(value: Any) -> Any:
-    """What tells an object from others of its type, in plainer values."""
+    """Returns plainer values that tell an object from others of its type."""
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
         return value.__module__, value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, cells

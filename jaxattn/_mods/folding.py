@@ -1,4 +1,4 @@
-"""Computes elementwise primitives of constants on the host, so that the results are constants too."""
+"""Constant folding: computes elementwise primitives of constants on the host, so that their results are constants."""
 
 import math
 import operator
@@ -54,7 +54,7 @@ def takes(dtype: Any) -> bool:
 
 
 def fold(name: str, xs: Sequence[np.ndarray], dtype: np.dtype, params: Mapping[str, Any]) -> np.ndarray | None:
-    """The primitive's result, of the given dtype; None if it must be left to the device."""
+    """Returns the primitive's result in the given dtype, or None if it must be left to the device."""
     if name not in PRIMITIVES or not all(map(takes, (dtype, *(x.dtype for x in xs)))):
         return None
     with np.errstate(all="ignore"):
@@ -63,7 +63,7 @@ def fold(name: str, xs: Sequence[np.ndarray], dtype: np.dtype, params: Mapping[s
 
 
 def power(x: T, exponent: int, multiply: Callable[[T, T], T]) -> T:
-    """For a positive exponent. The products come in the order of JAX's, so that they round alike."""
+    """Raises `x` to a positive integer power. The products come in the order of JAX's, so that they round alike."""
     result = None
     while True:
         if exponent % 2:

@@ -1,7 +1,7 @@
-"""Keeps a `score_mod` finite on hidden pairs, for the sake of the gradients of the arrays that it captures.
+"""Keeps a `score_mod` finite on masked query-key pairs, for the sake of the gradients of the arrays that it captures.
 
-A modifier may be undefined there, as `w * log1p(i - j)` is for a later key. A hidden pair's cotangent is zero, but zero
-times NaN would still reach the sum that is the gradient of `w`. So on a hidden pair, each step takes 1 in place of the
+A modifier may be undefined there, as `w * log1p(i - j)` is for a later key. A masked pair's cotangent is zero, but zero
+times NaN would still reach the sum that is the gradient of `w`. So on a masked pair, each step takes 1 in place of the
 floats that depend on the positions.
 """
 

@@ -1,4 +1,4 @@
-"""What every walk over a modifier's jaxpr needs."""
+"""Helpers for walking, evaluating and pruning a modifier's jaxpr."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,11 +15,11 @@ CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call"
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 """These call their parameter `call_jaxpr`. Their first `num_consts` operands are what the function closed over."""
 COMPOSITE = "call_hi_primitive"
-"""What JAX defines in terms of other primitives, as its newer versions do `searchsorted` and `einsum`."""
+"""The primitive for what JAX defines by other primitives, as newer versions do `searchsorted` and `einsum`."""
 
 
 def opened(program: Program) -> tuple[Any, list[Any]]:
-    """The jaxpr and the values of its `constvars`."""
+    """Returns the jaxpr and the values of its `constvars`."""
     return getattr(program, "jaxpr", program), list(getattr(program, "consts", ()))
 
 
@@ -28,7 +28,7 @@ def evaluate(program: Program, arguments: Iterable[Any]) -> list[Any]:
 
 
 def bind(equation: core.JaxprEqn, operands: Iterable[Any], **changed: Any) -> list[Any]:
-    """The results of an equation on these operands, perhaps with some parameters changed."""
+    """Evaluates an equation on these operands, with any `changed` parameters."""
     primitive = equation.primitive
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
@@ -38,7 +38,7 @@ def bind(equation: core.JaxprEqn, operands: Iterable[Any], **changed: Any) -> li
 def interpret(
     program: Program, arguments: Iterable[Any], step: Callable[[core.JaxprEqn, list[Any]], list[Any]]
 ) -> list[Any]:
-    """Like `evaluate`, with `step` in place of `bind`."""
+    """Works like `evaluate`, but calls `step` for each equation in place of `bind`."""
     jaxpr, consts = opened(program)
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *arguments), strict=True))
 
@@ -60,7 +60,7 @@ def bind_with_bodies(
     run: Callable[[Program, Sequence[Any]], list[Any]],
     retyped: Callable[[Any], Any] = lambda aval: aval,
 ) -> list[Any]:
-    """Binds an equation that `holds_jaxprs`, with each replaced by what `run` does, given it and its arguments."""
+    """Binds an equation that `holds_jaxprs`, with each jaxpr replaced by a trace of `run(jaxpr, arguments)`."""
 
     def replaced(body: Any) -> Any:
         with equation.ctx.manager:
@@ -86,12 +86,12 @@ def is_float(atom: Any) -> bool:
 
 
 def differentiable_operands(equation: core.JaxprEqn) -> list[int]:
-    """The numbers of the operands that a custom derivative's rule speaks of."""
+    """Returns the indices of the operands that a custom derivative's rule differentiates."""
     return [i for i, x in enumerate(equation.invars) if i >= equation.params["num_consts"] and is_float(x)]
 
 
 def of_differentiable(equation: core.JaxprEqn, operands: Sequence[Any]) -> tuple[Callable[..., list[Any]], list[Any]]:
-    """The equation as a function of its `differentiable_operands`, and those."""
+    """Returns the equation as a function of its `differentiable_operands`, and the values of those operands."""
     moved = differentiable_operands(equation)
 
     def function(*floats: Any) -> list[Any]:
@@ -102,7 +102,10 @@ def of_differentiable(equation: core.JaxprEqn, operands: Sequence[Any]) -> tuple
 
 
 def jvp_program(equation: core.JaxprEqn) -> core.ClosedJaxpr:
-    """A `custom_jvp`'s rule: from the operands and the differentiable ones' tangents to the results and theirs."""
+    """Traces a `custom_jvp`'s rule.
+
+    The program takes the operands and the differentiable ones' tangents, and returns the results and their tangents.
+    """
     inputs = avals(equation.invars)
     rule = jax.make_jaxpr(lambda operands, tangents: jax.jvp(*of_differentiable(equation, operands), tangents))
     with equation.ctx.manager:
@@ -110,7 +113,7 @@ def jvp_program(equation: core.JaxprEqn) -> core.ClosedJaxpr:
 
 
 def expansion(equation: core.JaxprEqn) -> core.ClosedJaxpr:
-    """What a `COMPOSITE` stands for."""
+    """Traces the primitives that a `COMPOSITE` stands for."""
     primitive, shapes = (
         equation.params["_prim"],
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals(equation.invars)],
@@ -119,7 +122,7 @@ def expansion(equation: core.JaxprEqn) -> core.ClosedJaxpr:
 
 
 def needed(jaxpr: core.Jaxpr, results: Sequence[Any]) -> list[core.JaxprEqn]:
-    """The equations that these atoms depend on, and those with effects."""
+    """Returns the equations that these atoms depend on, and those with effects."""
     live, found = set(variables(results)), []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or not live.isdisjoint(equation.outvars):
@@ -129,7 +132,10 @@ def needed(jaxpr: core.Jaxpr, results: Sequence[Any]) -> list[core.JaxprEqn]:
 
 
 def pruned(program: Program, results: Sequence[int] | None = None) -> tuple[core.Jaxpr, list[Any]]:
-    """What it takes to compute the results with these numbers, or all. The constants used become the first inputs."""
+    """Removes dead code, keeping the results with these indices, or all.
+
+    Returns the jaxpr and the constants that it uses, which become its first inputs.
+    """
     jaxpr, consts = opened(program)
     outputs = jaxpr.outvars if results is None else [jaxpr.outvars[i] for i in results]
     equations = needed(jaxpr, outputs)
@@ -141,7 +147,7 @@ def pruned(program: Program, results: Sequence[int] | None = None) -> tuple[core
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are the same in every step, and how many after those are carried."""
+    """Returns the numbers of a scan's loop-invariant operands and of the carried operands that follow them."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
@@ -149,9 +155,11 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def varying_axes(arrays: Iterable[Any]) -> frozenset[Any]:
+    """Returns the manual mesh axes over which any of the arrays varies."""
     return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
 
 
 def vary(x: Any, axes: frozenset[Any]) -> Any:
+    """Marks `x` as varying over these manual mesh axes."""
     missing = axes - varying_axes([x])
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x

@@ -1,7 +1,7 @@
 """Runs a modifier inside `shard_map`, where its captured arrays no longer have the types that they were traced with.
 
-By then every array varies over the same mesh axes, and Explicit axes have become Manual. A plain primitive takes that
-in its stride, but the body of a loop, a branch or a custom derivative has its types fixed, and is traced again.
+By then every array varies over the same mesh axes, and Explicit axes have become Manual. A plain primitive accepts
+that, but the body of a loop, a branch or a custom derivative has fixed types, and must be traced again.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from jaxattn._mods import jaxprs
 
 
 def for_arguments(jaxpr: core.Jaxpr, arguments: Sequence[Any]) -> jaxprs.Program:
-    """The same function, with types that suit these arguments."""
+    """Returns the same function, with types that suit these arguments."""
     axes = jaxprs.varying_axes(arguments)
     if not jax.sharding.get_abstract_mesh().manual_axes or not _any_stale(jaxpr.invars, axes):
         return jaxpr

@@ -1,7 +1,8 @@
-"""Which float arithmetic in a modifier decides something, and how `jax.numpy` runs it.
+"""Finds the float arithmetic in a modifier that leads to a decision, and runs it in `jax.numpy` with strict rounding.
 
-An error in the last place of a score does no harm. Before a comparison, an index or a rounding it changes the mask. So
-the steps that lead to one are strict: in every back end each is rounded on its own, as it is outside `jit`.
+An error in the last place of a score does no harm. Before a decision (a comparison, an index or a rounding to a whole
+number) it changes the mask. So the steps that lead to one are strict: in every back end each is rounded on its own, as
+it is outside `jit`.
 """
 
 import functools
@@ -17,11 +18,14 @@ from jax.extend import core
 from jaxattn._mods import folding, jaxprs
 
 JUMPS = ("ceil", "floor", "rem", "round", "sign")
-"""The primitives whose float results jump. All that make a bool or an integer of a float decide something too."""
+"""The discontinuous primitives on floats. Any primitive that turns a float into a bool or an integer decides too."""
 
 
 def reciprocal(equation: core.JaxprEqn) -> np.ndarray | None:
-    """What to multiply by, if the equation divides by a literal. XLA does so, and its results differ by an ulp."""
+    """Returns the factor to multiply by, if the equation divides by a literal.
+
+    XLA multiplies by the reciprocal too, and the result can differ from the quotient by an ulp.
+    """
     if equation.primitive.name != "div":
         return None
     dividend, divisor = equation.invars
@@ -35,7 +39,7 @@ def reciprocal(equation: core.JaxprEqn) -> np.ndarray | None:
 
 
 def evaluate(program: jaxprs.Program, arguments: Sequence[Any], results_decide: bool = False) -> list[Any]:
-    """Like `eval_jaxpr`, but XLA can neither fuse nor reorder the strict steps."""
+    """Works like `eval_jaxpr`, but keeps XLA from fusing or reordering the strict steps."""
     jaxpr, _ = jaxprs.opened(program)
     deciding = set(jaxprs.variables(jaxpr.outvars) if results_decide else ())
     for equation in reversed(jaxpr.eqns):
@@ -75,7 +79,7 @@ def _strict_step(equation: core.JaxprEqn, operands: list[Any]) -> jax.Array:
 
 
 def _fenced(x: jax.Array) -> jax.Array:
-    """`x`, by a choice that the compiler cannot see through. It stays elementwise, so it costs no memory."""
+    """Returns `x` through a select that the compiler cannot see through. It is elementwise, so it costs no memory."""
     if x.dtype == jnp.bfloat16:
         x = lax.reduce_precision(x, 8, 7)  # XLA would keep the bits of a float32.
     return jnp.where(jnp.isnan(x), jnp.nan, x)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxattn._mods import hidden_pairs, hoisting, jaxprs, retyping, strictness
 from jaxattn._mods.fingerprint import fingerprint
+from jaxattn._mods.hoisting_values import Parts
 from jaxattn._mods.jaxprs import vary, varying_axes
 from jaxattn._problems import Arrays, Modifier
 
@@ -29,7 +30,7 @@ def trace(functions: Mapping[str, Signature], beside: Arrays) -> tuple[dict[str,
         modifiers: dict[str, Modifier] = {}
         captured: Arrays = {}
         for name, (fn, dtypes) in functions.items():
-            with jax.disable_jit(False):  # Or else loops would be unrolled.
+            with jax.disable_jit(False):  # With jit disabled, loops would be unrolled.
                 parts = _stage(fn, dtypes, axes)
                 arrays = _captured_arrays(parts)
                 names = tuple(f"{name}_{i}" for i in range(len(arrays)))
@@ -41,7 +42,10 @@ def trace(functions: Mapping[str, Signature], beside: Arrays) -> tuple[dict[str,
 
 
 def evaluate(modifier: Modifier, *args: jax.Array, is_visible: jax.Array | None = None) -> jax.Array:
-    """`args` are the captured arrays, then the scalars. Unless `is_visible`, a `score_mod`'s result is meaningless."""
+    """Runs a modifier in `jax.numpy` on its captured arrays, then its scalars.
+
+    Where `is_visible` is false, a `score_mod`'s result is meaningless.
+    """
     program = retyping.for_arguments(modifier.jaxpr, args)
     if is_visible is not None and any(jnp.issubdtype(x.dtype, jnp.floating) for x in args[: len(modifier.captured)]):
         args = (is_visible, *args)
@@ -50,7 +54,7 @@ def evaluate(modifier: Modifier, *args: jax.Array, is_visible: jax.Array | None 
     return result
 
 
-def _stage(fn: Callable[..., jax.Array], dtypes: Sequence[np.dtype], axes: frozenset[Any]) -> hoisting.Parts:
+def _stage(fn: Callable[..., jax.Array], dtypes: Sequence[np.dtype], axes: frozenset[Any]) -> Parts:
     # Each equation remembers the mesh that it was traced under, but Explicit axes are Manual by the time it runs.
     mesh = jax.sharding.get_abstract_mesh()
     with jax.sharding.use_abstract_mesh(mesh if mesh.manual_axes else jax.sharding.AbstractMesh((), ())):
@@ -67,7 +71,7 @@ def _stage(fn: Callable[..., jax.Array], dtypes: Sequence[np.dtype], axes: froze
         return hoisting.split(program)
 
 
-def _captured_arrays(parts: hoisting.Parts) -> list[jax.Array]:
+def _captured_arrays(parts: Parts) -> list[jax.Array]:
     """Runs the part of a modifier that does not depend on its arguments.
 
     It runs under the caller's transformations, as `lax.axis_index` and the gradient of a replicated array require. As
