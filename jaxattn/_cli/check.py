@@ -25,9 +25,12 @@ from jaxattn._problems import IMPLEMENTATIONS
 
 @dataclasses.dataclass(frozen=True)
 class Format:
+    """A dtype and a precision to check."""
+
     dtype: str
     precision: str
     gate: float
+    """The largest relative error that passes."""
 
 
 def _formats(target: Target) -> dict[str, Format]:
@@ -43,12 +46,16 @@ def _formats(target: Target) -> dict[str, Format]:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    cell: str
+    """The result of checking one case."""
+
+    label: str
+    """What the table shows."""
     miss: str | None = None
+    """Why the case failed, if it did."""
 
 
 _NO_KERNEL = Outcome("no kernel")
-"""For an op that Metal leaves to jax.numpy."""
+"""The outcome for an op that Metal leaves to `jax.numpy`."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,11 +87,11 @@ def run(args: argparse.Namespace) -> int:
                 console.progress(len(outcomes), len(trials), f"{implementation}, {dtype}")
 
     if "metal" in implementations:
-        print("Metal's self-test passed: 8x8 products, plain and transposed, and a small attention")
+        print("Metal's self-test passed: 8x8 matmuls, plain and transposed, and a small attention")
     print(f"max|error| / max|reference| over outputs and gradients, on {machine.device_name()}")
     for implementation in implementations:
         rows = [[implementation, *formats], ["  gate", *(f"{x.gate:.1e}" for x in formats.values())]]
-        rows += [[f"  {case}", *(outcomes[implementation, dtype, case].cell for dtype in formats)] for case in CASES]
+        rows += [[f"  {case}", *(outcomes[implementation, dtype, case].label for dtype in formats)] for case in CASES]
         print("\n" + console.table(rows, right=range(1, len(formats) + 1)))
     print()
     for miss in misses:
@@ -103,7 +110,7 @@ def _try(implementation: str, fmt: Format, case: Case, target: Target) -> Outcom
         compiled = program.lower(operands, cotangents).compile(machine.UNTUNED)
         found = jax.device_get(compiled(operands, cotangents))
         if implementation == "cuda" and _suits_hopper(case, fmt, target):
-            # Otherwise the portable kernels would pass in their place.
+            # The Hopper kernels must take the call, or the portable kernels would pass in their place.
             for choice in jaxattn.explain(program, operands, cotangents, target=target.name):
                 if "cuda" in choice.declined:
                     return Outcome("declined", f"the Hopper kernels declined: {choice.declined['cuda']}")
@@ -121,7 +128,10 @@ def _suits_hopper(case: Case, fmt: Format, target: Target) -> bool:
 
 
 def _error(found: np.ndarray, exact: np.ndarray) -> float:
-    """Infinite for a NaN or a wrong shape. Absolute where the reference is zero, as `d_query` is with one key."""
+    """Returns the relative error, which is infinite for a NaN or a wrong shape.
+
+    It is absolute where the reference is zero, as `d_query` is with one key.
+    """
     found = found.astype(np.float64)
     if found.shape != exact.shape or not np.isfinite(found).all():
         return math.inf

@@ -1,4 +1,4 @@
-"""What `check` runs. Each attention op is put in terms of a query, a key and a value, so one reference serves all."""
+"""The cases of `check`. Each attention op is called with a query, a key and a value, so one reference serves all."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ def _attention(*operands: jax.Array, **options: Any) -> Results:
 
 
 def _modifiers(*operands: jax.Array, is_causal: bool, **options: Any) -> Results:
-    """A `mask_mod` stands for causality, and a `score_mod` undoes a bias."""
+    """Runs plain attention through modifiers: a `mask_mod` stands for causality, and a `score_mod` undoes a bias."""
     bias = jnp.arange(operands[1].shape[1], dtype=np.float32) % 4
     modifiers = {
         "mask_mod": lambda b, h, i, j: (j <= i) | (not is_causal),
@@ -44,7 +44,7 @@ def _weights(*operands: jax.Array, **options: Any) -> Results:
 
 
 def _ring(*operands: jax.Array, **options: Any) -> Results:
-    """On one device: `check` runs its cases side by side, which collectives between devices do not allow."""
+    """Runs a ring of one device, because `check` runs its cases concurrently, which collectives do not allow."""
     mesh, spec = jax.sharding.Mesh(jax.local_devices()[:1], ("ring",)), jax.P(None, "ring")
     ring = functools.partial(jaxattn.ring_attention, axis_name="ring", **options)
     return {"out": jax.shard_map(ring, mesh=mesh, in_specs=spec, out_specs=spec)(*operands)}
@@ -70,7 +70,7 @@ def _mla(*operands: jax.Array, **options: Any) -> Results:
 
 
 def _sparse_mla(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> Results:
-    """Each query lists every key, last to first, and some that are not there."""
+    """Runs sparse MLA in which each query lists every key, last to first, and some indices that are out of range."""
     listed = jnp.arange(key.shape[1] + 1, -3, -1)
     indices = jnp.broadcast_to(listed, (*query.shape[:2], key.shape[2], listed.size))
     return {"out": _with_rotary_parts(jaxattn.sparse_mla_attention, query, key, value, indices, q_offset=0, **options)}
@@ -113,7 +113,7 @@ class Attention:
         return self.op not in (_weights, _mla, _sparse_mla)
 
     def inputs(self, dtype: str) -> Inputs:
-        """Query, key and value, and a cotangent for each result."""
+        """Returns the query, key and value, and a cotangent for each result."""
         value_dim = self.head_dim - _ROTARY_DIM * (self.op in (_mla, _sparse_mla, _mla_decode, _mla_partials))
         queries, keys = (_BATCH, self.q_len, self.heads), (_BATCH, self.kv_len, self.kv_heads)
         shapes = [(*queries, self.head_dim), (*keys, self.head_dim), (*keys, value_dim), (*queries, value_dim)]
@@ -136,7 +136,7 @@ class Attention:
 
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """A product with a Q8_0 matrix, whose blocks are a float16 scale and 32 signed bytes."""
+    """A matmul with a Q8_0 matrix, whose blocks are a float16 scale and 32 signed bytes."""
 
     rows: int
     out_features: int

@@ -11,7 +11,7 @@ class UsageError(Exception):
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
-    """Lines up the cells, those in the columns `right` to the right. Rows may be short."""
+    """Aligns the cells in columns, right-aligned in the columns `right`. Rows may be short."""
     widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows)))]
     aligned = [[(str.rjust if i in right else str.ljust)(x, widths[i]) for i, x in enumerate(row)] for row in rows]
     return "\n".join("  ".join(row).rstrip() for row in aligned)
@@ -22,6 +22,6 @@ def progress(done: int, total: int, text: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An exception on one line."""
+    """Formats an exception on one line."""
     text = " ".join(f"{type(error).__name__}: {error}".split())
     return text if len(text) <= _MAX_ERROR_LENGTH else text[:_MAX_ERROR_LENGTH] + " ..."

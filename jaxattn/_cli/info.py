@@ -13,7 +13,7 @@ from jaxattn._cli import console, machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Adds nothing, because `info` takes no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     gpu = f"{target.name}, {target.gpu.sm_count} SMs" if target.gpu else ""
     kernels = "the Hopper kernels, then the portable ones" if machine.has_hopper_kernels(target) else None
     meanings = {"cuda": kernels or "the portable kernels", "cuda_sm80": "the portable kernels", "xla": "jax.numpy"}
-    meanings |= {"metal": "the simdgroup_matrix kernels", "metal_scalar": "their scalar arm"}
+    meanings |= {"metal": "the simdgroup_matrix kernels", "metal_scalar": "their scalar variant"}
     sections: dict[str, list[tuple[str, ...]]] = {
         "Versions": list(machine.versions().items()),
         "Devices": [(str(device), device.device_kind, gpu) for device in jax.local_devices()],

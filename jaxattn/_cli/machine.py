@@ -14,14 +14,15 @@ from jaxattn._backends.cuda.runtime import nvrtc
 from jaxattn._backends.metal import self_test
 from jaxattn._backends.metal.runtime import handler
 
-# For programs that are not timed. Tuning products on the GPU takes longer than all the rest of a compilation.
+# Compiler options for programs that are not timed. Autotuning GEMMs on the GPU takes longer than all the rest of a
+# compilation.
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 _OTHER_PACKAGES = r"jax-cuda\d+-plugin|cuda-bindings|nvidia-cudnn-cu\d+"
 
 
 def target() -> Target:
-    """What calls on JAX's default device are lowered for."""
+    """Returns the target that calls on JAX's default device are lowered for."""
     return platforms.default_target()
 
 
@@ -31,7 +32,7 @@ def should_have_kernels(target: Target) -> bool:
 
 
 def obstacles(target: Target) -> dict[str, str | None]:
-    """For each implementation, why it cannot run here, or None."""
+    """Returns, for each implementation, why it cannot run here, or None if it can."""
     if target.gpu is None:
         cuda: str | None = f"it needs an NVIDIA GPU, and JAX's default device is a {jax.default_backend().upper()}"
     else:

@@ -12,7 +12,7 @@ def attention(
     *,
     is_causal: bool,
 ) -> dict[str, np.ndarray]:
-    """`out`, `weights`, `d_query`, `d_key` and `d_value`, for arrays `[B, length, heads, width]` and weights."""
+    """Returns `out`, `weights`, `d_query`, `d_key` and `d_value`. Arrays are `[B, length, heads, head_dim]`."""
     batch, q_len, heads, head_dim = query.shape
     _, kv_len, kv_heads, _ = key.shape
     q, k, v, d_o = (x.astype(np.float64).swapaxes(1, 2) for x in (query, key, value, d_out))

@@ -1,4 +1,4 @@
-"""How fast the device multiplies and reads at best. The report derives each case's floor from these."""
+"""The device's best GEMM rate and read bandwidth. The report derives each case's roofline floor from these."""
 
 import functools
 import statistics
@@ -12,7 +12,7 @@ import numpy as np
 from jaxattn._cli import machine
 from jaxattn._cli.bench import clocks, programs
 from jaxattn._cli.bench.cases import Case, Gauge
-from jaxattn._cli.bench.report import READ_CEILING, product_ceiling
+from jaxattn._cli.bench.report import READ_CEILING, gemm_ceiling
 from jaxattn._cli.bench.workload import Operand
 
 
@@ -25,7 +25,7 @@ def _seconds(function: Callable[..., Any], *operands: Operand) -> float:
     return statistics.median(clock(program, arrays))
 
 
-def _product_rate(dtype: str, side: int) -> float:
+def _gemm_rate(dtype: str, side: int) -> float:
     return 2 * side**3 / _seconds(jnp.matmul, *[Operand((side, side), dtype)] * 2) / 1e12
 
 
@@ -36,7 +36,7 @@ def _read_rate(rows: int) -> float:
 
 def _gauges(dtypes: tuple[str, ...], side: int, rows: int) -> Iterator[Case]:
     for dtype in dtypes:
-        yield Gauge(product_ceiling(dtype), "TFLOP/s", functools.partial(_product_rate, dtype, side))
+        yield Gauge(gemm_ceiling(dtype), "TFLOP/s", functools.partial(_gemm_rate, dtype, side))
     yield Gauge(READ_CEILING, "GB/s", functools.partial(_read_rate, rows))
 
 

@@ -1,4 +1,4 @@
-"""The cases for decoding. jaxattn always gets lengths, and so has to divide the keys at run time."""
+"""The cases for decoding. jaxattn always gets lengths, so its split-KV scheduler divides the keys at run time."""
 
 import dataclasses
 import functools
@@ -34,9 +34,9 @@ def _attend_latent(
 
 
 def _latent_einsums(query: jax.Array, query_pe: jax.Array, latent: jax.Array, key_pe: jax.Array) -> jax.Array:
-    product = functools.partial(jnp.einsum, "bthd,bsd->bths", preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax((product(query, latent) + product(query_pe, key_pe)) * _MLA_SCALE)
-    return jnp.einsum("bths,bsd->bthd", weights.astype(latent.dtype), latent)
+    matmul = functools.partial(jnp.einsum, "bthd,bsd->bths", preferred_element_type=jnp.float32)
+    probabilities = jax.nn.softmax((matmul(query, latent) + matmul(query_pe, key_pe)) * _MLA_SCALE)
+    return jnp.einsum("bths,bsd->bthd", probabilities.astype(latent.dtype), latent)
 
 
 def _pallas(
@@ -49,11 +49,11 @@ def _pallas(
 
 @dataclasses.dataclass(frozen=True)
 class _Layout:
-    """Lays out the last two operands, which are whole sequences, as caches."""
+    """Lays out the last two operands, which are whole sequences, as contiguous or paged KV caches."""
 
     page_size: int | None = None
     lengths: tuple[int, ...] | None = None
-    """If given, the sequences repeat up to these."""
+    """If these are given, each sequence repeats its tokens up to its length."""
     dtype: str | None = None
     for_pallas: bool = False
 
@@ -66,13 +66,13 @@ class _Layout:
             return {"caches": [x[:, tokens] for x in sequences], "lengths": jnp.asarray(lengths)}
 
         firsts = np.arange(0, lengths.max(), self.page_size)
-        items, entries = np.random.default_rng(0).permutation(np.argwhere(firsts < lengths[:, None])).T
+        seqs, entries = np.random.default_rng(0).permutation(np.argwhere(firsts < lengths[:, None])).T
         table = np.zeros((batch, len(firsts)), np.int32)
-        table[items, entries] = np.arange(len(items))
+        table[seqs, entries] = np.arange(len(seqs))
         tokens = (jnp.asarray(firsts[entries])[:, None] + jnp.arange(self.page_size)) % period
-        pools = [x[items[:, None], tokens] for x in sequences]
+        pools = [x[seqs[:, None], tokens] for x in sequences]
         arguments = {"caches": pools, "lengths": jnp.asarray(lengths), "page_table": jnp.asarray(table)}
-        if self.for_pallas:  # It wants the heads first, and has no scale.
+        if self.for_pallas:  # The Pallas kernel wants the heads first, and has no softmax scale.
             query = operands[0] * operands[0].shape[-1] ** -0.5
             arguments |= {"query": query, "caches": [jnp.moveaxis(x, 2, 0) for x in pools]}
         return arguments
@@ -90,13 +90,13 @@ def decode(
 
 
 def latent_decode(*, batch: int, heads: int, length: int = 4096) -> Workload:
-    queries = [Operand((batch, 1, heads, width), "bfloat16") for width in (_LATENT, _ROTARY)]
-    caches = [Operand((batch, length, width), "bfloat16") for width in (_LATENT, _ROTARY)]
+    queries = [Operand((batch, 1, heads, dim), "bfloat16") for dim in (_LATENT, _ROTARY)]
+    caches = [Operand((batch, length, dim), "bfloat16") for dim in (_LATENT, _ROTARY)]
     return Workload(_OURS_LATENT, Contender("einsums", _latent_einsums), (*queries, *caches), (queries[0],), flops=None)
 
 
 def against_even(workload: Workload, **changes: Any) -> Workload:
-    """Races jaxattn on another layout against itself on the contiguous, even one of as many tokens."""
+    """Times jaxattn on another cache layout against itself on as many tokens, contiguous and in equal lengths."""
     layout, (key, value) = _Layout(**changes), workload.operands[-2:]
     assert layout.lengths is None or sum(layout.lengths) == key.shape[0] * key.shape[1]
     ours = dataclasses.replace(workload.ours, extras=layout)
@@ -110,20 +110,20 @@ def against_even(workload: Workload, **changes: Any) -> Workload:
 
 
 def _against_pallas(workload: Workload, page_size: int, *, k_splits: int) -> Workload:
-    """Its tiles are the best of three that were tried on an H100."""
+    """Times jaxattn against Pallas's paged attention, with the best of three tile sizes that were tried on an H100."""
     peer = Contender("Pallas", _pallas, extras=_Layout(page_size, for_pallas=True))
     peer = peer.where(k_splits=k_splits, pages_per_compute_block=4, num_warps=4)
     return dataclasses.replace(workload, ours=dataclasses.replace(_OURS, extras=_Layout(page_size)), peer=peer)
 
 
 def _spread(batch: int, mean: int) -> tuple[int, ...]:
-    """Lengths at random between 0 and twice the mean."""
+    """Returns random lengths between 0 and twice the mean."""
     halves = np.random.default_rng(0).integers(0, mean, batch // 2)
     return tuple(np.concatenate([mean - halves, mean + halves]).tolist())
 
 
 def _skewed(batch: int, mean: int) -> tuple[int, ...]:
-    """One sequence has half of the tokens."""
+    """Returns lengths of which one has half of the tokens."""
     short = mean // 2
     return (*[short] * (batch - 1), batch * mean - (batch - 1) * short)
 

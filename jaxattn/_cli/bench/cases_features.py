@@ -19,7 +19,7 @@ def _document_ids(query: jax.Array, *_: jax.Array) -> dict[str, jax.Array]:
 
 
 def _by_mask_mod(*operands: jax.Array, segment_ids: jax.Array, is_causal: bool, **options: Any) -> jax.Array:
-    """Causality too is the modifier's, so that only the pre-pass finds the empty blocks."""
+    """Masks documents and the future with one `mask_mod`, so that only the pre-pass finds the empty blocks."""
 
     def mask_mod(batch: jax.Array, head: jax.Array, q_pos: jax.Array, kv_pos: jax.Array) -> jax.Array:
         return (segment_ids[batch, q_pos] == segment_ids[batch, kv_pos]) & (kv_pos <= q_pos)
@@ -50,20 +50,23 @@ def _dropout(*operands: jax.Array, **options: Any) -> jax.Array:
 
 
 def _beside_plain(ours: Contender) -> Workload:
-    """cuDNN gives another answer, so our fallback vouches for the kernels."""
+    """Times a feature against cuDNN without it.
+
+    That gives another answer, so the fallback checks the kernels' results.
+    """
     workload = attention(ours, dataclasses.replace(CUDNN, name="cuDNN, without"))
     return dataclasses.replace(workload, witness=workload.ours.where(implementation=FALLBACK.name))
 
 
-def _with_bias(items: int = 1, **sizes: Any) -> Workload:
+def _with_bias(bias_batch: int = 1, **sizes: Any) -> Workload:
     workload = attention(is_causal=False, **sizes)
     _, length, heads, _ = workload.operands[0].shape
-    bias = Operand((items, heads, length, length), "bfloat16")
+    bias = Operand((bias_batch, heads, length, length), "bfloat16")
     return dataclasses.replace(workload, operands=(*workload.operands, bias))
 
 
 def _random_mask(query: jax.Array, *_: jax.Array) -> dict[str, jax.Array]:
-    """No block is empty or full."""
+    """Returns a dense mask in which no block is empty or full."""
     batch, length = query.shape[:2]
     return {"mask": jax.random.bernoulli(jax.random.key(0), 0.9, (batch, 1, length, length))}
 

@@ -1,4 +1,4 @@
-"""The cases for a Mac: both arms of the Metal kernels, and the vector kernel, beside XLA on the CPU."""
+"""The cases for a Mac: both variants of the Metal kernels, and the decoding kernel, beside XLA on the CPU."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,9 +17,9 @@ _SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def _decoding(heads: int, kv_heads: int, length: int, width: int) -> Workload:
+def _decoding(heads: int, kv_heads: int, length: int, head_dim: int) -> Workload:
     ours = Contender("metal", jaxattn.decode_attention).where(implementation="metal")
-    query, cache = Operand((1, 1, heads, width), "bfloat16"), Operand((1, length, kv_heads, width), "bfloat16")
+    query, cache = Operand((1, 1, heads, head_dim), "bfloat16"), Operand((1, length, kv_heads, head_dim), "bfloat16")
     return Workload(ours, XLA, (query, cache, cache), (query,), flops=None)
 
 

@@ -1,4 +1,4 @@
-"""The cases for the prefill forms of latent attention, at DeepSeek's widths."""
+"""The cases for MLA prefill and sparse MLA, at DeepSeek's head dims."""
 
 import functools
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ import jaxattn
 from jaxattn._cli.bench.cases import CUDNN_PADDED, Case, Shape, races
 from jaxattn._cli.bench.workload import FORWARD, Contender, Operand, Workload
 
-_WIDTH, _LATENT, _ROTARY = 128, 512, 64
-_SCALE = (_WIDTH + _ROTARY) ** -0.5
+_HEAD_DIM, _LATENT, _ROTARY = 128, 512, 64
+_SCALE = (_HEAD_DIM + _ROTARY) ** -0.5
 
 
 def _joined_for_cudnn(*operands: jax.Array) -> jax.Array:
@@ -23,7 +23,7 @@ def _joined_for_cudnn(*operands: jax.Array) -> jax.Array:
 
 
 def _dense() -> Workload:
-    shape = Shape(head_dim=_WIDTH + _ROTARY, value_dim=_WIDTH)
+    shape = Shape(head_dim=_HEAD_DIM + _ROTARY, value_dim=_HEAD_DIM)
     rows = shape.out()
     rotary = [Operand((shape.batch, shape.length, heads, _ROTARY), shape.dtype) for heads in (shape.heads, 1)]
     ours = Contender("cuda", jaxattn.mla_attention).where(scale=_SCALE, implementation="cuda")
@@ -32,7 +32,7 @@ def _dense() -> Workload:
 
 
 def _distinct_indices(topk: int, query: jax.Array, _: jax.Array, latent: jax.Array, __: jax.Array) -> dict[str, Any]:
-    """Each query picks its own keys, in random order."""
+    """Returns each query's own top-k keys, distinct and in random order."""
     draws = jax.random.bits(jax.random.key(0), (*query.shape[:2], 1, latent.shape[1]))
     return {"indices": jnp.argsort(draws)[..., :topk]}
 
@@ -44,7 +44,7 @@ def _absorbed(*operands: jax.Array, indices: jax.Array, implementation: str) -> 
 
 
 def _gather_and_einsums(*operands: jax.Array, indices: jax.Array) -> jax.Array:
-    """For one batch item. Joining the keys first makes it one gather."""
+    """Computes sparse MLA for one sequence. Concatenating the keys first makes it one gather."""
     query, query_pe, latent, key_pe = (x[0] for x in operands)
     keys = jnp.concatenate([latent, key_pe], -1)[indices[0, :, 0], 0]
     queries = jnp.concatenate([query, query_pe], -1)
@@ -54,13 +54,13 @@ def _gather_and_einsums(*operands: jax.Array, indices: jax.Array) -> jax.Array:
 
 def _sparse(implementation: str = "cuda", heads: int = 128) -> Workload:
     q_len, kv_len, topk = 4096, 8192, 2048
-    queries = [Operand((1, q_len, heads, width), "bfloat16", deviation=3**-0.5) for width in (_LATENT, _ROTARY)]
-    keys = [Operand((1, kv_len, 1, width), "bfloat16") for width in (_LATENT, _ROTARY)]
+    queries = [Operand((1, q_len, heads, dim), "bfloat16", deviation=3**-0.5) for dim in (_LATENT, _ROTARY)]
+    keys = [Operand((1, kv_len, 1, dim), "bfloat16") for dim in (_LATENT, _ROTARY)]
     indices = functools.partial(_distinct_indices, topk)
     ours = Contender(implementation, _absorbed, extras=indices).where(implementation=implementation)
     peer = Contender("gather, einsums", _gather_and_einsums, extras=indices)
     flops = 2 * q_len * heads * topk * (2 * _LATENT + _ROTARY)
-    # The peer sums each key's gradient in bfloat16, which is too coarse to vouch for ours.
+    # The peer sums each key's gradient in bfloat16, which is too coarse to check ours against.
     return Workload(ours, peer, (*queries, *keys), (queries[0],), flops, witness=ours.where(implementation="xla"))
 
 

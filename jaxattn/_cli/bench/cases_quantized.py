@@ -1,4 +1,4 @@
-"""Products with quantised matrices, beside the same product in bfloat16. The rate counts the file's bytes."""
+"""The cases for quantised matmuls, beside the same matmul in bfloat16. The rate counts the bytes of the GGUF file."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from jaxattn._quants.formats import FORMATS, Format
 
 @dataclasses.dataclass(frozen=True)
 class _RandomMatrix:
-    """The extras of a contender."""
+    """Makes a random weight matrix, as a contender's `extras`."""
 
     format: Format
     out_features: int
@@ -38,7 +38,7 @@ def _dense(x: jax.Array, w: jax.Array) -> jax.Array:
     return jnp.einsum("rk,nk->rn", x, w)
 
 
-def _product(qtype: str, rows: int, out_features: int = 28672, in_features: int = 8192) -> Workload:
+def _matmul(qtype: str, rows: int, out_features: int = 28672, in_features: int = 8192) -> Workload:
     format = FORMATS[qtype]
     ours = Contender("cuda", gguf.matmul, extras=_RandomMatrix(format, out_features)).where(implementation="cuda")
     peer = Contender("bfloat16", _dense, extras=_RandomMatrix(format, out_features, is_dequantized=True))
@@ -50,7 +50,7 @@ def _product(qtype: str, rows: int, out_features: int = 28672, in_features: int 
 def gpu_cases() -> Iterator[Case]:
     for qtype in FORMATS:
         for rows in (1, 8):
-            yield from races(f"quantised/{qtype}-rows{rows}", _product(qtype, rows), (FORWARD,))
-    yield from races("quantised/Q4_K-rows1-4096x4096", _product("Q4_K", 1, 4096, 4096), (FORWARD,))
+            yield from races(f"quantised/{qtype}-rows{rows}", _matmul(qtype, rows), (FORWARD,))
+    yield from races("quantised/Q4_K-rows1-4096x4096", _matmul("Q4_K", 1, 4096, 4096), (FORWARD,))
     for rows in (16, 2048):  # These go to XLA's matmul.
-        yield from races(f"quantised/Q4_K-rows{rows}-sliced", _product("Q4_K", rows), (FORWARD,))
+        yield from races(f"quantised/Q4_K-rows{rows}-sliced", _matmul("Q4_K", rows), (FORWARD,))

@@ -29,14 +29,14 @@ def _sliced(attend: Attend, joined: jax.Array, **options: Any) -> jax.Array:
 
 
 def _through(adapter: Attend) -> Workload:
-    """The usual shape, with both contenders behind `adapter`."""
+    """Returns the default workload, with both contenders called through `adapter`."""
     return attention(*(dataclasses.replace(x, function=functools.partial(adapter, x.function)) for x in (CUDA, CUDNN)))
 
 
 def _layouts() -> Iterator[tuple[str, Workload]]:
     (out,) = attention().results
-    batch, length, heads, width = out.shape
-    swapped, joined = (Operand((batch, *x, width), out.dtype) for x in ((heads, length), (length, 3, heads)))
+    batch, length, heads, head_dim = out.shape
+    swapped, joined = (Operand((batch, *x, head_dim), out.dtype) for x in ((heads, length), (length, 3, heads)))
     first = dataclasses.replace(_through(_heads_first), operands=(swapped,) * 3, results=(swapped,))
     yield "heads-first", first
     yield "heads-as-batch", dataclasses.replace(first, ours=dataclasses.replace(first.ours, function=_heads_as_batch))
@@ -44,7 +44,10 @@ def _layouts() -> Iterator[tuple[str, Workload]]:
 
 
 def _ragged(batch: int, length: int) -> Workload:
-    """Lengths at random. What cuDNN leaves in the padding is not defined, so our fallback vouches for the kernels."""
+    """Returns a workload with random lengths.
+
+    What cuDNN leaves in the padding is not defined, so the fallback checks the kernels' results.
+    """
     lengths = np.random.default_rng(0).integers(1, length + 1, batch, np.int32)
 
     def extras(*_: jax.Array) -> dict[str, jax.Array]:
@@ -64,16 +67,16 @@ def _ragged(batch: int, length: int) -> Workload:
     )
 
 
-def _cross(batch: int, q_len: int, kv_len: int, heads: int, kv_heads: int, width: int) -> Workload:
-    query, key = (Operand((batch, *x, width), "bfloat16") for x in ((q_len, heads), (kv_len, kv_heads)))
-    return Workload(CUDA, CUDNN, (query, key, key), (query,), 4 * batch * q_len * kv_len * heads * width)
+def _cross(batch: int, q_len: int, kv_len: int, heads: int, kv_heads: int, head_dim: int) -> Workload:
+    query, key = (Operand((batch, *x, head_dim), "bfloat16") for x in ((q_len, heads), (kv_len, kv_heads)))
+    return Workload(CUDA, CUDNN, (query, key, key), (query,), 4 * batch * q_len * kv_len * heads * head_dim)
 
 
 def gpu_cases() -> Iterator[Case]:
-    for width in (64, 128):
+    for head_dim in (64, 128):
         for length in (128, 256, 512):
-            workload = attention(batch=16384 // length, length=length, heads=2048 // width, head_dim=width)
-            yield from races(f"short/d{width}-t{length}", workload)
+            workload = attention(batch=16384 // length, length=length, heads=2048 // head_dim, head_dim=head_dim)
+            yield from races(f"short/d{head_dim}-t{length}", workload)
     yield from races("short/vit", attention(batch=64, length=196, heads=12, head_dim=64, is_causal=False))
     for length in (1024, 4096, 16384):
         yield from races(f"one-head/t{length}", attention(batch=1, length=length, heads=1))
@@ -86,8 +89,8 @@ def gpu_cases() -> Iterator[Case]:
     yield from races("long/t40960", attention(length=40960))
     yield from races("long/t131072", attention(batch=1, length=131072, heads=8))
     for length in (4096, 40960):
-        held = functools.partial(footprint.held_gib, attention(length=length))
-        yield Gauge(f"long/t{length}-memory/train", "GiB", held)
+        measure = functools.partial(footprint.total_gib, attention(length=length))
+        yield Gauge(f"long/t{length}-memory/train", "GiB", measure)
     yield from races("ragged/t512", _ragged(64, 512))
     yield from races("ragged/t4096", _ragged(8, 4096))
     for name, workload in _layouts():

@@ -15,13 +15,13 @@ _WARM_UP_SECONDS, _SUSTAINED_SECONDS = 0.5, 1.0
 
 
 def kernel_times(program: Any, args: Sequence[Any]) -> list[float]:
-    """For each of a few calls in a row, the sum of its kernels' times on an NVIDIA GPU.
+    """Returns, for each of a few calls in a row, the sum of its kernels' times on an NVIDIA GPU.
 
     CUPTI stays attached and slows all later launches, so any wall clock must be read before this is first used.
     """
     from jax.experimental.mosaic.gpu import profiler  # It takes seconds to import.
 
-    time.sleep(_REST_SECONDS)  # So that no program inherits the power state of the one before.
+    time.sleep(_REST_SECONDS)  # The pause keeps a program from inheriting the power state of the one before.
     _, milliseconds = profiler.Cupti(finalize=False).measure(program, iterations=_CALLS)(*args)
     if not milliseconds:
         raise RuntimeError("CUPTI saw no kernel; is another profiler attached?")
@@ -29,7 +29,7 @@ def kernel_times(program: Any, args: Sequence[Any]) -> list[float]:
 
 
 def metal_times(program: Any, args: Sequence[Any]) -> list[float]:
-    """For each of a few calls, the sum of its command buffers' times by the clock of a Mac's GPU."""
+    """Returns, for each of a few calls, the sum of its command buffers' times by the clock of a Mac's GPU."""
     times = []
     for _ in range(_CALLS):
         before = metal.totals()[1]
@@ -41,7 +41,7 @@ def metal_times(program: Any, args: Sequence[Any]) -> list[float]:
 
 
 def wall_times(program: Any, args: Sequence[Any]) -> list[float]:
-    """The wall clock of a few single calls: fewer if they are slow."""
+    """Returns the wall-clock times of a few single calls, or of fewer if they are slow."""
     times = [_burst(program, args, 1)]
     while len(times) < _CALLS and sum(times) < 10 * _BURST_SECONDS:
         times.append(_burst(program, args, 1))
@@ -49,7 +49,7 @@ def wall_times(program: Any, args: Sequence[Any]) -> list[float]:
 
 
 def sustained_time(program: Any, args: Sequence[Any]) -> float:
-    """The wall clock of calls without a pause, once the device has had time to reach its power limit."""
+    """Returns a call's wall-clock time under continuous load, after time for the device to reach its power limit."""
     calls = 1
     while _burst(program, args, calls) < _BURST_SECONDS:
         calls *= 2

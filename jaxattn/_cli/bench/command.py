@@ -66,7 +66,7 @@ def _select(patterns: Sequence[str]) -> list[cases.Case]:
 
 
 def _plotter(path: pathlib.Path, selected: Sequence[cases.Case]) -> Callable[[Report], None]:
-    """Raises now for what would otherwise fail after the run."""
+    """Returns the function that saves the plot. It raises at once for what would otherwise fail after the run."""
     try:
         from jaxattn._cli.bench import plot
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""How much memory our training pass needs."""
+"""Measures how much memory jaxattn's forward and backward passes need."""
 
 import itertools
 
@@ -10,13 +10,13 @@ from jaxattn._cli.bench.workload import TRAIN, Workload
 
 
 def temporary_bytes(workload: Workload) -> int:
-    """Beyond its arguments and results, on the CPU, as the compiler reports it. Nothing runs."""
+    """Returns the memory beyond arguments and results, on the CPU, as the compiler reports it. Nothing runs."""
     program = programs.timed(workload, workload.ours, TRAIN, jax.local_devices(backend="cpu")[0])
     return program.compile().memory_analysis().temp_size_in_bytes
 
 
-def held_gib(workload: Workload) -> float:
-    """Runs it on the default device, and gives all that it holds: arguments, results, gradients and scratch."""
+def total_gib(workload: Workload) -> float:
+    """Runs training on the default device, and returns all its memory: arguments, results, gradients and scratch."""
     device, seeds = jax.local_devices()[0], itertools.count()
     program = programs.timed(workload, workload.ours, TRAIN, device).compile()
     arguments = [

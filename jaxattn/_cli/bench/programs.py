@@ -1,4 +1,4 @@
-"""Describes the programs that a race runs, so that all can be compiled side by side before anything is timed."""
+"""Describes the programs that a race runs, so that all can be compiled in parallel before anything is timed."""
 
 import concurrent.futures
 import dataclasses
@@ -19,12 +19,12 @@ Arrays = list[jax.Array]
 class Program:
     function: Callable[..., Any]
     static: tuple[Any, ...]
-    """The function's first arguments."""
+    """The function's first arguments, which are not traced."""
     arguments: tuple[Operand | tuple[Operand, ...], ...]
-    """The rest. A tuple stands for a list of arrays."""
+    """The remaining arguments. A tuple stands for a list of arrays."""
     device: Any
     timed: Contender | None = None
-    """Whose program this is, if it is timed. That contender's extras then come before the other arguments."""
+    """The contender whose program this is, if it is timed. Its extras then come before the other arguments."""
 
     def compile(self) -> Any:
         sharding = jax.sharding.SingleDeviceSharding(self.device)
@@ -42,7 +42,7 @@ class Program:
 
 
 class Library:
-    """Compiles programs. Asking for one that failed raises its error."""
+    """Compiles programs in parallel. Asking for one that failed to compile raises its error."""
 
     def __init__(self, programs: Iterable[Program]) -> None:
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -70,22 +70,22 @@ def timed(workload: Workload, contender: Contender, mode: str, device: Any) -> P
 
 
 def preparation(workload: Workload, contender: Contender, device: Any) -> Program:
-    """From the operands to the contender's extras."""
+    """Returns the program that makes the contender's extras from the operands."""
     return Program(Contender.prepare, (contender,), (workload.operands,), device)
 
 
 def generator(operand: Operand, device: Any) -> Program:
-    """From a seed and a deviation to the array."""
+    """Returns the program that makes the operand from a seed and a standard deviation."""
     return Program(_normal, (operand,), (Operand((), "int32"), Operand((), "float32")), device)
 
 
 def distance(operand: Operand, device: Any) -> Program:
-    """From two such arrays to the relative distance between them."""
+    """Returns the program that computes the relative distance between two arrays of this shape."""
     return Program(_distance, (), (operand, operand), device)
 
 
 def errors(workload: Workload, device: Any) -> Program:
-    """From training's arguments and outputs to the relative error of each output."""
+    """Returns the program that computes each output's relative error, from training's arguments and outputs."""
     return Program(_errors, (workload.exact,), (*arguments(workload, TRAIN), outputs(workload, TRAIN)), device)
 
 
@@ -100,7 +100,7 @@ def _distance(found: jax.Array, exact: jax.Array) -> jax.Array:
 
 
 def _errors(exact: Contender, operands: Arrays, cotangents: Arrays, found: Arrays) -> Arrays:
-    """Looks at two heads of one sequence, whose scores fit in memory. Heads must not be grouped."""
+    """Computes the errors of two heads of one sequence, whose scores fit in memory. It does not support GQA."""
     operands, cotangents, found = jax.tree.map(
         lambda x: x[:1, :, :2].astype(jnp.float32), (operands, cotangents, found)
     )

@@ -12,13 +12,13 @@ ERROR_NAMES = ("out", "d_query", "d_key", "d_value")
 READ_CEILING = "ceiling/read"
 
 
-def product_ceiling(dtype: str) -> str:
+def gemm_ceiling(dtype: str) -> str:
     return f"ceiling/product-{dtype}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Demand:
-    """The least that a call asks of the device."""
+    """The fewest operations and bytes that a call asks of the device, which set its roofline floor."""
 
     operations: float
     dtype: str
@@ -27,7 +27,7 @@ class Demand:
 
 @dataclasses.dataclass
 class Side:
-    """How one contender did."""
+    """The measurements of one contender."""
 
     name: str
     seconds: float | None = None
@@ -38,17 +38,19 @@ class Side:
 
 @dataclasses.dataclass
 class Timing:
+    """The result of one race."""
+
     name: str
     clock: str
-    """"kernels", "wall", or "GPU / wall": Metal's timestamps for ours and the wall clock for the peer."""
+    """The clock: "kernels", "wall", or "GPU / wall", which is Metal's timestamps for ours, wall time for the peer."""
     work: float
     unit: str
-    """Of `work` per second."""
+    """The unit of `work` per second."""
     ours: Side
     peer: Side
     failure: str | None = None
     demand: Demand | None = None
-    """None if the case runs on another device than the ceilings do."""
+    """The call's demand, or None if the case runs on another device than the ceilings do."""
 
     @property
     def ratio(self) -> float | None:
@@ -67,6 +69,8 @@ class Timing:
 
 @dataclasses.dataclass
 class Reading:
+    """The result of one gauge."""
+
     name: str
     unit: str
     value: float | None = None
@@ -99,11 +103,11 @@ class Report:
         return timed + [f"{row.name}: {row.failure}" for row in self.readings if row.failure]
 
     def floor_seconds(self, row: Timing) -> float | None:
-        """The longer of its operations and its bytes at the ceilings, if those were measured."""
+        """Returns the roofline time: the longer of the operations and the bytes at the ceilings, if measured."""
         if row.demand is None:
             return None
         rates = {reading.name: reading.value for reading in self.readings}
-        needs = {READ_CEILING: row.demand.bytes / 1e9, product_ceiling(row.demand.dtype): row.demand.operations / 1e12}
+        needs = {READ_CEILING: row.demand.bytes / 1e9, gemm_ceiling(row.demand.dtype): row.demand.operations / 1e12}
         times = [_quotient(amount, rates.get(name)) for name, amount in needs.items() if amount]
         return None if None in times else max(filter(None, times), default=None)
 
@@ -195,12 +199,12 @@ def _microseconds(seconds: float | None) -> str:
 
 
 def _figure(value: float | None) -> str:
-    """At least three significant digits, with no exponent."""
+    """Formats a number with at least three significant digits and no exponent."""
     if not value:
         return "-" if value is None else "0"
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
 def _finite(data: Any) -> Any:
-    """JSON has no NaN, so it becomes null."""
+    """Replaces NaN and infinity, which JSON lacks, by null."""
     return json.loads(json.dumps(data), parse_constant=lambda _: None)

@@ -17,7 +17,7 @@ from jaxattn._cli.bench.programs import Library, Program
 from jaxattn._cli.bench.report import Demand, Reading, Side, Timing
 from jaxattn._cli.bench.workload import TRAIN
 
-# Far above rounding in any dtype. It keeps a wrong answer from being reported as a fast one.
+# This is far above rounding error in any dtype. It keeps a wrong answer from being reported as a fast one.
 _MAX_DISTANCE = 0.1
 
 

@@ -1,4 +1,4 @@
-"""What the first call of a kernel costs, and what the handler costs the host. Measured in fresh processes."""
+"""Measures, in fresh processes, the time of a kernel's first call and the handler's host overhead for each launch."""
 
 import functools
 import json
@@ -21,12 +21,12 @@ _LAUNCHES = 1000
 
 
 def reader(cache: str, figure: str) -> Callable[[], float]:
-    """`cache` is "cold" or "warm", and `figure` a key of what `measure` returns."""
+    """Returns a gauge's function. `cache` is "cold" or "warm", and `figure` is a key of what `measure` returns."""
     return lambda: _figures()[cache][figure]
 
 
 def measure(implementation: str, length: int) -> dict[str, float]:
-    """Seconds for a first forward call and then a first training call; microseconds in the handler per launch."""
+    """Returns the seconds of a first forward and then a first training call, and the handler's µs per launch."""
     x = jax.device_put(np.random.default_rng(0).standard_normal((1, length, 2, 128)).astype(jnp.bfloat16))
     jax.block_until_ready(jax.jit(jnp.tanh)(x))  # Starting JAX and the device is not our cost.
     ours = Contender("", jaxattn.dot_product_attention).where(is_causal=True, implementation=implementation)

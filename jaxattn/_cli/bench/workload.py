@@ -1,4 +1,4 @@
-"""What a timed case is made of. All of it is hashable, so that cases share equal programs and inputs."""
+"""The parts of a timed case. All of them are hashable, so that cases share equal programs and inputs."""
 
 import dataclasses
 import math
@@ -44,7 +44,7 @@ class Contender:
         return jax.tree.leaves(self.function(*operands, **dict(self.options), **extras))
 
     def train(self, extras: dict[str, Any], operands: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
-        """The results, then the gradients. Random cotangents stand in for a loss, whose kernels would be counted."""
+        """Returns the results, then the gradients. Random cotangents stand in for a loss, whose kernels would count."""
         results, pull_back = jax.vjp(lambda xs: self.forward(extras, xs), operands)
         return results + pull_back(cotangents)[0]
 
@@ -58,24 +58,27 @@ class Workload:
     operands: tuple[Operand, ...]
     results: tuple[Operand, ...]
     flops: float | None
-    """Of the forward pass. None if memory sets the pace, and the rate is in bytes."""
+    """The FLOPs of the forward pass, or None if the case is memory-bound and its rate is in bytes."""
     exact: Contender | None = None
     """If given, training also reports each contender's error against this one in float32."""
     witness: Contender | None = None
-    """If the peer computes something else, our results are compared with this one's, which is not timed."""
+    """An untimed contender that checks our results, where the peer computes something else."""
     bytes: float | None = None
-    """What the forward pass must move, if that is not the size of the operands and results."""
+    """The bytes that the forward pass must move, if that is not the size of the operands and results."""
 
     def operations(self, mode: str = FORWARD) -> float:
         return (self.flops or 0) * (3.5 if mode == TRAIN else 1)
 
     def moved_bytes(self, mode: str = FORWARD) -> float:
-        """The backward pass reads every array again, and moves a gradient or cotangent of the same size."""
+        """Returns the bytes moved.
+
+        The backward pass reads every array again, and moves a gradient or cotangent of the same size.
+        """
         moved = sum(x.bytes for x in self.operands + self.results) if self.bytes is None else self.bytes
         return moved * (3 if mode == TRAIN else 1)
 
     def work(self, mode: str) -> tuple[float, str]:
-        """An amount, and the unit that it has when divided by seconds."""
+        """Returns the amount of work, and the unit that it has when divided by seconds."""
         if self.flops is None:
             return self.moved_bytes(mode) / 1e9, "GB/s"
         return self.operations(mode) / 1e12, "TFLOP/s"
