@@ -1,10 +1,10 @@
-"""Continues a batch of prompts greedily with a Llama-architecture model, from a paged cache.
+"""Continues a batch of prompts greedily with a Llama-architecture model, from a paged KV cache.
 
     python examples/generate.py "The capital of France is" "Once upon a time"
     python examples/generate.py --gguf model-Q4_K_M.gguf "The capital of France is"
     python examples/generate.py --random
 
-The prompts go through `dot_product_attention` together. Then one jitted loop makes all the new tokens, with
+The prompts are prefilled together by `dot_product_attention`. Then one jitted loop decodes all the new tokens, with
 `update_cache` and `decode_attention`.
 """
 
@@ -18,7 +18,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,24 +38,25 @@ PAGE_SIZE = 16
 TIMED_PREFILLS = 9
 
 Cache = tuple[jax.Array, jax.Array]  # One layer's keys and values.
+Implementation = Literal["cuda", "cuda_sm80", "xla"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedAttention:
-    """Each sequence has as many pages of a shared pool as it needs."""
+    """Attention over a paged KV cache, in which each sequence has as many pages of a shared pool as it needs."""
 
     page_table: np.ndarray
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
-    """A cache's first two axes."""
-    implementation: str | None = dataclasses.field(metadata={"static": True})
+    """The cache's first two axes: the number of pages and the page size."""
+    implementation: Implementation | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def for_sequences(cls, capacities: np.ndarray, implementation: str | None) -> "PagedAttention":
+    def for_sequences(cls, capacities: np.ndarray, implementation: Implementation | None) -> "PagedAttention":
         counts = -(-capacities // PAGE_SIZE)
         is_used = np.arange(counts.max()) < counts[:, None]
         table = np.full(is_used.shape, -1, np.int32)
-        table.T[is_used.T] = np.arange(counts.sum())  # In the order in which a server would hand them out.
+        table.T[is_used.T] = np.arange(counts.sum())  # Pages go out in the order in which a server would assign them.
         return cls(table, (int(counts.sum()), PAGE_SIZE), implementation)
 
     def prefill(self, lengths: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array, cache: Cache) -> Any:
@@ -77,7 +78,7 @@ class PagedAttention:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PlainAttention:
-    """For comparison: JAX's own attention, over a cache as long as the longest sequence."""
+    """JAX's own attention, for comparison, over a contiguous KV cache as long as the longest sequence."""
 
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
 
@@ -95,7 +96,7 @@ Attention = PagedAttention | PlainAttention
 
 
 def prefill(model: Model, attention: Attention, prompts: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Any]:
-    """Each sequence's first new token, and the caches."""
+    """Returns each sequence's first new token, and the KV caches."""
     empty = jnp.zeros((*attention.shape, model.config.kv_heads, model.config.head_dim), model.dtype)
     attend = functools.partial(attention.prefill, lengths)
     states, caches = model.states(prompts, jnp.zeros_like(lengths), [(empty, empty)] * model.config.layers, attend)
@@ -103,7 +104,10 @@ def prefill(model: Model, attention: Attention, prompts: jax.Array, lengths: jax
 
 
 def decode(count: int, model: Model, attention: Attention, lengths: jax.Array, first: jax.Array, caches: Any) -> Any:
-    """Makes `count` tokens for each sequence, or fewer once all have stopped. Returns how many, them and the caches."""
+    """Decodes `count` tokens for each sequence, or fewer once all have stopped.
+
+    Returns the number of tokens made, the tokens and the KV caches.
+    """
 
     def is_unfinished(state: Any) -> jax.Array:
         made, tokens, _ = state
@@ -130,16 +134,18 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
 def generate(
     model: Model, prompts: list[list[int]], count: int, attention_name: str, warm_up: bool = False
 ) -> list[list[int]]:
-    """Each prompt's new tokens, up to its first stop token. Prints the speed, which without `warm_up` counts set-up."""
+    """Returns each prompt's new tokens, up to its first stop token.
+
+    Prints the speed, which includes set-up time unless `warm_up` is set.
+    """
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     padded = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts], np.int32)
     attention: Attention
     if attention_name == "plain":
         attention = PlainAttention((len(prompts), int(lengths.max()) + count))
     else:
-        attention = PagedAttention.for_sequences(
-            lengths + count, None if attention_name == "jaxattn" else attention_name
-        )
+        named = None if attention_name == "jaxattn" else cast(Implementation, attention_name)
+        attention = PagedAttention.for_sequences(lengths + count, named)
 
     start = jax.jit(prefill).trace(model, attention, padded, lengths)
     decode_all, state = functools.partial(decode, count), (model, attention, lengths, *start.out_info)

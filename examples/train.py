@@ -15,7 +15,7 @@ import pydoc_data.topics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ import optax
 import jaxattn
 
 VOCABULARY = 256  # Tokens are bytes, so the text's encoding does not matter.
-UNTIMED_STEPS = 2  # The first compiles, and the second may again, once the weights have their final placement.
+UNTIMED_STEPS = 2  # The first step compiles, and so may the second, once the weights have their final placement.
 
 Weights = dict[str, Any]
 Attention = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -56,9 +56,8 @@ def choose_attention(name: str, dtype: str) -> Attention:
         return functools.partial(
             jax.nn.dot_product_attention, is_causal=True, implementation="cudnn" if has_cudnn else "xla"
         )
-    return functools.partial(
-        jaxattn.dot_product_attention, is_causal=True, implementation=None if name == "jaxattn" else name
-    )
+    implementation = None if name == "jaxattn" else cast(Literal["cuda", "cuda_sm80", "xla"], name)
+    return functools.partial(jaxattn.dot_product_attention, is_causal=True, implementation=implementation)
 
 
 def initial_weights(config: Config, rng: np.random.Generator) -> Weights:
@@ -85,7 +84,7 @@ def normalise(x: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array) -> jax.Array:
-    """Rotary position embedding of `[batch, length, heads, head_dim]`."""
+    """Applies the rotary position embedding (RoPE) to `[batch, length, heads, head_dim]`."""
     length, pairs = x.shape[1], x.shape[-1] // 2
     angles = jnp.arange(length)[:, None, None] * 10000 ** (-jnp.arange(pairs) / pairs)
     (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
@@ -95,7 +94,7 @@ def rotate(x: jax.Array) -> jax.Array:
 def loss_of(weights: Weights, tokens: jax.Array, config: Config, attention: Attention) -> jax.Array:
     """The mean cross-entropy of each token given those before it."""
     weights = jax.tree.map(lambda w: w.astype(config.dtype), weights)
-    # A product rather than a lookup, whose gradient would be summed in bfloat16 and in no fixed order.
+    # The embedding is a one-hot matmul, because a lookup's gradient would be summed in bfloat16 and in no fixed order.
     x = jax.nn.one_hot(tokens[:, :-1], VOCABULARY, dtype=config.dtype) @ weights["embedding"]
     for layer in weights["layers"]:
         qkv = (normalise(x) @ layer["qkv"]).reshape(*x.shape[:2], 3 * config.heads, config.head_dim)

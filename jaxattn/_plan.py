@@ -26,32 +26,33 @@ class Kernel:
     """One variant of a kernel: all that decides its machine code, apart from the target and the compiler."""
 
     source: str
-    """A path within the kernel directory."""
+    """The source file's path within the kernel directory."""
     name: str
-    """The entry point."""
+    """The entry point's name."""
     prelude: str
     """Definitions of the compile-time constants; the source includes them as "constants.cuh"."""
     epilogue: str
-    """Assertions that the compiler lays out the parameters as the host did."""
+    """Source that follows the kernel's, and asserts that the compiler lays out the parameters as the host did."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """Stands for the address of the named buffer."""
+    """A placeholder for the address of the named buffer, which the handler fills in."""
 
     buffer: str
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorMap:
-    """Stands for a TMA descriptor over the named buffer. Axes are listed innermost first."""
+    """A placeholder for a TMA descriptor over the named buffer. Axes are listed innermost first."""
 
     buffer: str
     element_bytes: int
     sizes: tuple[int, ...]
     strides_bytes: tuple[int, ...]
-    """Of all axes but the innermost."""
+    """The strides of all axes but the innermost."""
     box: tuple[int, ...]
+    """The shape of the tile that one TMA instruction copies."""
     swizzle_bytes: int = 128
     origin_bytes: int = 0
     """How far before the buffer the coordinates count from: 0, or a multiple of 2^34 for a `RaggedMap`."""
@@ -59,7 +60,7 @@ class TensorMap:
 
 @dataclasses.dataclass(frozen=True)
 class Params:
-    """A kernel's one argument: its bytes, and the offsets at which the handler fills in the rest."""
+    """A kernel's parameter struct: its bytes, and the offsets where the handler fills in pointers and tensor maps."""
 
     data: bytes
     pointers: Mapping[int, Pointer]
@@ -68,25 +69,28 @@ class Params:
 
 @dataclasses.dataclass(frozen=True)
 class Zero:
-    """Clears the named buffer."""
+    """A step that clears the named buffer."""
 
     buffer: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
+    """A step that launches a kernel."""
+
     kernel: Kernel
     params: Params
     blocks: int
+    """The CTAs in the grid."""
     threads: int
     shared_bytes: int = 0
     blocks_per_sm: int = 0
-    """If not 0, the kernel is persistent: the handler starts at most this many blocks for each SM of the device."""
+    """If this is not 0, the kernel is persistent: the handler starts at most this many CTAs for each SM."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Steps that run in order on one stream. Scratch is an output that nobody reads."""
+    """The steps of one call, which run in order on one stream. A scratch buffer is an output that nobody reads."""
 
     name: str
     """The custom call is `jaxattn_<name>`."""
@@ -99,7 +103,7 @@ class Plan:
         return list(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
 
     def encode(self, images: Mapping[Kernel, bytes]) -> bytes:
-        """The bytes for the handler, given each kernel's compiled image."""
+        """Returns the bytes for the handler, given each kernel's compiled image."""
         buffers = {**self.inputs, **self.outputs}
         numbers = {name: number for number, name in enumerate(buffers)}
         sizes = [math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in buffers.values()]

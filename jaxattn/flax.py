@@ -1,10 +1,10 @@
-"""jaxattn in the attention modules of Flax, both linen and NNX."""
+"""Runs Flax's attention modules, both linen and NNX, on jaxattn's kernels."""
 
 import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn._ops import arguments
 from jaxattn._ops.attention import dot_product_attention
+from jaxattn._ops.options import FlaxOptions
 from jaxattn._ops.weights import attention_with_weights
 
 __all__ = ["attention_fn"]
@@ -21,23 +22,34 @@ _OPTIONS = tuple(name for name in inspect.signature(dot_product_attention).param
 _WITH_WEIGHTS = (*inspect.signature(attention_with_weights).parameters, "deterministic_grad")
 
 
-def attention_fn(**options: Any) -> Callable[..., jax.Array]:
-    """A function to pass as `attention_fn=` to `linen.MultiHeadDotProductAttention` or `nnx.MultiHeadAttention`.
+def attention_fn(**options: Unpack[FlaxOptions]) -> Callable[..., jax.Array]:
+    """FlashAttention for Flax: an `attention_fn` for `linen.MultiHeadDotProductAttention` and `nnx.MultiHeadAttention`.
 
-    It takes the module's mask, dropout, dtype and precision, and sows the weights if asked. Unlike Flax's own, it gives
-    zeros for a query that sees no key, and its softmax is always in float32 or wider.
+    The function follows the module's mask, dropout, dtype and precision, and sows the attention weights if asked. The
+      module's parameters are unchanged, so checkpoints load either way. Unlike Flax's own function, it gives zeros for
+      a query that sees no key, its dropout draws other random bits, and its softmax is always in float32 or wider.
+
+    `is_causal=True` is faster than a causal mask, and is right for a module with `decode=True` as well: a single query
+      is taken to be the newest token, at the last key that the module's mask keeps.
 
     Args:
-      **options: Any of `dot_product_attention`'s but for those of dropout and `return_residual`. `is_causal=True` is
-        faster than a causal mask, and is right for a module with `decode=True` as well: a single query is taken to be
-        the newest token, which the module's mask places.
+      **options: Arguments of `jaxattn.dot_product_attention`, by name and with the same meaning: `bias`, `mask`,
+        `scale`, `is_causal`, `query_seq_lengths`, `key_value_seq_lengths`, `local_window_size`, `q_offset`,
+        `segment_ids`, `soft_cap`, `sinks`, `score_mod`, `mask_mod`, `deterministic_grad`, `precision` and
+        `implementation`. Set dropout on the module.
+
+    Returns:
+      The function to pass as `attention_fn=`. It raises `ValueError` if the module asks for something that it cannot
+        do, such as a custom einsum, or `sow_weights` with an option that `attention_with_weights` lacks.
 
     Raises:
-      TypeError: For an unknown option.
-      ValueError: When called with something that it cannot honour, such as a custom einsum.
+      TypeError: If an option is unknown.
 
-    Example:
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
       >>> from flax import linen
+      >>> from jaxattn.flax import attention_fn
       >>> layer = linen.MultiHeadDotProductAttention(num_heads=2, attention_fn=attention_fn(is_causal=True))
       >>> layer.init_with_output(jax.random.key(0), jnp.ones((1, 16, 128)))[0].shape
       (1, 16, 128)
@@ -50,7 +62,10 @@ def attention_fn(**options: Any) -> Callable[..., jax.Array]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _AttentionFn:
-    """Modules are static arguments of `jit`, so functions with equal options are equal, and compile once."""
+    """The function that `attention_fn` returns.
+
+    Modules are static arguments of `jit`, so two of these with equal options compare equal, and compile once.
+    """
 
     options: Mapping[str, Any]
 
@@ -111,7 +126,7 @@ class _AttentionFn:
             if query.ndim >= 3 and query.shape[-3] == 1:
                 options = _as_newest_token(options, keep)
             options["mask"] = _joined(jnp.logical_and, keep, options, "mask", refused=jnp.floating)
-        # With that flag Flax's weights are float32, and their product with the values is no narrower.
+        # With force_fp32_for_softmax Flax's attention weights are float32, so its output is at least float32 too.
         out_dtype = jnp.float32 if force_fp32_for_softmax and query.dtype.itemsize < 4 else query.dtype
         if module is not None:
             out, weights = _with_weights([x.astype(out_dtype) for x in (query, key, value)], options)
@@ -128,7 +143,7 @@ class _AttentionFn:
 
 
 def _joined(join: Callable[..., jax.Array], given: Any, options: dict[str, Any], name: str, refused: Any) -> Any:
-    """The module's mask or bias, joined to the option of that name.
+    """Returns the module's mask or bias, joined with the option of that name.
 
     An option of the `refused` dtype is passed on alone, for the op to raise its error. Joining would hide the mistake,
     and turn a mask of 0 and minus infinity inside out.
@@ -141,7 +156,10 @@ def _joined(join: Callable[..., jax.Array], given: Any, options: dict[str, Any],
 
 
 def _as_newest_token(options: dict[str, Any], keep: jax.Array) -> dict[str, Any]:
-    """A decoding module does not say where its query is, but its mask ends there."""
+    """Sets the position of a single query.
+
+    A decoding module does not say where its query is, but its mask ends there.
+    """
     q_offset = options.get("q_offset", "end")
     # A cache has its full length from the first step, so "end" alone would place the query after unwritten keys.
     if not (isinstance(q_offset, str) and q_offset == "end"):
@@ -161,14 +179,14 @@ def _last_kept(keep: jax.Array) -> jax.Array:
 
 
 def _with_weights(arrays: list[jax.Array], options: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
-    """The output and the weights, which as in Flax are those before dropout."""
+    """Returns the output and the attention weights, which as in Flax are those before dropout."""
     if others := [name for name in options if name not in _WITH_WEIGHTS]:
         raise ValueError(f"attention_fn: sow_weights cannot be combined with {', '.join(others)}.")
     return attention_with_weights(*arrays, **{name: x for name, x in options.items() if name != "deterministic_grad"})
 
 
 def _sow(module: Any, weights: jax.Array) -> None:
-    # The maker of an NNX module has imported NNX. Importing it here would fail linen's users where NNX is broken.
+    # Whoever made an NNX module has imported NNX. Importing it here would fail linen's users where NNX is broken.
     nnx = sys.modules.get("flax.nnx")
     collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
     module.sow(collection, "attention_weights", weights)

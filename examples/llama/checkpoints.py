@@ -13,7 +13,7 @@ import numpy as np
 from jaxattn import gguf
 from llama.model import Config, Model, Weights
 
-# Hugging Face's name for each of GGUF's.
+# These map GGUF's tensor names to Hugging Face's.
 _OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -29,7 +29,7 @@ _LAYER_NAMES = {
 
 
 class _Required(dict[str, Any]):
-    """A file's entries, where a missing one is the file's fault."""
+    """A file's entries. Looking up a missing one raises a `ValueError` that names the file."""
 
     def __init__(self, path: pathlib.Path, entries: dict[str, Any]) -> None:
         super().__init__(entries)
@@ -40,7 +40,7 @@ class _Required(dict[str, Any]):
 
 
 def find_folder(name: str, files: list[str]) -> pathlib.Path:
-    """A folder as it is, or else those files of a model on the Hugging Face Hub."""
+    """Returns `name` if it is a folder. Otherwise downloads `files` of that model from the Hugging Face Hub."""
     if pathlib.Path(name).is_dir():
         return pathlib.Path(name)
     if pathlib.Path(name).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
@@ -50,7 +50,7 @@ def find_folder(name: str, files: list[str]) -> pathlib.Path:
 
     try:
         return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
-    except Exception as error:  # Which kind depends on the HTTP client.
+    except Exception as error:  # The kind of error depends on the HTTP client.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"{name} is not a folder, and cannot be downloaded ({cause}); --random needs no files"
@@ -108,12 +108,12 @@ def from_gguf(path: pathlib.Path, metadata: dict[str, Any], dtype: str) -> Model
     frequencies = _frequencies(settings.get("llama.rope.freq_base", 1e4), config.head_dim)
     frequencies = _scaled(frequencies, _Required(path, rope))
     tensors = _Required(path, gguf.load(path))
-    frequencies /= np.asarray(tensors.pop("rope_freqs.weight", 1))  # How GGUF stores Llama 3's scaling.
+    frequencies /= np.asarray(tensors.pop("rope_freqs.weight", 1))  # GGUF stores Llama 3's RoPE scaling here.
     return _assemble(config, frequencies, tensors, dtype, {})
 
 
 def at_random(dtype: str, layers: int = 30) -> Model:
-    """The shapes of SmolLM2-135M."""
+    """Returns a model with random weights in the shapes of SmolLM2-135M."""
     config = Config(
         layers=layers,
         heads=9,
@@ -141,7 +141,7 @@ def at_random(dtype: str, layers: int = 30) -> Model:
 
 
 def _assemble(config: Config, frequencies: np.ndarray, tensors: _Required, dtype: str, names: dict[str, str]) -> Model:
-    """`names` translates GGUF's names to those of `tensors`."""
+    """Builds a model that uses all of `tensors`. `names` translates GGUF's names to those of `tensors`."""
 
     def key(name: str) -> str:
         return f"{names.get(name, name)}.weight"
@@ -166,7 +166,7 @@ def _frequencies(base: float, head_dim: int) -> np.ndarray:
 
 
 def _scaled(frequencies: np.ndarray, rope: _Required) -> np.ndarray:
-    """Slows the rotary embedding of a model whose context was extended."""
+    """Applies the RoPE scaling of a model whose context was extended, which lowers its frequencies."""
     kind = rope.get("rope_type", rope.get("type"))
     if kind in (None, "none", "default"):
         return frequencies

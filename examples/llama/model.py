@@ -12,7 +12,7 @@ from jaxattn import gguf
 Matrix = jax.Array | gguf.QuantizedMatrix
 Weights = dict[str, Any]
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
-"""From query, key, value and a layer's cache to the output and the new cache."""
+"""Takes the query, key, value and a layer's KV cache, and returns the output and the new cache."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,27 +33,27 @@ class Config:
 class Model:
     config: Config = dataclasses.field(metadata={"static": True})
     frequencies: jax.Array
-    """Of the rotary embedding, in radians for each position."""
+    """The RoPE frequencies, in radians per position."""
     embedding: Matrix
     layers: list[Weights]
-    """Under GGUF's names. A matrix is `[outputs, inputs]`."""
+    """Each layer's weights, under GGUF's names. A matrix is `[outputs, inputs]`."""
     norm: jax.Array
     output: Matrix | None
-    """None if it is the embedding."""
+    """The LM head, or None if it is tied to the embedding."""
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.norm.dtype
 
     def states(self, tokens: jax.Array, start: jax.Array, caches: list[Any], attend: Attend) -> tuple[jax.Array, Any]:
-        """The last layer's output for `tokens [B, T]`, whose first has position `start [B]`, and the new caches."""
+        """Returns the last layer's output for `tokens [B, T]`, which begin at `start [B]`, and the new KV caches."""
         rows = self.embedding[tokens]
         x = gguf.dequantize(rows, self.dtype) if isinstance(rows, gguf.QuantizedMatrix) else rows
         positions = start[:, None] + jnp.arange(tokens.shape[1])
         angles = positions[..., None, None] * self.frequencies
         cos, sin = jnp.cos(angles), jnp.sin(angles)
 
-        @jax.jit  # So that layers of the same types are traced once.
+        @jax.jit  # Layers of the same types are then traced only once.
         def apply(x: jax.Array, layer: Weights, cache: Any) -> tuple[jax.Array, Any]:
             h = self._normalise(x, layer["attn_norm"])
             query, key, value = (

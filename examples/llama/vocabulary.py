@@ -6,7 +6,7 @@ import pathlib
 from typing import Any
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # GGUF's kinds of token.
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's.
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece writes a space as this.
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 _LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -66,7 +66,10 @@ def from_gguf(path: pathlib.Path, metadata: dict[str, Any]) -> Tokenizer:
 
 
 def _sentencepiece(tokens: list[str], scores: list[float], adds_space: bool) -> dict[str, Any]:
-    """It joins whichever neighbours make the token of highest score, so that order is a list of merges."""
+    """Describes a SentencePiece vocabulary as BPE.
+
+    SentencePiece joins whichever neighbours make the token of highest score, so that order is a list of merges.
+    """
     known = set(tokens)
     best_first = (token for _, token in sorted(zip(scores, tokens, strict=True), key=lambda pair: -pair[0]))
     halves = ([token[:i], token[i:]] for token in best_first for i in range(1, len(token)))

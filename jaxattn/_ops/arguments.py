@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
-# The lowest precision that is at least as exact as each algorithm on a GPU and on a TPU. All others get DEFAULT.
+# For each dot algorithm, the lowest precision that is at least as exact on a GPU and on a TPU. Others get DEFAULT.
 _ALGORITHMS = {
     "F16_F16_F32": lax.Precision.HIGH,
     "TF32_TF32_F32": lax.Precision.HIGH,
@@ -41,7 +41,7 @@ class BadType(TypeError):
 
 @contextlib.contextmanager
 def errors_from(op: str) -> Iterator[None]:
-    """Turns the checks' errors into plain ones that start with the op's name."""
+    """Turns a `BadValue` or `BadType` into a plain `ValueError` or `TypeError` that starts with the op's name."""
     try:
         yield
     except (BadValue, BadType) as error:
@@ -50,13 +50,14 @@ def errors_from(op: str) -> Iterator[None]:
 
 
 def describe(x: Any) -> str:
+    """Returns a short phrase for `x` in an error message."""
     if isinstance(x, jax.Array | np.ndarray):
         return f"{'a traced' if isinstance(x, jax.core.Tracer) else 'an'} array {x.dtype}{list(x.shape)}"
     return text if len(text := repr(x)) <= 60 else f"a {type(x).__name__}"
 
 
 def array(name: str, x: Any) -> Array:
-    """Values on the host stay there, because JAX would narrow 64-bit ones without a check."""
+    """Returns `x` as an array. Host values stay on the host, because JAX would narrow 64-bit ones without a check."""
     if isinstance(x, jax.Array):
         return x
     with contextlib.suppress(TypeError, ValueError):
@@ -68,7 +69,7 @@ def array(name: str, x: Any) -> Array:
 
 
 def on_device(x: Any, dtype: Any = None) -> jax.Array:
-    """As `jnp.asarray`, but a host value goes by an explicit transfer, which `jax.transfer_guard` allows."""
+    """Works like `jnp.asarray`, but sends a host value by an explicit transfer, which `jax.transfer_guard` allows."""
     if isinstance(x, np.ndarray | np.generic | int | float):
         return jax.device_put(np.asarray(x, dtype))
     return x if isinstance(x, jax.Array) and dtype is None else jnp.asarray(x, dtype)
@@ -122,6 +123,14 @@ def static_int(x: Any) -> int | None:
         return None
 
 
+def positive_int(name: str, x: Any) -> int:
+    if (value := static_int(x)) is None:
+        raise BadType(f"{name} must be an int that is known while tracing, but is {describe(x)}.")
+    if value < 1:
+        raise BadValue(f"{name} must be at least 1, but is {value}.")
+    return value
+
+
 def real_scalar(name: str, x: Any) -> Array:
     if isinstance(x, int) and not isinstance(x, bool):
         x = float(x)
@@ -158,7 +167,7 @@ def implementation(name: Any) -> Implementation | None:
 
 
 def precision(given: Any, dtype: np.dtype) -> lax.Precision:
-    """What `jnp.matmul` would make of `given` now. Only float32 has a choice, so other dtypes get DEFAULT."""
+    """Resolves `given` as `jnp.matmul` would at this point. Only float32 has a choice, so other dtypes get DEFAULT."""
     resolved = _precision(jax.config.jax_default_matmul_precision if given is None else given)  # type: ignore[attr-defined]
     return resolved if dtype == np.float32 else lax.Precision.DEFAULT
 

@@ -1,8 +1,7 @@
-"""`dot_product_attention`."""
+"""`dot_product_attention`: checks its arguments and builds its `Attention` problem."""
 
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,28 @@ from jax.typing import ArrayLike
 
 from jaxattn._ops import arguments, indices, modifiers
 from jaxattn._ops.operands import Operands
-from jaxattn._problems import Attention
+from jaxattn._ops.options import AttentionOptions, MaskMod, ScoreMod, SegmentIds, WindowSize
+from jaxattn._problems import Attention, Implementation
 from jaxattn._transforms import autodiff, debugging
 
 
+# fmt: off
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = None, mask: ArrayLike | None = None,
+    *, return_residual: Literal[False] = False, **options: Unpack[AttentionOptions],
+) -> jax.Array: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = None, mask: ArrayLike | None = None,
+    *, return_residual: Literal[True], **options: Unpack[AttentionOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = None, mask: ArrayLike | None = None,
+    *, return_residual: bool, **options: Unpack[AttentionOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+# fmt: on
 @debugging.checked_op(Attention.op, "out", "lse")
 def dot_product_attention(
     query: ArrayLike,
@@ -26,64 +43,98 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | Sequence[int | None] | None = None,
+    local_window_size: WindowSize | None = None,
     q_offset: ArrayLike | Literal["end"] = 0,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    segment_ids: SegmentIds | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
-    score_mod: Callable[..., ArrayLike] | None = None,
-    mask_mod: Callable[..., ArrayLike] | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     dropout_broadcast: bool = False,
     deterministic_grad: bool = True,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     return_residual: bool = False,
-) -> Any:
-    """Softmax attention in memory linear in the sequence length. Takes every `jax.nn.dot_product_attention` call.
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """FlashAttention for training and prefill, with GQA, causal and sliding-window masks, biases and dropout.
 
-    A score is made in this order: `scale * q·k`, `soft_cap`, `score_mod`, `+ bias`, then all the masks, ANDed. Query
-    `i` has position `p = q_offset + i`, and key `j` has position `j`. A query that sees no key gives zeros.
+    Computes `softmax(scale * Q Kᵀ) V` in memory linear in the sequence length. It accepts the arguments of
+    `jax.nn.dot_product_attention`. Shapes use `T` queries, `S` keys, `H` query heads, `G` KV heads and the head dims
+    `D` and `Dv`; `...` is any number of batch axes, or none.
+
+    Query `i` has position `p = q_offset + i`, and key `j` has position `j`. A score is made in this order:
+
+    1. `scale * q·k`
+    2. `soft_cap`
+    3. `score_mod`
+    4. `+ bias`
+    5. all the masks, ANDed
+
+    The softmax follows, with any `sinks` in its denominator, and then dropout. A query that sees no key gives zeros.
+    Gradients flow from both `out` and `lse` to `query`, `key`, `value`, `bias`, `sinks`, a traced `scale` and the
+    arrays that `score_mod` captures.
 
     Args:
-      query: `[..., T, H, D]`, in float16, bfloat16, float32 or float64. `...` is any number of batch axes.
-      key: `[..., S, G, D]`, in the same dtype. Query head `h` reads head `h // (H // G)`.
-      value: `[..., S, G, Dv]`, in the same dtype.
-      bias: Added to the scores. Any float dtype; broadcasts to `[..., H, T, S]`. `-inf` masks.
-      mask: Bool or integer; nonzero keeps. Broadcasts to `[..., H, T, S]`.
-      scale: A number or a traced scalar. By default `D ** -0.5`.
-      is_causal: Keeps `j <= p`.
-      query_seq_lengths: `[...]`. Queries at or past their length see no key.
-      key_value_seq_lengths: `[...]`. Keys at or past their length are hidden. Padding may hold anything, NaN too.
-      local_window_size: `(left, right)` keeps `p - left <= j <= p + right`. An int means both; None is unbounded.
-      q_offset: An int, an integer array `[...]`, or "end" for each item's key length minus its query length.
-      segment_ids: `[..., T]`, or a pair `([..., T], [..., S])`. Keeps keys whose id equals the query's.
-      soft_cap: Replaces a score by `soft_cap * tanh(score / soft_cap)`.
-      sinks: `[H]` logits that join the softmax's denominator and have no value.
-      score_mod: `f(score, batch, head, q_pos, kv_pos) -> score` on scalars. It may close over arrays, which get
-        gradients. `batch` is the flat index over `...`.
-      mask_mod: `f(batch, head, q_pos, kv_pos) -> bool`, likewise; True keeps.
-      dropout_rate: The share of weights to drop after the softmax. The rest are scaled up.
-      dropout_rng: A PRNG key; needed unless `dropout_rate` is 0.
-      dropout_broadcast: Drops the same weights in all batch items and heads.
-      deterministic_grad: False allows gradients to be summed in any order, where that is faster.
-      precision: Of float32 products, as in `jnp.matmul`.
-      implementation: None takes the fastest that can run the call. "cuda", "cuda_sm80", "metal" or "xla" runs that or
-        raises.
-      return_residual: Also returns the logarithm of the softmax's denominator.
+      query: `[..., T, H, D]`, in float16, bfloat16, float32 or float64.
+      key: `[..., S, G, D]`, in the query's dtype. `H` must be a multiple of `G`, and query head `h` reads KV head
+        `h // (H // G)`. `G < H` is grouped-query attention (GQA), and `G = 1` is multi-query attention (MQA).
+      value: `[..., S, G, Dv]`, in the query's dtype.
+      bias: An array of any float dtype that is added to the scores. It broadcasts to `[..., H, T, S]` and is never
+        expanded in memory. `-inf` masks a key; `finfo.min` acts as in a plain softmax.
+      mask: A bool or integer array that broadcasts to `[..., H, T, S]`. Nonzero keeps a key. For a float mask, pass
+        `mask > 0`.
+      scale: The softmax scale, which multiplies `q·k`: a finite number or a traced scalar. By default `D ** -0.5`.
+      is_causal: Whether to keep only the keys `j <= p`. It must be static.
+      query_seq_lengths: `[...]` integers. A query at or past its sequence's length is padding, and sees no key.
+      key_value_seq_lengths: `[...]` integers. A key at or past its sequence's length is padding, and is masked. Padding
+        may hold anything, NaN too.
+      local_window_size: A static sliding window. `(left, right)` keeps the keys `p - left <= j <= p + right`. An int
+        sets both sides, and None leaves a side unbounded.
+      q_offset: The position of the first query: an int, an integer array `[...]`, or `"end"`. That is each sequence's
+        key length minus its query length, so that the last query lines up with the last key (bottom-right alignment).
+      segment_ids: Document ids for packed sequences: `[..., T]`, or a pair `([..., T], [..., S])`. A query sees only
+        the keys with its own id. Ids may be any integers, in any order.
+      soft_cap: Logit soft-capping: a positive static number `c` replaces each score by `c * tanh(score / c)`.
+      sinks: Attention sinks, `[H]`: one logit for each head, which joins the softmax's denominator and has no value.
+      score_mod: A function `(score, batch, head, q_pos, kv_pos) -> score` of scalars, as in FlexAttention, for ALiBi
+        and the like. It may close over arrays. `batch` is the flat index over `...`, and `q_pos` is `p`.
+      mask_mod: A function `(batch, head, q_pos, kv_pos) -> bool` of scalars; True keeps a key. It may close over
+        arrays.
+      dropout_rate: The static probability of dropping an attention weight, at least 0 and below 1. Kept weights are
+        divided by `1 - dropout_rate`. Dropout does not affect `lse`.
+      dropout_rng: One PRNG key, typed or legacy, which is needed unless `dropout_rate` is 0. Whether a weight is
+        dropped depends only on this key and on `(batch, head, p, j)`, so a call on some of the queries drops what the
+        whole call drops. Inside `vmap`, `pmap` and `shard_map`, give each instance its own key. The random bits may
+        change between releases.
+      dropout_broadcast: Whether all sequences and heads share one dropout mask, as in Flax.
+      deterministic_grad: Whether gradients must repeat bit for bit, as outputs always do. False allows an unordered sum
+        where that is faster.
+      precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
+        `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
+      implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
+        `"cuda"` (the best kernel for the GPU), `"cuda_sm80"` (the portable kernels, for Ampere and later), `"metal"` or
+        `"metal_scalar"` (Apple silicon), or `"xla"` (`jax.numpy`, on any platform).
+      return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
+        denominator.
 
     Returns:
-      `out [..., T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse [..., T, H])`. `lse` is
-      float32 (float64 for float64) and differentiable.
+      The output `[..., T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
+        `[..., T, H]` in float32 (float64 for float64). For a query that sees no key it is `-inf`, or the sink.
 
     Raises:
-      ValueError, TypeError: For a bad argument, or if the named implementation cannot run the call.
+      ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
+      TypeError: If an argument has the wrong type or dtype, or is traced where it must be static.
 
-    Example:
+    Examples:
+      Causal GQA with 8 query heads, 2 KV heads and a sliding window:
+
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> query = jnp.ones((2, 128, 8, 64), jnp.bfloat16)
       >>> key = value = jnp.ones((2, 128, 2, 64), jnp.bfloat16)
-      >>> dot_product_attention(query, key, value, is_causal=True, local_window_size=32).shape
+      >>> jaxattn.dot_product_attention(query, key, value, is_causal=True, local_window_size=32).shape
       (2, 128, 8, 64)
     """
     options = dict(locals())
@@ -92,8 +143,10 @@ def dot_product_attention(
     return attend(Attention, operands, options)
 
 
-def attend(kind: type[Attention], operands: Operands, options: dict[str, Any], **fields: Any) -> Any:
-    """Runs a problem of this kind, given all of `dot_product_attention`'s options and the kind's own fields."""
+def attend(
+    kind: type[Attention], operands: Operands, options: dict[str, Any], **fields: Any
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Builds and runs a problem of this kind, from all of `dot_product_attention`'s options and its own `fields`."""
     given = types.SimpleNamespace(**options)
     with arguments.errors_from(kind.op):
         operands.add_bias(given.bias)
@@ -103,10 +156,10 @@ def attend(kind: type[Attention], operands: Operands, options: dict[str, Any], *
         operands.add_sinks(given.sinks)
         static_scale = operands.add_scale(given.scale)
         rate = operands.add_dropout(given.dropout_rate, given.dropout_rng)
-        one_pattern = arguments.flag("dropout_broadcast", given.dropout_broadcast) and rate > 0
+        shares_dropout_mask = arguments.flag("dropout_broadcast", given.dropout_broadcast) and rate > 0
         has_modifier = given.score_mod is not None or given.mask_mod is not None
-        if has_modifier or (rate > 0 and not one_pattern):
-            operands.add_counters()
+        if has_modifier or (rate > 0 and not shares_dropout_mask):
+            operands.add_batch_and_head_indices()
         window = indices.window(given.local_window_size, arguments.flag("is_causal", given.is_causal))
         static_offset, window = operands.add_positions(given.q_offset, window, are_read=has_modifier or rate > 0)
         traced = modifiers.add(operands, score_mod=given.score_mod, mask_mod=given.mask_mod)
@@ -120,7 +173,7 @@ def attend(kind: type[Attention], operands: Operands, options: dict[str, Any], *
             score_mod=traced.get("score_mod"),
             mask_mod=traced.get("mask_mod"),
             dropout_rate=rate,
-            dropout_broadcast=one_pattern,
+            dropout_broadcast=shares_dropout_mask,
             deterministic_grad=arguments.flag("deterministic_grad", given.deterministic_grad),
             **fields,
         )

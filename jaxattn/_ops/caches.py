@@ -1,4 +1,4 @@
-"""Checks of caches, page tables and their companions, shared by the functions that read and write them."""
+"""Checks of KV caches, page tables, lengths and scales, shared by the functions that read and write caches."""
 
 from typing import Any
 
@@ -11,27 +11,27 @@ from jaxattn._ops.arguments import BadType, BadValue
 from jaxattn._ops.operands import Operands
 from jaxattn._problems import MAX_OFFSET, accumulator_dtype
 
-NARROW_DTYPES = ("float8_e4m3fn", "int8")
+QUANTIZED_DTYPES = ("float8_e4m3fn", "int8")
 
 
-def cache(name: str, x: Any, partner: str, dtype: np.dtype, *, may_be_narrow: bool = True) -> jax.Array:
-    """A cache whose values meet those of the argument `partner`, which has `dtype`."""
+def cache(name: str, x: Any, partner: str, dtype: np.dtype, *, may_be_quantized: bool = True) -> jax.Array:
+    """Checks a cache. Unless it is quantised, it must have `dtype`, which is that of the argument `partner`."""
     x = arguments.array(name, x)
-    if may_be_narrow and x.dtype.name in NARROW_DTYPES:
+    if may_be_quantized and x.dtype.name in QUANTIZED_DTYPES:
         return arguments.on_device(x)
     if x.dtype.name not in arguments.FLOAT_DTYPES or jax.dtypes.canonicalize_dtype(x.dtype) != dtype:
-        others = f", or {' or '.join(NARROW_DTYPES)}" if may_be_narrow else ""
+        others = f", or {' or '.join(QUANTIZED_DTYPES)}" if may_be_quantized else ""
         raise BadType(f"{name} must have the dtype of {partner}, {dtype}{others}, but is {x.dtype}.")
     return arguments.on_device(x)
 
 
 def layout(is_paged: bool, *token: str) -> str:
-    """A cache's axes as messages write them, given those of one token."""
+    """Returns a cache's axes as error messages write them, given the axes of one token."""
     return f"[{', '.join((*(('pages', 'page_size') if is_paged else ('B', 'S')), *token))}]"
 
 
 def per_sequence(name: str, x: Any, batch: int) -> jax.Array:
-    """`[B]` or `[1]`."""
+    """Checks an array of one integer for each sequence, and returns it as int32 `[B]` or `[1]`."""
     return _int32(arguments.aligned(name, arguments.integers(name, x), (batch,), "[B]"))
 
 
@@ -43,7 +43,7 @@ def page_table(x: Any, batch: int) -> jax.Array:
 
 
 def capacity(cache: jax.Array, table: jax.Array | None) -> int:
-    """The most tokens that a sequence can have."""
+    """Returns the most tokens that the cache can hold for one sequence."""
     tokens = cache.shape[1] * (1 if table is None else table.shape[1])
     if isinstance(tokens, int) and tokens > MAX_OFFSET:
         raise BadValue(f"a sequence's cache may have room for {MAX_OFFSET} tokens, but has it for {tokens}.")
@@ -51,7 +51,7 @@ def capacity(cache: jax.Array, table: jax.Array | None) -> int:
 
 
 def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
-    """`[G]`, in the accumulator's dtype."""
+    """Checks a scale for all KV heads or for each, and returns it as `[G]` in the accumulator's dtype."""
     x = arguments.array(name, x)
     if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise BadType(f"{name} must hold real numbers, but is {x.dtype}.")
@@ -66,26 +66,18 @@ def head_scales(name: str, x: Any, kv_heads: int, dtype: np.dtype) -> jax.Array:
 
 
 def require_scale(name: str, scale: Any, cache: jax.Array, advice: str) -> None:
-    """An int8 cache needs its scale. A float8 one does not, because each of its values has an exponent of its own."""
+    """Raises if an int8 cache has no scale. An FP8 cache needs none, because each value has its own exponent."""
     if scale is None and cache.dtype == np.int8:
         raise BadValue(f"an int8 cache needs {name}=, the value of one integer step. {advice}")
 
 
-def positive_int(name: str, x: Any) -> int:
-    if (value := arguments.static_int(x)) is None:
-        raise BadType(f"{name} must be an int that is known while tracing, but is {arguments.describe(x)}.")
-    if value < 1:
-        raise BadValue(f"{name} must be at least 1, but is {value}.")
-    return value
-
-
 def _int32(x: arguments.Array) -> jax.Array:
-    """Saturates."""
+    """Converts to int32. Values of another dtype saturate rather than wrap."""
     return arguments.on_device(x if x.dtype == np.int32 else indices.clamp(x, -(2**30), 2**30 - 1))
 
 
 class CacheOperands(Operands):
-    """The operands of an op that reads caches. Add the caches before anything else."""
+    """The operands of an op that reads a KV cache. Add the caches before anything else."""
 
     def __init__(self, query: Any, lengths: Any, table: Any) -> None:
         query = arguments.floats("query", query)
@@ -117,8 +109,8 @@ class CacheOperands(Operands):
             raise BadType(f"query_pe must have the dtype of query, {self.dtype}, but is {query_pe.dtype}.")
         if query_pe.shape[:-1] != (rows := self.arrays["query"].shape[:-1]):
             raise BadValue(f"query_pe must have shape [B, T, H, P] with [B, T, H] = {rows}, but has {query_pe.shape}.")
-        latent = self._cache("latent", latent, ("D",), may_be_narrow=False)
-        key_pe = self._cache("key_pe", key_pe, ("P",), may_be_narrow=False)
+        latent = self._cache("latent", latent, ("D",), may_be_quantized=False)
+        key_pe = self._cache("key_pe", key_pe, ("P",), may_be_quantized=False)
         if latent.shape[-1] != self.head_dim:
             raise BadValue(f"latent must have the query's width, {self.head_dim}, but has {latent.shape[-1]}.")
         if key_pe.shape != (wanted := (*latent.shape[:2], query_pe.shape[-1])):
@@ -137,8 +129,8 @@ class CacheOperands(Operands):
         if x is not None:
             self.add_shared(operand, head_scales(name, x, self.arrays["key"].shape[-2], self.dtype))
 
-    def _cache(self, name: str, x: Any, row: tuple[str, ...], *, may_be_narrow: bool = True) -> jax.Array:
-        x = cache(name, x, "query", self.dtype, may_be_narrow=may_be_narrow)
+    def _cache(self, name: str, x: Any, row: tuple[str, ...], *, may_be_quantized: bool = True) -> jax.Array:
+        x = cache(name, x, "query", self.dtype, may_be_quantized=may_be_quantized)
         axes = layout(self.is_paged, *row)
         if x.ndim != 2 + len(row):
             raise BadValue(f"{name} must have shape {axes}, but has {x.shape}.")

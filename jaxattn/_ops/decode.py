@@ -1,17 +1,34 @@
-"""`decode_attention`."""
+"""`decode_attention`: checks its arguments and builds its `Decode` problem."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
 
 from jaxattn._ops import arguments, caches, indices, modifiers
-from jaxattn._problems import MAX_OFFSET
+from jaxattn._ops.options import DecodeOptions, ScoreMod, WindowSize
+from jaxattn._problems import MAX_OFFSET, Implementation
 from jaxattn._problems.decode import Decode
 from jaxattn._transforms import autodiff, debugging
 
 
+# fmt: off
+@overload
+def decode_attention(
+    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike, lengths: ArrayLike | None = None,
+    *, return_residual: Literal[False] = False, **options: Unpack[DecodeOptions],
+) -> jax.Array: ...
+@overload
+def decode_attention(
+    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike, lengths: ArrayLike | None = None,
+    *, return_residual: Literal[True], **options: Unpack[DecodeOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def decode_attention(
+    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike, lengths: ArrayLike | None = None,
+    *, return_residual: bool, **options: Unpack[DecodeOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+# fmt: on
 @debugging.checked_op(Decode.op, "out", "lse")
 def decode_attention(
     query: ArrayLike,
@@ -24,58 +41,81 @@ def decode_attention(
     mask: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     is_causal: bool = True,
-    local_window_size: int | Sequence[int | None] | None = None,
+    local_window_size: WindowSize | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
-    score_mod: Callable[..., ArrayLike] | None = None,
+    score_mod: ScoreMod | None = None,
     key_scale: ArrayLike | None = None,
     value_scale: ArrayLike | None = None,
     num_splits: int | None = None,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     return_residual: bool = False,
-) -> Any:
-    """Attention of a sequence's newest tokens to its cache, which holds those tokens already.
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Flash-decoding from a contiguous or paged KV cache, with GQA, sliding windows and FP8 or INT8 caches.
 
-    Query `i` has position `lengths[b] - T + i`. Scores are made as in `dot_product_attention`.
+    Runs one or a few new tokens of each sequence against its cache. Write their keys and values there first, with
+    `update_cache`. Shapes use `B` sequences, `T` new tokens, room for `S` keys, `H` query heads, `G` KV heads and the
+    head dims `D` and `Dv`.
+
+    Query `i` of sequence `b` has position `p = lengths[b] - T + i`, and key `j` has position `j`. A score is made in
+    this order: `scale * q·k`, `soft_cap`, `score_mod`, `+ bias`, then the masks. A query that sees no key gives zeros.
+
+    The kernels have no backward pass. With `implementation` None or `"xla"`, derivatives run in `jax.numpy`; with a
+    kernel's name they raise.
 
     Args:
-      query: `[B, T, H, D]`, where `T` is 1 or a few.
-      key_cache: `[B, S, G, D]`, or `[pages, page_size, G, D]` with a `page_table`. In the query's dtype, float8_e4m3fn
-        or int8.
-      value_cache: Likewise, of width `Dv`.
-      lengths: `[B]`: the tokens in use, new ones included. By default `S`. What lies past a length may hold anything.
-        A length above `S` still places the queries.
-      page_table: `[B, max_pages]`. Token `j` lies in page `page_table[b, j // page_size]`, and is hidden if the
-        pool has no such page. `S` is `max_pages * page_size`.
-      bias: Added to the scores; broadcasts to `[B, H, T, S]`.
-      mask: Bool or integer; nonzero keeps. Broadcasts to `[B, H, T, S]`.
-      scale: A number or a traced scalar. By default `D ** -0.5`.
-      is_causal: Hides each new token from the new tokens before it.
-      local_window_size: As in `dot_product_attention`. Keys before every query's window are not read.
-      soft_cap: Replaces a score by `soft_cap * tanh(score / soft_cap)`.
-      sinks: `[H]` logits that join the softmax's denominator and have no value.
-      score_mod: `f(score, batch, head, q_pos, kv_pos) -> score` on scalars.
-      key_scale: A scalar or `[G]` that multiplies the cached keys. An int8 cache needs it.
-      value_scale: The same for the values.
-      num_splits: None shares the keys of the whole batch evenly over the GPU. A number cuts each sequence into that
-        many parts, so that no bit of its result depends on the other sequences.
-      precision: Of float32 products, as in `jnp.matmul`.
-      implementation: None takes the fastest that can run the call. "cuda", "cuda_sm80" or "xla" runs that or raises.
-        Only "xla" has derivatives.
-      return_residual: Also returns the logarithm of the softmax's denominator.
+      query: `[B, T, H, D]`, in float16, bfloat16, float32 or float64. `T` is 1, or a few for speculative decoding.
+      key_cache: `[B, S, G, D]`, or a pool `[pages, page_size, G, D]` with a `page_table`. It has the query's dtype,
+        float8_e4m3fn or int8. `H` must be a multiple of `G`. Pages may have any size, and sequences may share them.
+      value_cache: `[B, S, G, Dv]` or `[pages, page_size, G, Dv]`, in the query's dtype, float8_e4m3fn or int8.
+      lengths: `[B]` integers: the tokens in each sequence's cache, the new ones included. By default `S`. What lies
+        past a length is ignored, NaN too. A length above `S` still sets the queries' positions.
+      page_table: `[B, max_pages]` integers, for a paged cache. Token `j` of sequence `b` lies in page
+        `page_table[b, j // page_size]`, and is masked if the pool has no such page. `S` is then
+        `max_pages * page_size`.
+      bias: An array that is added to the scores, and broadcasts to `[B, H, T, S]`. `-inf` masks a key.
+      mask: A bool or integer array that broadcasts to `[B, H, T, S]`. Nonzero keeps a key.
+      scale: The softmax scale, which multiplies `q·k`: a finite number or a traced scalar. By default `D ** -0.5`.
+      is_causal: Whether to keep only the keys `j <= p`, so that a new token does not see the new tokens after it.
+      local_window_size: A static sliding window. `(left, right)` keeps the keys `p - left <= j <= p + right`. An int
+        sets both sides, and None leaves a side unbounded. Keys before every query's window are not read, so their pages
+        can be reused.
+      soft_cap: Logit soft-capping: a positive static number `c` replaces each score by `c * tanh(score / c)`.
+      sinks: Attention sinks, `[H]`: one logit for each head, which joins the softmax's denominator and has no value.
+      score_mod: A function `(score, batch, head, q_pos, kv_pos) -> score` of scalars, as in FlexAttention. It may close
+        over arrays.
+      key_scale: The dequantisation scale that multiplies the cached keys: a scalar or `[G]`. Pass the `scale` that
+        `update_cache` was given. An int8 cache needs it.
+      value_scale: The dequantisation scale of the cached values, in the same form as `key_scale`.
+      num_splits: The split-KV schedule. None balances the keys of the whole batch over the GPU, so a sequence's last
+        bits depend on the other lengths. A number cuts each sequence into that many splits, which makes its result
+        independent of the rest of the batch.
+      precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
+        `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
+      implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
+        `"cuda"` (the best kernel for the GPU), `"cuda_sm80"` (the portable kernels, for Ampere and later), `"metal"` or
+        `"metal_scalar"` (Apple silicon), or `"xla"` (`jax.numpy`, on any platform).
+      return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
+        denominator.
 
     Returns:
-      `out [B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse [B, T, H])`.
+      The output `[B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
+        `[B, T, H]` in float32 (float64 for float64).
 
     Raises:
-      ValueError, TypeError: For a bad argument, or if the named implementation cannot run the call.
+      ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
+      TypeError: If an argument has the wrong type or dtype, or is traced where it must be static.
 
-    Example:
+    Examples:
+      Two sequences of 20 and 3 tokens, in a pool of 10 pages of 16 tokens:
+
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> query = jnp.ones((2, 1, 8, 64), jnp.bfloat16)
       >>> pool = jnp.ones((10, 16, 2, 64), jnp.bfloat16)
       >>> table = jnp.array([[4, 7, 0], [2, 0, 0]])
-      >>> decode_attention(query, pool, pool, jnp.array([20, 3]), page_table=table).shape
+      >>> jaxattn.decode_attention(query, pool, pool, jnp.array([20, 3]), page_table=table).shape
       (2, 1, 8, 64)
     """
     with arguments.errors_from(Decode.op):
@@ -87,7 +127,7 @@ def decode_attention(
         operands.add_sinks(sinks)
         static_scale = operands.add_scale(scale)
         if score_mod is not None:
-            operands.add_counters()
+            operands.add_batch_and_head_indices()
         window = indices.window(local_window_size, arguments.flag("is_causal", is_causal))
         left, right = (side and min(side, MAX_OFFSET) for side in window)
         problem = Decode(
@@ -98,7 +138,7 @@ def decode_attention(
             soft_cap=arguments.soft_cap(soft_cap),
             score_mod=modifiers.add(operands, score_mod=score_mod).get("score_mod"),
             is_paged=operands.is_paged,
-            num_splits=None if num_splits is None else caches.positive_int("num_splits", num_splits),
+            num_splits=None if num_splits is None else arguments.positive_int("num_splits", num_splits),
         )
         return_residual = arguments.flag("return_residual", return_residual)
     results = autodiff.apply(problem, operands.arrays)

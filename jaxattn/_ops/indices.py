@@ -18,14 +18,14 @@ Window = tuple[int | None, int | None]
 Offset = int | Array
 
 _FAR = MAX_OFFSET // 4
-"""While no sequence is longer than this, all edges that lie farther from the diagonal hide the same keys."""
+"""If no sequence is longer than this, all window bounds that lie farther from the diagonal mask the same keys."""
 
 MAX_POSITION = 2 * _FAR
-"""The largest offset that modifiers and dropout are shown."""
+"""The largest `q_offset` that modifiers and dropout see."""
 
 
 def clamp(x: Any, low: int, high: int, shift: int = 0) -> Any:
-    """`x + shift` clipped to `low .. high` without overflow: an int for an int, and int32 for an array."""
+    """Clips `x + shift` to `low .. high` without overflow. An int gives an int, and an array gives int32."""
     if isinstance(x, int):
         return min(max(x + shift, low), high)
     if isinstance(x, np.ndarray):
@@ -42,6 +42,7 @@ def _clamp_on_device(x: jax.Array, low: int, high: int, shift: int) -> jax.Array
 
 
 def lengths(x: Array, limit: int) -> jax.Array:
+    """Clamps sequence lengths to `0 .. limit`, as int32."""
     largest = np.iinfo(np.int32).max
     if isinstance(limit, int):
         return arguments.on_device(clamp(x, 0, min(limit, largest)))
@@ -49,7 +50,7 @@ def lengths(x: Array, limit: int) -> jax.Array:
 
 
 def key_indices(x: Array) -> jax.Array:
-    """An index that int32 cannot hold becomes -1, because a cast could wrap it round to a valid one."""
+    """Converts to int32. An index that does not fit becomes -1, because a cast could wrap it round to a valid one."""
     if not np.can_cast(x.dtype, np.int32):
         x = _without_wrapping(x) if isinstance(x, np.ndarray) else jax.jit(_without_wrapping, inline=True)(x)
     return arguments.on_device(x, np.int32)
@@ -60,6 +61,7 @@ def _without_wrapping(x: Any) -> Any:
 
 
 def window(size: Any, is_causal: bool) -> Window:
+    """Returns the sides `(left, right)` of the sliding window. Causality is a right side of 0."""
     sides = tuple(size) if isinstance(size, tuple | list) or getattr(size, "ndim", 0) == 1 else (size, size)
     if len(sides) != 2 or any(side is not None and arguments.static_int(side) is None for side in sides):
         raise BadType(
@@ -73,7 +75,7 @@ def window(size: Any, is_causal: bool) -> Window:
 
 
 def within_range(offset: Offset, sides: Window, longest: int, positions_are_read: bool) -> tuple[Offset, Window]:
-    """An offset and a window within `MAX_OFFSET` that hide the same keys from sequences no longer than `longest`."""
+    """Returns an offset and a window within `MAX_OFFSET` that mask the same keys in sequences up to `longest`."""
     left, right = sides
     widest = max(left or 0, right or 0)
     if sides == (None, None) and not positions_are_read:
@@ -94,27 +96,27 @@ def within_range(offset: Offset, sides: Window, longest: int, positions_are_read
         return clamp(offset, -MAX_POSITION, MAX_POSITION), (left, right)
     if widest <= _FAR:
         return clamp(offset, -MAX_OFFSET, MAX_OFFSET), sides
-    # Only the edges matter, so the offset moves to one of them.
+    # Only the window's two bounds matter, so the offset moves to one of them.
     first, last = clamp(offset, -_FAR, _FAR, -(left or 0)), clamp(offset, -_FAR, _FAR, right or 0)
     if left is None or right is None:
         return (last, (None, 0)) if left is None else (first, (0, None))
     width = min(left + right, 2 * _FAR)
-    move = jax.jit(_right_edge, static_argnums=2, inline=True) if isinstance(first, jax.Array) else _right_edge
+    move = jax.jit(_right_bound, static_argnums=2, inline=True) if isinstance(first, jax.Array) else _right_bound
     return move(first, last, width), (width, 0)
 
 
-def _right_edge(first: Any, last: Any, width: int) -> Any:
-    """Of a window of `width` that keeps the left edge `first`, or the right edge `last` if `first` is out of reach."""
+def _right_bound(first: Any, last: Any, width: int) -> Any:
+    """Returns the right bound of a window of `width` that starts at `first`, or `last` if `first` is out of reach."""
     if isinstance(first, int):
         return first + width if first > -_FAR else last
     return first.__array_namespace__().where(first > -_FAR, first + width, last)
 
 
 def segments(q_ids: Array, kv_ids: Array) -> tuple[jax.Array, jax.Array]:
-    """Ids of one signed dtype that are equal exactly where the given ones are."""
-    if _too_wide(q_ids):
+    """Returns segment ids of one signed dtype that are equal exactly where the given ones are."""
+    if _needs_64_bits(q_ids):
         return _ranks(q_ids, kv_ids)
-    if _too_wide(kv_ids):
+    if _needs_64_bits(kv_ids):
         return _ranks(kv_ids, q_ids)[::-1]
     q_ids, kv_ids = arguments.on_device(q_ids), arguments.on_device(kv_ids)
     dtype = np.dtype(np.int64 if 8 in (q_ids.dtype.itemsize, kv_ids.dtype.itemsize) else np.int32)
@@ -126,12 +128,12 @@ def segments(q_ids: Array, kv_ids: Array) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.jit, inline=True)
 def _without_negative_matches(q_ids: jax.Array, kv_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One side was unsigned, so its negative ids have wrapped around and must match nothing."""
+    """Makes negative ids match nothing. One side was unsigned, so its negative ids are large ones that wrapped."""
     return jnp.where(q_ids < 0, -1, q_ids), jnp.where(kv_ids < 0, -2, kv_ids)
 
 
-def _too_wide(ids: Array) -> bool:
-    """Whether JAX would change any of these host values."""
+def _needs_64_bits(ids: Array) -> bool:
+    """Whether these are host values that JAX would change by narrowing them to 32 bits."""
     return isinstance(ids, np.ndarray) and bool((ids.astype(jax.dtypes.canonicalize_dtype(ids.dtype)) != ids).any())
 
 
@@ -150,7 +152,7 @@ def _ranks(host: Array, other: Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _look_up(table: Any, ids: Any) -> Any:
-    """Each id's place in the sorted table, or -2."""
+    """Returns each id's index in the sorted table, or -2 if it is not there."""
     xp = ids.__array_namespace__()
     ranks = xp.minimum(xp.searchsorted(table, ids), len(table) - 1)
     return xp.where(table[ranks] == ids, ranks, -2)

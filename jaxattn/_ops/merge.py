@@ -1,4 +1,4 @@
-"""`merge_attention`."""
+"""`merge_attention`, and the log-sum-exp merge that it shares with ring attention."""
 
 import functools
 from collections.abc import Sequence
@@ -19,25 +19,34 @@ from jaxattn._transforms import debugging
 def merge_attention(
     outs: ArrayLike | Sequence[ArrayLike], lses: ArrayLike | Sequence[ArrayLike], *, axis: int = 0
 ) -> tuple[jax.Array, jax.Array]:
-    """Joins the results of attending to disjoint sets of keys into the result of attending to them all.
+    """Merges partial attention results by their log-sum-exp, as in split-KV, cascade and ring attention.
 
-    It is differentiable. Where a part's `lse` is `-inf` its output is not read. Give sinks to one part only.
+    Each part is the `(out, lse)` of the same queries over a disjoint set of keys. The result, and its gradients, are
+    those of attending to all the keys at once.
+
+    - Where a part's `lse` is `-inf`, its output is not read.
+    - Give `sinks` to one part only. A part whose `lse` is `inf`, as with an infinite sink, takes all the weight.
+    - An `lse` near `finfo.min` has lost its count of keys to rounding, so such parts are weighted equally.
 
     Args:
       outs: The parts' outputs, each `[..., T, H, Dv]`: a list or tuple of them, or one array stacked along `axis`.
-      lses: Their residuals, each `[..., T, H]`, given likewise.
-      axis: Where the parts are stacked in both arrays. A negative one counts from the end of `outs`.
+      lses: The parts' log-sum-exps, each `[..., T, H]`: a list or tuple of them, or one array stacked along `axis`.
+      axis: The axis along which the parts are stacked in both arrays. A negative one counts from the end of `outs`.
 
     Returns:
-      `out [..., T, H, Dv]` in the dtype of `outs`, and `lse [..., T, H]` in float32 (float64 for float64).
+      The pair `(out, lse)`. `out` is `[..., T, H, Dv]` in the dtype of `outs`, and `lse` is `[..., T, H]` in float32
+        (float64 for float64).
 
     Raises:
-      ValueError, TypeError: For a bad argument.
+      ValueError: If the parts differ in shape or dtype, `lses` does not match `outs`, or `axis` is out of range.
+      TypeError: If an array is not floating point, or `axis` is not an int.
 
-    Example:
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> query, kv = jnp.ones((4, 2, 8)), jnp.ones((6, 2, 8))
-      >>> parts = [dot_product_attention(query, half, half, return_residual=True) for half in (kv[:3], kv[3:])]
-      >>> out, lse = merge_attention(*zip(*parts))
+      >>> parts = [jaxattn.dot_product_attention(query, x, x, return_residual=True) for x in (kv[:3], kv[3:])]
+      >>> out, lse = jaxattn.merge_attention(*zip(*parts))
       >>> out.shape, lse.shape
       ((4, 2, 8), (4, 2))
     """
@@ -59,7 +68,7 @@ def merge_attention(
 
 
 def _parts(name: str, given: Any) -> Any:
-    """One stacked array, or a list of arrays that can be stacked."""
+    """Returns one stacked array, or a list of arrays that can be stacked."""
     if not isinstance(given, list | tuple):
         return arguments.floats(name, given)
     parts = [arguments.floats(name, x) for x in given]
@@ -73,16 +82,20 @@ def _merge(outs: jax.Array, lses: jax.Array, axis: int) -> tuple[jax.Array, jax.
     return merge_stacked(outs, lses, 0.0, axis)[:2]
 
 
-def merge_stacked(outs: jax.Array, lses: jax.Array, rests: Any, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Gives `out`, `lse` and `lse_lo`, which `Attention` describes, from those of the parts."""
+def merge_stacked(outs: jax.Array, lses: jax.Array, lses_lo: Any, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Merges the parts along `axis` into `out`, `lse` and `lse_lo`. The `Attention` problem describes `lse_lo`."""
     accumulator = accumulator_dtype(outs.dtype)
     lses = lses.astype(accumulator)
-    peak = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)
+    max_lse = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)
     empty = jnp.isneginf(lses)
-    # An infinite sink gives an infinite lse, which less itself would be NaN.
-    shares = jnp.where(empty, 0, jnp.exp(jnp.where(jnp.isinf(lses), 0, lses - peak) + rests))
-    # Dividing by the sum, not subtracting the merged lse, keeps the shares right beside a huge bias.
-    total, peak = jnp.where(empty.all(axis), 1, shares.sum(axis)), peak.squeeze(axis)
+    # An infinite sink gives an infinite lse, and subtracting that from itself would give NaN.
+    shares = jnp.where(empty, 0, jnp.exp(jnp.where(jnp.isinf(lses), 0, lses - max_lse) + lses_lo))
+    # Dividing by the sum, rather than subtracting the merged lse, keeps the shares right when a bias is very large.
+    total, max_lse = jnp.where(empty.all(axis), 1, shares.sum(axis)), max_lse.squeeze(axis)
     out = (shares[..., None] * jnp.where(empty[..., None], 0, outs.astype(accumulator))).sum(axis) / total[..., None]
-    lse = peak + jnp.log(total)
-    return out.astype(outs.dtype), lse, lax.stop_gradient(jnp.where(jnp.isinf(lse), 0, (peak - lse) + jnp.log(total)))
+    lse = max_lse + jnp.log(total)
+    return (
+        out.astype(outs.dtype),
+        lse,
+        lax.stop_gradient(jnp.where(jnp.isinf(lse), 0, (max_lse - lse) + jnp.log(total))),
+    )

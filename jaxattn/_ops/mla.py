@@ -1,7 +1,7 @@
-"""`mla_attention` and `sparse_mla_attention`."""
+"""`mla_attention` and `sparse_mla_attention`: multi-head latent attention (MLA) for training and prefill."""
 
 import inspect
-from typing import Any, Literal
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ from jaxattn._ops import arguments, attention
 from jaxattn._ops.arguments import BadType, BadValue
 from jaxattn._ops.indices import key_indices
 from jaxattn._ops.operands import Operands
+from jaxattn._ops.options import MlaExtraOptions, MlaOptions, SparseMlaOptions
+from jaxattn._problems import Implementation
 from jaxattn._problems.mla import MlaAttention, SparseMla
 from jaxattn._transforms import autodiff, debugging
 
@@ -21,6 +23,23 @@ _DEFAULTS = {
 }
 
 
+# fmt: off
+@overload
+def mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike,
+    *, return_residual: Literal[False] = False, **options: Unpack[MlaOptions],
+) -> jax.Array: ...
+@overload
+def mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike,
+    *, return_residual: Literal[True], **options: Unpack[MlaOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike,
+    *, return_residual: bool, **options: Unpack[MlaOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+# fmt: on
 @debugging.checked_op(MlaAttention.op, "out", "lse")
 def mla_attention(
     query: ArrayLike,
@@ -32,32 +51,48 @@ def mla_attention(
     scale: ArrayLike,
     is_causal: bool = True,
     q_offset: ArrayLike | Literal["end"] | None = None,
-    **options: Any,
-) -> Any:
-    """Multi-head latent attention for training and prefill. A score is `scale * (query·key + query_pe·key_pe)`.
+    return_residual: bool = False,
+    **options: Unpack[MlaExtraOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Multi-head latent attention (MLA, as in DeepSeek) for training and prefill, with decoupled RoPE.
+
+    This is FlashAttention whose queries and keys have their rotary part in separate arrays, so a score is
+    `scale * (query·key + query_pe·key_pe)`. It is differentiable. Shapes use `B` sequences, `T` queries, `S` keys, `H`
+    query heads, `G` KV heads, the head dims `D` and `Dv`, and the rotary dim `P`.
 
     Args:
-      query: `[B, T, H, D]`.
-      query_pe: `[B, T, H, P]`: the rotary columns.
-      key: `[B, S, G, D]`.
-      key_pe: `[B, S, G, P]`, or `[B, S, 1, P]` if all heads share it.
+      query: `[B, T, H, D]`: the queries' part without position encoding, in float16, bfloat16, float32 or float64. The
+        other four arrays have the same dtype.
+      query_pe: `[B, T, H, P]`: the queries' rotary part, with RoPE already applied.
+      key: `[B, S, G, D]`: the keys' part without position encoding. `H` must be a multiple of `G`.
+      key_pe: The keys' rotary part: `[B, S, G, P]`, or `[B, S, 1, P]` if all heads share it.
       value: `[B, S, G, Dv]`.
-      scale: A number or a traced scalar, such as `(D + P) ** -0.5`.
-      is_causal: Unlike in `dot_product_attention`, it is on by default.
-      q_offset: As in `dot_product_attention`. A causal call with `T != S` must give it, such as "end" if the queries
-        are the last tokens. Otherwise it is 0 by default.
-      **options: Any other argument of `dot_product_attention`, by name.
+      scale: The softmax scale: a finite number or a traced scalar, such as `(D + P) ** -0.5`.
+      is_causal: Whether query `i` sees only the keys up to `q_offset + i`. It is on by default, unlike in
+        `dot_product_attention`.
+      q_offset: The position of the first query: an int, an integer array `[B]`, or `"end"` if the queries are the last
+        tokens, as in chunked prefill. A causal call with `T != S` must give it. Otherwise it is 0 by default.
+      return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
+        denominator.
+      **options: Any other argument of `dot_product_attention`, by name and with the same meaning: `bias`, `mask`,
+        `query_seq_lengths`, `key_value_seq_lengths`, `local_window_size`, `segment_ids`, `soft_cap`, `sinks`,
+        `score_mod`, `mask_mod`, `dropout_rate`, `dropout_rng`, `dropout_broadcast`, `deterministic_grad`, `precision`
+        and `implementation`. This op has no Metal kernel.
 
     Returns:
-      `out [B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse [B, T, H])`.
+      The output `[B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
+        `[B, T, H]` in float32 (float64 for float64).
 
     Raises:
-      ValueError, TypeError: For a bad argument, or if the named implementation cannot run the call.
+      ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
+      TypeError: If an option is unknown, or an argument has the wrong type or dtype.
 
-    Example:
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> query = key = value = jnp.ones((2, 16, 4, 128))
       >>> query_pe, key_pe = jnp.ones((2, 16, 4, 64)), jnp.ones((2, 16, 1, 64))
-      >>> mla_attention(query, query_pe, key, key_pe, value, scale=192**-0.5).shape
+      >>> jaxattn.mla_attention(query, query_pe, key, key_pe, value, scale=192**-0.5).shape
       (2, 16, 4, 128)
     """
     with arguments.errors_from(MlaAttention.op):
@@ -66,10 +101,31 @@ def mla_attention(
         operands = Operands(query, key, value)
         shares_rotary_key = _add_rotary(operands, query_pe, key_pe)
         q_offset = _offset(operands, q_offset, arguments.flag("is_causal", is_causal))
-        options = _DEFAULTS | options | {"scale": _required(scale), "is_causal": is_causal, "q_offset": q_offset}
-    return attention.attend(MlaAttention, operands, options, shares_rotary_key=shares_rotary_key)
+        own = {"scale": require_scale(scale), "is_causal": is_causal, "q_offset": q_offset}
+    all_options = {**_DEFAULTS, **options, **own, "return_residual": return_residual}
+    return attention.attend(MlaAttention, operands, all_options, shares_rotary_key=shares_rotary_key)
 
 
+# fmt: off
+@overload
+def sparse_mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike | None,
+    indices: ArrayLike,
+    *, return_residual: Literal[False] = False, **options: Unpack[SparseMlaOptions],
+) -> jax.Array: ...
+@overload
+def sparse_mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike | None,
+    indices: ArrayLike,
+    *, return_residual: Literal[True], **options: Unpack[SparseMlaOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def sparse_mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike | None,
+    indices: ArrayLike,
+    *, return_residual: bool, **options: Unpack[SparseMlaOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+# fmt: on
 @debugging.checked_op(SparseMla.op, "out", "lse")
 def sparse_mla_attention(
     query: ArrayLike,
@@ -83,39 +139,55 @@ def sparse_mla_attention(
     is_causal: bool = True,
     q_offset: ArrayLike | Literal["end"] | None = None,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     return_residual: bool = False,
-) -> Any:
-    """Multi-head latent attention in which each query lists the keys that it attends to.
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Sparse top-k MLA, as in DeepSeek Sparse Attention: each query attends only to the keys that it lists.
 
-    A score is `scale * (query·key + query_pe·key_pe)`. Keys that no query picks may hold anything, NaN too. A query
-    with no valid index gives zeros. On a GPU, the gradients of keys and values may vary by rounding between runs.
+    A score is `scale * (query·key + query_pe·key_pe)`. Shapes use `B` sequences, `T` queries, `S` keys, `H` query
+    heads, `G` KV heads, the head dims `D` and `Dv`, and the rotary dim `P`.
+
+    A key that no query lists may hold anything, NaN too. A query with no valid index gives zeros. The op is
+    differentiable. On a GPU the gradients of keys and values are added atomically, so they may vary by rounding between
+    runs.
 
     Args:
-      query: `[B, T, H, D]`.
-      query_pe: `[B, T, H, P]`: the rotary columns.
-      key: `[B, S, G, D]`.
-      key_pe: `[B, S, G, P]`, or `[B, S, 1, P]` if all heads share it.
+      query: `[B, T, H, D]`: the queries' part without position encoding, in float16, bfloat16, float32 or float64. The
+        other float arrays have the same dtype.
+      query_pe: `[B, T, H, P]`: the queries' rotary part, with RoPE already applied.
+      key: `[B, S, G, D]`: the keys' part without position encoding, or the latent. `H` must be a multiple of `G`.
+      key_pe: The keys' rotary part: `[B, S, G, P]`, or `[B, S, 1, P]` if all heads share it.
       value: `[B, S, G, Dv]`, or None if the key is the value too, as in the absorbed form.
-      indices: `[B, T, G, topk]` integers, in any order. One that is negative, `S` or more, or hidden by `is_causal` is
-        skipped. A repeated one counts each time.
-      scale: A number or a traced scalar: that of the model before absorption, such as `192 ** -0.5`.
-      is_causal: Query `i` skips indices above `q_offset + i`.
-      q_offset: An int, an integer array `[B]`, or "end" for `S - T`. A causal call with `T != S` must give it.
-        Otherwise it is 0 by default.
-      precision, implementation, return_residual: As in `dot_product_attention`.
+      indices: `[B, T, G, topk]` integers, in any order: the keys of each query and KV head. An index that is negative,
+        `S` or more, or masked by `is_causal` is skipped, so pad short lists with -1. A repeated index counts each time.
+      scale: The softmax scale: a finite number or a traced scalar. Pass that of the model before absorption, such as
+        `192 ** -0.5`.
+      is_causal: Whether query `i` skips the indices above `q_offset + i`.
+      q_offset: The position of the first query: an int, an integer array `[B]`, or `"end"` for `S - T`. A causal call
+        with `T != S` must give it. Otherwise it is 0 by default.
+      precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
+        `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
+      implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
+        `"cuda"` (the best kernel for the GPU), `"cuda_sm80"` (the portable kernels, for Ampere and later) or `"xla"`
+        (`jax.numpy`, on any platform). This op has no Metal kernel.
+      return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
+        denominator.
 
     Returns:
-      `out [B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse [B, T, H])`.
+      The output `[B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
+        `[B, T, H]` in float32 (float64 for float64). If `value` is None, `Dv` is `D`.
 
     Raises:
-      ValueError, TypeError: For a bad argument, or if the named implementation cannot run the call.
+      ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
+      TypeError: If an argument has the wrong type or dtype, or is traced where it must be static.
 
-    Example:
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> query, query_pe = jnp.ones((1, 2, 16, 512)), jnp.ones((1, 2, 16, 64))
       >>> latent, key_pe = jnp.ones((1, 100, 1, 512)), jnp.ones((1, 100, 1, 64))
       >>> indices = jnp.array([[[[0, 98, -1]], [[99, 7, 3]]]])
-      >>> sparse_mla_attention(query, query_pe, latent, key_pe, None, indices, scale=0.07, q_offset="end").shape
+      >>> jaxattn.sparse_mla_attention(query, query_pe, latent, key_pe, None, indices, scale=0.07, q_offset="end").shape
       (1, 2, 16, 512)
     """
     with arguments.errors_from(SparseMla.op):
@@ -130,7 +202,7 @@ def sparse_mla_attention(
         problem = SparseMla(
             implementation=arguments.implementation(implementation),
             precision=arguments.precision(precision, operands.dtype),
-            scale=operands.add_scale(_required(scale)),
+            scale=operands.add_scale(require_scale(scale)),
             q_offset=static_offset,
             window=window,
             shares_rotary_key=shares_rotary_key,
@@ -141,14 +213,17 @@ def sparse_mla_attention(
     return (results["out"], results["lse"]) if return_residual else results["out"]
 
 
-def _required(scale: Any) -> Any:
+def require_scale(scale: Any) -> Any:
     if scale is None:
         raise BadType("scale must be a number, because no default fits the absorbed form, but is None.")
     return scale
 
 
 def _offset(operands: Operands, q_offset: Any, is_causal: bool) -> Any:
-    """The offset to use. These ops are causal by default, so a default of 0 would hide a cache from its new tokens."""
+    """Returns the offset to use.
+
+    These ops are causal by default, so a default of 0 would mask most of a KV cache from its new tokens.
+    """
     if q_offset is not None:
         return q_offset
     if is_causal and operands.q_len != operands.kv_len:
@@ -160,7 +235,7 @@ def _offset(operands: Operands, q_offset: Any, is_causal: bool) -> Any:
 
 
 def _add_rotary(operands: Operands, query_pe: Any, key_pe: Any) -> bool:
-    """Returns whether all heads share the rotary key."""
+    """Checks and adds the rotary parts. Returns whether all heads share the rotary key."""
     query_pe, key_pe = arguments.floats("query_pe", query_pe), arguments.floats("key_pe", key_pe)
     for name, x in (("query_pe", query_pe), ("key_pe", key_pe)):
         if x.dtype != operands.dtype:

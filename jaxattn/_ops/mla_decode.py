@@ -1,19 +1,38 @@
-"""`mla_decode` and `mla_decode_partials`."""
+"""`mla_decode` and `mla_decode_partials`: multi-head latent attention (MLA) decoding from a latent KV cache."""
 
 import functools
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxattn._ops import arguments, caches
-from jaxattn._ops.arguments import BadType, BadValue
+from jaxattn._ops import arguments, caches, mla
+from jaxattn._ops.arguments import BadValue
+from jaxattn._ops.options import MlaDecodeOptions
+from jaxattn._problems import Implementation
 from jaxattn._problems.decode import MlaDecode, MlaDecodePartials
 from jaxattn._transforms import autodiff, debugging
 
 
+# fmt: off
+@overload
+def mla_decode(
+    query: ArrayLike, query_pe: ArrayLike, latent: ArrayLike, key_pe: ArrayLike, lengths: ArrayLike | None = None,
+    *, return_residual: Literal[False] = False, **options: Unpack[MlaDecodeOptions],
+) -> jax.Array: ...
+@overload
+def mla_decode(
+    query: ArrayLike, query_pe: ArrayLike, latent: ArrayLike, key_pe: ArrayLike, lengths: ArrayLike | None = None,
+    *, return_residual: Literal[True], **options: Unpack[MlaDecodeOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def mla_decode(
+    query: ArrayLike, query_pe: ArrayLike, latent: ArrayLike, key_pe: ArrayLike, lengths: ArrayLike | None = None,
+    *, return_residual: bool, **options: Unpack[MlaDecodeOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+# fmt: on
 @debugging.checked_op(MlaDecode.op, "out", "lse")
 def mla_decode(
     query: ArrayLike,
@@ -27,29 +46,58 @@ def mla_decode(
     output_scale: ArrayLike = 1.0,
     num_splits: int | None = None,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     return_residual: bool = False,
-) -> Any:
-    """Decoding with multi-head latent attention in its absorbed form: one latent is key and value for all heads.
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """MLA decoding (as in FlashMLA) from a contiguous or paged latent KV cache, in the absorbed form.
 
-    A score is `scale * (query·latent + query_pe·key_pe)`. Attention is causal. Positions, `lengths`, `page_table`,
-    `num_splits`, `precision`, `implementation` and `return_residual` are as in `decode_attention`.
+    One latent vector for each token is the key and the value of all heads. A score is
+    `scale * (query·latent + query_pe·key_pe)`. Shapes use `B` sequences, `T` new tokens, room for `S` keys, `H` heads,
+    the latent dim `D` and the rotary dim `P`.
+
+    Write the new tokens to the caches first, with `update_cache`. Attention is causal, and query `i` of sequence `b`
+    has position `lengths[b] - T + i`. The kernels have no backward pass. With `implementation` None or `"xla"`,
+    derivatives run in `jax.numpy`; with a kernel's name they raise.
 
     Args:
-      query: `[B, T, H, D]`, where `T` is 1 or a few.
-      query_pe: `[B, T, H, P]`: the rotary columns.
-      latent: `[B, S, D]`, or `[pages, page_size, D]` with a `page_table`.
-      key_pe: `[B, S, P]` or `[pages, page_size, P]`.
-      scale: A number or a traced scalar: that of the model before absorption, such as `192 ** -0.5`.
+      query: `[B, T, H, D]`: the absorbed queries, in float16, bfloat16, float32 or float64. `T` is 1 or a few. The
+        other float arrays have the same dtype.
+      query_pe: `[B, T, H, P]`: the queries' rotary part, with RoPE already applied.
+      latent: The latent cache: `[B, S, D]`, or a pool `[pages, page_size, D]` with a `page_table`.
+      key_pe: The cache of rotary keys: `[B, S, P]` or `[pages, page_size, P]`.
+      lengths: `[B]` integers: the tokens in each sequence's cache, the new ones included. By default `S`. What lies
+        past a length is ignored, NaN too. A length above `S` still sets the queries' positions.
+      scale: The softmax scale: a finite number or a traced scalar. Pass that of the model before absorption, such as
+        `192 ** -0.5`.
+      page_table: `[B, max_pages]` integers, for a paged cache. Token `j` of sequence `b` lies in page
+        `page_table[b, j // page_size]`, and is masked if the pool has no such page. `S` is then
+        `max_pages * page_size`.
       output_scale: A number or a traced scalar that multiplies `out`, but not `lse`.
+      num_splits: The split-KV schedule. None balances the keys of the whole batch over the GPU, so a sequence's last
+        bits depend on the other lengths. A number cuts each sequence into that many splits, which makes its result
+        independent of the rest of the batch.
+      precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
+        `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
+      implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
+        `"cuda"` (the best kernel for the GPU), `"cuda_sm80"` (the portable kernels, for Ampere and later), `"metal"` or
+        `"metal_scalar"` (Apple silicon), or `"xla"` (`jax.numpy`, on any platform).
+      return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
+        denominator.
 
     Returns:
-      `out [B, T, H, D]` in the query's dtype, or with `return_residual` the pair `(out, lse [B, T, H])`.
+      The output `[B, T, H, D]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
+        `[B, T, H]` in float32 (float64 for float64).
 
-    Example:
+    Raises:
+      ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
+      TypeError: If an argument has the wrong type or dtype, or is traced where it must be static.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> query, query_pe = jnp.ones((2, 1, 16, 512)), jnp.ones((2, 1, 16, 64))
       >>> latent, key_pe = jnp.ones((2, 100, 512)), jnp.ones((2, 100, 64))
-      >>> mla_decode(query, query_pe, latent, key_pe, jnp.array([100, 7]), scale=192**-0.5).shape
+      >>> jaxattn.mla_decode(query, query_pe, latent, key_pe, jnp.array([100, 7]), scale=192**-0.5).shape
       (2, 1, 16, 512)
     """
     with arguments.errors_from(MlaDecode.op):
@@ -59,7 +107,7 @@ def mla_decode(
             operands.add_head_scales("value_scale", "output_scale", output_scale)
         problem = MlaDecode(
             **_options(operands, scale, precision, implementation),
-            num_splits=None if num_splits is None else caches.positive_int("num_splits", num_splits),
+            num_splits=None if num_splits is None else arguments.positive_int("num_splits", num_splits),
         )
         return_residual = arguments.flag("return_residual", return_residual)
     results = autodiff.apply(problem, operands.arrays)
@@ -79,30 +127,61 @@ def mla_decode_partials(
     split_length: int | None = None,
     page_table: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`mla_decode` over each of several runs of keys. `merge_attention` joins the results.
+    """Split-KV MLA decoding that returns each split's partial output and log-sum-exp, without combining them.
+
+    `merge_attention` combines the results into those of `mla_decode`, which splits and combines by itself. Use this
+    function to combine elsewhere, such as across devices. Shapes use `B` sequences, `T` new tokens, room for `S` keys,
+    `H` heads, the latent dim `D` and the rotary dim `P`. Attention is causal, and query `i` of sequence `b` has
+    position `lengths[b] - T + i`.
 
     Args:
-      num_splits: How many runs.
-      split_length: Run `n` holds so many keys from `n * split_length` on. By default `ceil(S / num_splits)`. The runs
-        must cover all `S` keys. One that lies past a sequence's length gives zeros, and minus infinity as its `lse`.
+      query: `[B, T, H, D]`: the absorbed queries, in float16, bfloat16, float32 or float64. `T` is 1 or a few. The
+        other float arrays have the same dtype.
+      query_pe: `[B, T, H, P]`: the queries' rotary part, with RoPE already applied.
+      latent: The latent cache: `[B, S, D]`, or a pool `[pages, page_size, D]` with a `page_table`.
+      key_pe: The cache of rotary keys: `[B, S, P]` or `[pages, page_size, P]`.
+      lengths: `[B]` integers: the tokens in each sequence's cache, the new ones included. By default `S`. What lies
+        past a length is ignored, NaN too. A length above `S` still sets the queries' positions.
+      scale: The softmax scale: a finite number or a traced scalar. Pass that of the model before absorption, such as
+        `192 ** -0.5`.
+      num_splits: The static number of splits.
+      split_length: The static number of keys in a split; split `n` starts at key `n * split_length`. By default
+        `ceil(S / num_splits)`. The splits must cover all `S` keys.
+      page_table: `[B, max_pages]` integers, for a paged cache. Token `j` of sequence `b` lies in page
+        `page_table[b, j // page_size]`, and is masked if the pool has no such page. `S` is then
+        `max_pages * page_size`.
+      precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
+        `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
+      implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
+        `"cuda"` (the best kernel for the GPU), `"cuda_sm80"` (the portable kernels, for Ampere and later), `"metal"` or
+        `"metal_scalar"` (Apple silicon), or `"xla"` (`jax.numpy`, on any platform).
 
     Returns:
-      `outs [num_splits, B, T, H, D]` and `lses [num_splits, B, T, H]`, in float32 (float64 for float64).
+      The pair `(outs, lses)`, of shapes `[num_splits, B, T, H, D]` and `[num_splits, B, T, H]`, both in float32
+        (float64 for float64). A split that lies past its sequence's length has zeros in `outs` and `-inf` in `lses`.
 
-    Example:
+    Raises:
+      ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
+      TypeError: If an argument has the wrong type or dtype, or is traced where it must be static.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> query, query_pe = jnp.ones((2, 1, 16, 512)), jnp.ones((2, 1, 16, 64))
       >>> latent, key_pe = jnp.ones((2, 100, 512)), jnp.ones((2, 100, 64))
-      >>> outs, lses = mla_decode_partials(query, query_pe, latent, key_pe, scale=192**-0.5, num_splits=4)
+      >>> outs, lses = jaxattn.mla_decode_partials(query, query_pe, latent, key_pe, scale=192**-0.5, num_splits=4)
       >>> outs.shape
       (4, 2, 1, 16, 512)
+      >>> jaxattn.merge_attention(outs, lses)[0].shape
+      (2, 1, 16, 512)
     """
     with arguments.errors_from(MlaDecodePartials.op):
         operands = caches.CacheOperands(query, lengths, page_table)
         operands.add_latent(query_pe, latent, key_pe)
-        count, capacity = caches.positive_int("num_splits", num_splits), operands.kv_len
-        length = -(-capacity // count) if split_length is None else caches.positive_int("split_length", split_length)
+        count, capacity = arguments.positive_int("num_splits", num_splits), operands.kv_len
+        length = -(-capacity // count) if split_length is None else arguments.positive_int("split_length", split_length)
         if split_length is not None and jax.core.max_dim(count * length, capacity) != count * length:
             raise BadValue(f"num_splits = {count} times split_length = {length} must cover all S = {capacity} keys.")
         length = jax.core.min_dim(length, capacity)
@@ -115,14 +194,17 @@ def mla_decode_partials(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _first_keys(count: int, length: int, capacity: int) -> jax.Array:
-    """`[count, 1]`. The sizes may be symbolic, and `count * length` may exceed int32."""
+    """Returns each split's first key, as `[count, 1]`.
+
+    The sizes may be symbolic, and `count * length` may exceed int32.
+    """
     splits = jnp.minimum(jnp.arange(count, dtype=np.int32), capacity // jax.core.max_dim(length, 1) + 1)
     return jnp.minimum(splits * length, capacity)[:, None]
 
 
 def _options(operands: caches.CacheOperands, scale: Any, precision: Any, implementation: Any) -> dict[str, Any]:
-    if scale is None:
-        raise BadType("scale must be a number, because no default fits the absorbed form, but is None.")
+    """Returns the fields that the two problems share."""
+    mla.require_scale(scale)
     return {
         "implementation": arguments.implementation(implementation),
         "precision": arguments.precision(precision, operands.dtype),

@@ -16,8 +16,8 @@ from jaxattn._ops.arguments import BadType, describe
 from jaxattn._ops.operands import Operands
 from jaxattn._problems import Modifier, accumulator_dtype
 
-_COUNTERS = ("batch", "head", "q_pos", "kv_pos")
-# By the error that JAX raises, what the function did with a traced value and what to write instead.
+_INDICES = ("batch", "head", "q_pos", "kv_pos")
+# For each error that JAX raises, the message says what the function did with a traced value and what to write instead.
 _MISUSES: dict[type[Exception], str] = {
     jax.errors.TracerArrayConversionError: (
         "gives a traced value to NumPy{where}. Index a table as jnp.asarray(table)[i], and call the functions of "
@@ -40,8 +40,8 @@ _MISUSES: dict[type[Exception], str] = {
 
 def add(operands: Operands, **functions: Any) -> dict[str, Modifier]:
     """Traces the functions that are not None, and adds the arrays that they capture. Add all other operands first."""
-    counters = [np.dtype(np.int32)] * len(_COUNTERS)
-    dtypes = {"score_mod": [accumulator_dtype(operands.dtype), *counters], "mask_mod": counters}
+    index_dtypes = [np.dtype(np.int32)] * len(_INDICES)
+    dtypes = {"score_mod": [accumulator_dtype(operands.dtype), *index_dtypes], "mask_mod": index_dtypes}
     checked = {name: (_checked(name, fn), dtypes[name]) for name, fn in functions.items() if fn is not None}
     if not checked:
         return {}
@@ -53,8 +53,9 @@ def add(operands: Operands, **functions: Any) -> dict[str, Modifier]:
 
 
 def _checked(name: str, fn: Any) -> Callable[..., jax.Array]:
+    """Checks a modifier's signature, and wraps it to check its result and to explain JAX's tracing errors."""
     scores = name == "score_mod"
-    parameters = ("score", *_COUNTERS) if scores else _COUNTERS
+    parameters = ("score", *_INDICES) if scores else _INDICES
     try:
         inspect.signature(fn).bind(*parameters)
     except TypeError:
@@ -84,7 +85,7 @@ def _checked(name: str, fn: Any) -> Callable[..., jax.Array]:
 
 
 def _place_of(error: Exception) -> str:
-    """The user's line that raised, for a message that has no traceback into it."""
+    """Names the user's line that raised, for a message that has no traceback into it."""
     libraries = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, np))
     frames = [x for x in traceback.extract_tb(error.__traceback__)[1:] if not x.filename.startswith(libraries)]
     if not frames:

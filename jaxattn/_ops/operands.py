@@ -1,4 +1,4 @@
-"""Collects the arrays of an op that scores queries against keys, in the form that `jaxattn._problems` describes."""
+"""Checks an attention op's arrays, and collects them in the form that `jaxattn._problems` describes."""
 
 import functools
 import math
@@ -17,7 +17,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Operands:
-    """Each `add_` method checks an argument, which may be None, and returns the problem's share of it, if any."""
+    """The arrays of one call, by operand name.
+
+    Each `add_` method checks an argument, which may be None, and adds it to `arrays`. If the argument has a static
+    part, the method returns that, for the problem to hold.
+    """
 
     def __init__(self, query: Any, key: Any, value: Any) -> None:
         given = {"query": query, "key": key, "value": value}
@@ -33,7 +37,7 @@ class Operands:
         self._add("value", value, value.shape[-3:], "[..., S, G, Dv]")
 
     def add_shared(self, name: str, x: jax.Array) -> None:
-        """Adds an array that all batch items share."""
+        """Adds an array that all sequences of the batch share."""
         self.arrays[name] = jnp.expand_dims(x, range(len(self.batch)))
 
     def add_bias(self, bias: Any) -> None:
@@ -61,6 +65,7 @@ class Operands:
         self._add_per_score("mask", mask if mask.dtype == bool else mask.astype(bool))
 
     def add_scale(self, scale: Any) -> float | None:
+        """Returns the softmax scale, or None if it is traced and so becomes an operand."""
         accumulator = accumulator_dtype(self.dtype)
         if scale is None:
             if isinstance(self.head_dim, int):
@@ -79,18 +84,21 @@ class Operands:
             ("kv_lengths", "key_value_seq_lengths", key_value_seq_lengths, self.kv_len),
         ):
             if x is not None:
-                self._given_lengths[operand] = x = self._per_item(name, x)
+                self._given_lengths[operand] = x = self._per_sequence(name, x)
                 self.arrays[operand] = indices.lengths(x, limit)
 
     def add_positions(
         self, q_offset: Any, window: indices.Window, *, are_read: bool = False
     ) -> tuple[int | None, indices.Window]:
-        """Add the lengths first. `are_read` says that positions matter to more than the window."""
+        """Returns the query offset, or None if it becomes an operand, and the window. Add the lengths first.
+
+        `are_read` says that a modifier or dropout reads the positions, so that they matter beyond the window.
+        """
         offset: Any = arguments.static_int(q_offset) if isinstance(q_offset, int | np.generic | np.ndarray) else None
         if isinstance(q_offset, str):
             if q_offset != "end":
                 raise BadValue(f"q_offset must be an int, an integer array or 'end', but is {q_offset!r}.")
-            # A length past its array still places the queries, or an overrun would shift them.
+            # A length past the end of its array still sets the queries' positions, or an overrun would shift them.
             given = {name: indices.lengths(x, MAX_LENGTH) for name, x in self._given_lengths.items()}
             ends = given.get("kv_lengths", self.kv_len), given.get("q_lengths", self.q_len)
             if any(isinstance(x, jax.Array) for x in ends):
@@ -98,7 +106,7 @@ class Operands:
             q_offset = ends[0] - ends[1]
             offset = q_offset if isinstance(q_offset, int) else None
         if offset is None:
-            offset = self._per_item(
+            offset = self._per_sequence(
                 "q_offset", jnp.asarray(q_offset) if jax.export.is_symbolic_dim(q_offset) else q_offset
             )
         longest = max((size for size in (self.q_len, self.kv_len) if isinstance(size, int)), default=0)
@@ -147,8 +155,8 @@ class Operands:
             self.add_shared("dropout_seed", jax.random.bits(_one_key(rng), (2,), np.uint32))
         return rate
 
-    def add_counters(self) -> None:
-        """Adds the numbers of the batch items and heads."""
+    def add_batch_and_head_indices(self) -> None:
+        """Adds the batch and head indices that modifiers and dropout read."""
         self.arrays["batch_index"] = jnp.arange(math.prod(self.batch), dtype=np.int32).reshape(self.batch)
         self.add_shared("head_index", jnp.arange(self.heads, dtype=np.int32))
 
@@ -163,7 +171,7 @@ class Operands:
     def _layout_hint(self, fits_if_swapped: bool) -> str:
         return layouts.heads_first_hint(self.arrays["query"].shape) if fits_if_swapped else ""
 
-    def _per_item(self, name: str, x: Any) -> Array:
+    def _per_sequence(self, name: str, x: Any) -> Array:
         return arguments.aligned(name, arguments.integers(name, x), self.batch, "the batch shape [...]")
 
 
@@ -188,7 +196,7 @@ def _check_together(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
 
 
 def _saturate_to_float32(x: Array) -> Array:
-    """A finite bias must stay finite, or it would mask."""
+    """Narrows a bias to float32. A finite value must stay finite, because minus infinity would mask its key."""
     if isinstance(x, np.ndarray):
         return np.where(np.isfinite(x), x.clip(-_FLOAT32_MAX, _FLOAT32_MAX), x).astype(np.float32)
     return _saturate_on_device(x)
@@ -201,7 +209,10 @@ def _saturate_on_device(x: jax.Array) -> jax.Array:
 
 
 def _is_pair(ids: Any) -> bool:
-    """Nested lists are one array, as everywhere in NumPy; a tuple or a list of two arrays is a pair."""
+    """Whether segment ids are a pair for queries and keys.
+
+    Nested lists are one array, as everywhere in NumPy; a tuple or a list of two arrays is a pair.
+    """
     if not isinstance(ids, tuple | list) or len(ids) != 2:
         return False
     return all(getattr(x, "ndim", 0) > 0 or (isinstance(ids, tuple) and isinstance(x, tuple | list)) for x in ids)

@@ -1,4 +1,4 @@
-"""`update_cache`."""
+"""`update_cache`: writes to a KV cache with one XLA scatter."""
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +21,41 @@ def update_cache(
     page_table: ArrayLike | None = None,
     scale: ArrayLike | None = None,
 ) -> jax.Array:
-    """Writes `new[b, t]` at position `start[b] + t` of sequence `b`; in place for a donated cache or a loop's carry.
+    """Appends new tokens to a contiguous or paged KV cache, and quantises them for an FP8 or INT8 cache.
 
-    A write is dropped if its position, or the page that the table gives for it, is out of range.
+    Writes `new[b, t]` at position `start[b] + t` of sequence `b`. Call it once for the keys and once for the values.
+    The write is in place if the cache is donated or is the carry of a loop. Shapes use `B` sequences, `T` new tokens,
+    room for `S` tokens, `G` KV heads and the head dim `D`.
+
+    A write is dropped if its position, or the page that the table gives for it, is out of range. If two writes go to
+    the same slot, it is not defined which one stays.
 
     Args:
-      cache: `[B, S, G, D]`, or `[pages, page_size, G, D]` with a `page_table`. A latent cache has no `G`.
-      new: `[B, T, G, D]`, or `[B, T, D]` for a latent cache. In the cache's dtype, unless that has 8 bits.
-      start: `[B]`, or one position for all.
-      lengths: `[B]`. Only the tokens `t < lengths[b]` are written.
-      page_table: `[B, max_pages]`, as in `decode_attention`.
-      scale: A scalar or `[G]`. The cache gets `new / scale`; a float8_e4m3fn or int8 one rounds and saturates it.
-        An int8 cache needs it: the largest magnitude to store, divided by 127.
+      cache: `[B, S, G, D]`, or a pool `[pages, page_size, G, D]` with a `page_table`. An MLA cache has no axis `G`. It
+        has the dtype of `new`, float8_e4m3fn or int8.
+      new: The tokens to write: `[B, T, G, D]`, or `[B, T, D]` for an MLA cache.
+      start: The position of each sequence's first new token: `[B]` integers, or one for all.
+      lengths: `[B]` integers, for a padded `new`. Only the tokens `t < lengths[b]` are written. By default all are.
+      page_table: `[B, max_pages]` integers, for a paged cache. Token `j` of sequence `b` lies in page
+        `page_table[b, j // page_size]`.
+      scale: The quantisation scale: a scalar or `[G]`. The cache gets `new / scale`, rounded and saturated if it is
+        float8_e4m3fn or int8. An int8 cache needs it: pass the largest magnitude to store, divided by 127. Give
+        `decode_attention` the same number as `key_scale` or `value_scale`.
 
     Returns:
-      The cache after the writes.
+      The cache after the writes, with the same shape and dtype.
 
     Raises:
-      ValueError, TypeError: For a bad argument.
+      ValueError: If the shapes do not match, if `scale` is zero or not finite, or if an int8 cache has no `scale`.
+      TypeError: If an argument has the wrong type or dtype.
 
-    Example:
+    Examples:
+      The second sequence has room for only one of its two new tokens:
+
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> cache = jnp.zeros((2, 4, 1, 1))
-      >>> update_cache(cache, jnp.ones((2, 2, 1, 1)), jnp.array([0, 3]))[..., 0, 0].tolist()
+      >>> jaxattn.update_cache(cache, jnp.ones((2, 2, 1, 1)), jnp.array([0, 3]))[..., 0, 0].tolist()
       [[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 0.0, 1.0]]
     """
     with arguments.errors_from("update_cache"):
@@ -94,13 +107,13 @@ def _update(
     if lengths is not None:
         is_written &= tokens < lengths[:, None]
     if table is None:
-        places = jnp.where(is_written, positions, -1)[..., None]
+        slots = jnp.where(is_written, positions, -1)[..., None]
         axes = lax.ScatterDimensionNumbers(tuple(range(2, new.ndim)), (1,), (1,), (0,), (0,))
     else:
         pages = jnp.take_along_axis(table, jnp.maximum(positions, 0) // rows, axis=1, mode="clip")
-        places = jnp.stack([jnp.where(is_written, pages, -1), positions % rows], axis=-1)
+        slots = jnp.stack([jnp.where(is_written, pages, -1), positions % rows], axis=-1)
         axes = lax.ScatterDimensionNumbers(tuple(range(2, new.ndim)), (0, 1), (0, 1))
-    return lax.scatter(cache, places, _encode(new, cache.dtype, scale), axes, mode="drop")
+    return lax.scatter(cache, slots, _encode(new, cache.dtype, scale), axes, mode="drop")
 
 
 def _encode(new: jax.Array, dtype: np.dtype, scale: jax.Array | None) -> jax.Array:

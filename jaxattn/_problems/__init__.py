@@ -1,4 +1,4 @@
-"""What an op asks for: the static data that passes from the public functions to the back ends.
+"""Problems: the static description of a call, which passes from the public functions to the back ends.
 
 Arrays travel beside a problem in a dict, by name. All arrays of a call have the same number of leading batch axes,
 followed by the axes that `Problem.axes` names. Any batch axis of any operand may have size 1 and is then broadcast.

@@ -22,23 +22,23 @@ class Modifier:
     fingerprint: str
     """A digest of what the jaxpr computes, which is the same in every process."""
     objects: tuple[Hashable, ...] = dataclasses.field(repr=False)
-    """What the jaxpr holds that a digest cannot pin down, such as callbacks."""
+    """The objects in the jaxpr that a digest cannot identify, such as callbacks."""
 
 
 _ATTENTION_AXES: dict[str, Axes] = {
     "query": ("q_len", "heads", "head_dim"),
     "key": ("kv_len", "kv_heads", "head_dim"),
     "value": ("kv_len", "kv_heads", "value_dim"),
-    "bias": ("heads", "q_len", "kv_len"),  # Each of the three may have size 1.
-    "mask": ("heads", "q_len", "kv_len"),  # Likewise; bool.
-    "scale": (),  # Only when traced; in the accumulator's dtype.
-    "q_offset": (),  # Only when not a Python int; int32.
+    "bias": ("heads", "q_len", "kv_len"),  # Each of the three axes may have size 1.
+    "mask": ("heads", "q_len", "kv_len"),  # It is bool, and broadcasts like the bias.
+    "scale": (),  # It is an operand only when traced, in the accumulator's dtype.
+    "q_offset": (),  # It is an operand only when it is not a Python int, as int32.
     "q_lengths": (),  # int32, clamped to 0 .. q_len.
     "kv_lengths": (),  # int32, clamped to 0 .. kv_len.
     "q_segments": ("q_len",),
-    "kv_segments": ("kv_len",),  # In the same dtype.
-    "sinks": ("heads",),  # In the accumulator's dtype.
-    # Modifiers and dropout read these rather than count for themselves, which would go wrong in a shard or under vmap.
+    "kv_segments": ("kv_len",),  # It has the dtype of q_segments.
+    "sinks": ("heads",),  # It has the accumulator's dtype.
+    # Modifiers and dropout read these two, because a kernel's own indices would be wrong in a shard or under vmap.
     "batch_index": (),
     "head_index": ("heads",),
     "dropout_seed": ("seed",),  # Two uint32.
@@ -51,19 +51,22 @@ _ATTENTION_AXES: dict[str, Axes] = {
 MAX_OFFSET = 2**29
 """Offsets and window sides lie within this of zero, so that sums of them and of positions fit in int32."""
 MAX_LENGTH = 2**30
-"""A length that places queries is clamped to this, for the same reason."""
+"""A length that sets the queries' positions is clamped to this, so that they fit in int32 too."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scores(Problem):
-    """What every op that scores queries against keys has in common."""
+    """The options of every op that scores queries against keys."""
 
     scale: float | None
-    """None when it is an operand."""
+    """The softmax scale, or None when it is an operand."""
     q_offset: int | None
-    """None when it is an operand."""
+    """The first query's position, or None when it is an operand."""
     window: tuple[int | None, int | None]
-    """Position `p` sees keys `p - left .. p + right`; None is unbounded. Causality is `right == 0`."""
+    """The sliding window: position `p` sees keys `p - left .. p + right`.
+
+    None is unbounded, and causality is `right == 0`.
+    """
 
     def axes(self, name: str) -> Axes:
         return _ATTENTION_AXES[name]
@@ -71,11 +74,11 @@ class Scores(Problem):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention(Scores):
-    """`dot_product_attention`.
+    """The problem of `dot_product_attention`.
 
-    Beside huge scores, `lse` loses the logarithm of the row's sum to rounding. So there is a third result, `lse_lo`,
-    that holds what was lost: a weight is `exp((score - lse) - lse_lo)`. A back end may give zeros for it unless the
-    call has a bias or a `score_mod`, or `is_merged`.
+    When scores are very large, `lse` loses the logarithm of the row's sum to rounding. So there is a third result,
+    `lse_lo`, that holds what was lost: a probability is `exp((score - lse) - lse_lo)`. A back end may give zeros for it
+    unless the call has a bias or a `score_mod`, or `is_merged`.
     """
 
     op = "dot_product_attention"
@@ -108,7 +111,7 @@ class Attention(Scores):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionWithWeights(Scores):
-    """`attention_with_weights`."""
+    """The problem of `attention_with_weights`."""
 
     op = "attention_with_weights"
     differentiable_results = ("out", "weights")

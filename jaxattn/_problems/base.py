@@ -1,4 +1,4 @@
-"""Problems and calls in general."""
+"""`Problem`, the static options of an op, and `Call`, one pass over a problem."""
 
 import dataclasses
 import enum
@@ -29,7 +29,7 @@ Shapes = Mapping[str, Shaped]
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype:
-    """The dtype in which sums over values of `dtype` are kept."""
+    """Returns the dtype in which values of `dtype` are accumulated."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
@@ -40,18 +40,18 @@ class Problem:
     op: ClassVar[str]
     """The public function's name."""
     differentiable_results: ClassVar[tuple[str, ...]]
-    """Any other result is only saved for the backward pass."""
+    """The results that have derivatives. Any other result is only saved for the backward pass."""
     independent_axes: ClassVar[Axes] = ("heads",)
-    """Besides the batch axes, those that devices may divide among them, each running the op on its own part.
+    """The axes, besides the batch axes, that can be sharded with each device running the op on its own part.
 
     Every result must have them. `kv_heads` is divided along with `heads`. Any other sharded axis is gathered.
     """
     xla_can_partition: ClassVar[bool] = True
-    """Whether XLA divides the op's `jax.numpy` form along those axes by itself. If not, it is shown how."""
+    """Whether XLA shards the op's `jax.numpy` form along those axes by itself. If not, it gets a partitioning rule."""
 
     implementation: Implementation | None
     precision: jax.lax.Precision
-    """Of float32 products. On a GPU anything but HIGHEST is TF32."""
+    """The precision of float32 matmuls. On a GPU, anything but HIGHEST is TF32."""
 
     @property
     def captured(self) -> tuple[str, ...]:
@@ -59,21 +59,23 @@ class Problem:
         return ()
 
     def axes(self, name: str) -> Axes:
-        """The axes of an operand or result that follow the batch axes."""
+        """Returns the names of an operand's or a result's axes, after the batch axes."""
         raise NotImplementedError
 
     def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
-        """The results of the forward pass, in order."""
+        """Returns the forward pass's results, in order, with their dtypes."""
         raise NotImplementedError
 
 
 class Mode(enum.Enum):
+    """The pass that a call computes."""
+
     FORWARD = "forward"
-    """Operands to results."""
+    """Computes the results from the operands."""
     BACKWARD = "backward"
-    """Operands, results, `d_out` and any other nonzero `d_<result>` to the `d_<operand>` that are wanted."""
+    """Computes the wanted `d_<operand>` from the operands, the results, `d_out` and any other nonzero `d_<result>`."""
     TANGENT = "tangent"
-    """Operands, results and some `d_<operand>` to each differentiable `d_<result>`: forward mode."""
+    """Forward mode: computes each differentiable `d_<result>` from the operands, the results and some `d_<operand>`."""
 
 
 def derivative(name: str) -> str:

@@ -8,7 +8,10 @@ from jaxattn._problems.attention import Attention
 from jaxattn._problems.base import Axes, Shapes, accumulator_dtype
 
 CACHES = ("key", "key_pe", "value")
-"""Without a `value`, the key is the value too. A pool of pages has batch axes like any operand, mostly of size 1."""
+"""The operands that are KV caches.
+
+Without a `value`, the key is the value too. A pool of pages has batch axes like any operand, mostly of size 1.
+"""
 
 _AXES: dict[str, Axes] = {
     "query_pe": ("q_len", "heads", "rotary_dim"),
@@ -16,8 +19,8 @@ _AXES: dict[str, Axes] = {
     # These two are int32 and may hold anything. Clamping them ahead of a kernel would take a launch of its own.
     "lengths": (),
     "page_table": ("table",),
-    "key_scale": ("kv_heads",),  # In the accumulator's dtype.
-    "value_scale": ("kv_heads",),  # Likewise.
+    "key_scale": ("kv_heads",),  # Both scales have the accumulator's dtype.
+    "value_scale": ("kv_heads",),
     "first_key": (),  # int32; see `Decode.split_length`.
     "lse": ("q_len", "heads"),
 }
@@ -25,16 +28,19 @@ _AXES: dict[str, Axes] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode(Attention):
-    """`decode_attention`. Query `i` has position `lengths - q_len + i`, even if that lies past the cache's capacity."""
+    """The problem of `decode_attention`.
+
+    Query `i` has position `lengths - q_len + i`, even if that lies past the cache's capacity.
+    """
 
     op = "decode_attention"
 
     q_offset: int | None = None
     is_paged: bool
     num_splits: int | None = None
-    """Into how many parts a kernel cuts each sequence. None leaves it to balance them."""
+    """The number of KV splits for each sequence. None lets the split-KV scheduler balance the whole batch."""
     split_length: int | None = None
-    """If given, a batch item sees only so many keys, from its `first_key` on."""
+    """If this is given, a sequence sees only this many keys, from its `first_key` on."""
 
     def axes(self, name: str) -> Axes:
         axes = _AXES[name] if name in _AXES else super().axes(name)
@@ -45,7 +51,7 @@ class Decode(Attention):
         return {"out": dtype, "lse": accumulator_dtype(dtype)}
 
     def capacity(self, operands: Shapes) -> int:
-        """The most keys that a sequence can have."""
+        """Returns the most keys that the cache can hold for one sequence."""
         rows = operands["key"].shape[-3]
         if not self.is_paged:
             return rows
@@ -54,7 +60,7 @@ class Decode(Attention):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MlaDecode(Decode):
-    """`mla_decode`. The latent is the `key`, with one head, and `output_scale` is the `value_scale`."""
+    """The problem of `mla_decode`. The latent is the `key`, with one head, and `output_scale` is the `value_scale`."""
 
     op = "mla_decode"
 
@@ -64,7 +70,7 @@ class MlaDecode(Decode):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MlaDecodePartials(MlaDecode):
-    """`mla_decode_partials`. The splits are a batch axis, along which only `first_key` varies."""
+    """The problem of `mla_decode_partials`. The splits are a batch axis, along which only `first_key` varies."""
 
     op = "mla_decode_partials"
 

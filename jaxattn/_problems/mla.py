@@ -17,12 +17,12 @@ def _rotary_axes(name: str, shares_rotary_key: bool) -> Axes | None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MlaAttention(Attention):
-    """`mla_attention`: attention whose queries and keys have more columns in `query_pe` and `key_pe`."""
+    """The problem of `mla_attention`: attention whose head dim continues in `query_pe` and `key_pe`."""
 
     op = "mla_attention"
 
     shares_rotary_key: bool
-    """Whether `key_pe` has one head, whatever the key has."""
+    """Whether `key_pe` has one head, however many the key has."""
 
     def axes(self, name: str) -> Axes:
         return _rotary_axes(name, self.shares_rotary_key) or super().axes(name)
@@ -30,7 +30,10 @@ class MlaAttention(Attention):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparseMla(Scores):
-    """`sparse_mla_attention`. Its `indices` are int32 and may hold anything. Its window is causal or unbounded."""
+    """The problem of `sparse_mla_attention`.
+
+    Its `indices` are int32 and may hold anything. Its window is causal or unbounded.
+    """
 
     op = "sparse_mla_attention"
     differentiable_results = ("out", "lse")
@@ -38,7 +41,7 @@ class SparseMla(Scores):
 
     shares_rotary_key: bool
     key_is_value: bool
-    """If so, there is no operand `value`."""
+    """Whether the key serves as the value too, in which case there is no operand `value`."""
 
     @property
     def is_causal(self) -> bool:

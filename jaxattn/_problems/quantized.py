@@ -16,7 +16,7 @@ _AXES: dict[str, Axes] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedMatmul(Problem):
-    """`gguf.matmul`. Here HIGHEST matters in every dtype: it forbids rounding the weights."""
+    """The problem of `gguf.matmul`. Here HIGHEST matters in every dtype: it forbids rounding the weights."""
 
     op = "gguf.matmul"
     differentiable_results = ("out",)

@@ -5,7 +5,8 @@ A block holds small integers, its *quants*, in groups of 16 or 32. In every form
     weight = scale * quant + minimum
 
 where a group's scale and minimum are float16 numbers or, in the K-quants, small integers that the block's float16
-*factors* multiply (the minimum's with a minus sign). Scales, minimums and factors make up the block's *header*.
+*factors* (GGML's `d` and `dmin`) multiply, the minimum's with a minus sign. Scales, minimums and factors make up the
+block's *header*.
 
 On the device a row has the same bits in another order, as two sections of uint16 that each end on a 16-byte chunk:
 
@@ -21,12 +22,12 @@ Bits = tuple[int, ...]
 """Where the bits of one number lie in a file's block, lowest first. Bit `b` of byte `n` is `8 * n + b`."""
 
 CHUNK = 8
-"""uint16 elements in 16 bytes."""
+"""The uint16 elements in a chunk of 16 bytes."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Plane:
-    """Some bits of every quant, in a file's block.
+class BitPlane:
+    """A field of a file's block that holds some bits of every quant, such as GGML's `qs` or `qh`.
 
     Each run of `stride` bytes holds consecutive quants in the bytes' lowest `bits`, the next ones above those, etc.
     """
@@ -38,7 +39,7 @@ class Plane:
 
 @dataclasses.dataclass(frozen=True)
 class Coding:
-    """How bits stand for a signed integer: it is `(bits ^ flip) - zero`."""
+    """How stored bits encode a signed integer, which is `(bits ^ flip) - zero`."""
 
     zero: int = 0
     flip: int = 0
@@ -49,13 +50,15 @@ _INT8 = Coding(zero=128, flip=128)
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Format:
+    """Where one GGML type keeps each of its numbers in a file's block."""
+
     name: str
-    planes: tuple[Plane, ...]
-    """The quants' low bits, then any high bits."""
+    planes: tuple[BitPlane, ...]
+    """The plane of the quants' low bits, then that of any high bits."""
     scales: tuple[Bits, ...]
     minimums: tuple[Bits, ...] = ()
     factors: tuple[Bits, ...] = ()
-    """Of the scales, then of any minimums."""
+    """A K-quant's float16 factor of the scales, then that of any minimums."""
     quant_coding: Coding = Coding()
     scale_coding: Coding = Coding()
 
@@ -64,12 +67,12 @@ class Format:
 
     @property
     def block(self) -> int:
-        """Weights in a block."""
+        """The number of weights in a block."""
         return 256 if self.factors else 32
 
     @property
     def group(self) -> int:
-        """Weights that share a scale."""
+        """The number of weights that share a scale."""
         return self.block // len(self.scales)
 
     @property
@@ -78,28 +81,28 @@ class Format:
 
     @property
     def scale_bits(self) -> int:
-        """A minimum has as many."""
+        """The bits of one scale. A minimum has as many."""
         return len(self.scales[0])
 
     @property
     def header(self) -> tuple[Bits, ...]:
-        """Its numbers, in the device's order."""
+        """The numbers of a block's header, in the device's order."""
         groups = zip(self.scales, self.minimums, strict=True) if self.minimums else zip(self.scales)
         return (*(number for group in groups for number in group), *self.factors)
 
     @property
     def header_size(self) -> int:
-        """uint16 elements of one header on the device. A K-quant's is read in 4-byte words, so it may be padded."""
+        """The uint16 elements of one header on the device. A K-quant's is read in 4-byte words, so it may be padded."""
         size = sum(map(len, self.header)) // 16
         return size + size % 2 if self.factors else size
 
     @property
     def block_bytes(self) -> int:
-        """In a file."""
+        """The size of a block in a file."""
         return (self.block * self.quant_bits + sum(map(len, self.header))) // 8
 
     def section_sizes(self, in_features: int) -> tuple[int, int]:
-        """uint16 elements of the quants and of the headers, in a row of that many weights on the device."""
+        """Returns the uint16 elements of the quants and of the headers, in a device row of `in_features` weights."""
         quants, headers = in_features * self.quant_bits // 16, in_features // self.block * self.header_size
         return quants + -quants % CHUNK, headers + -headers % CHUNK
 
@@ -117,7 +120,10 @@ def _float16(*offsets: int) -> tuple[Bits, ...]:
 
 
 def _six_bits_k(offset: int, nibble: int) -> tuple[Bits, ...]:
-    """Q4_K and Q5_K: four numbers have a byte each; the other four have a nibble and those bytes' top two bits."""
+    """Locates the eight 6-bit scales or minimums of Q4_K and Q5_K.
+
+    Four have a byte each; the other four have a nibble and the top two bits of those bytes.
+    """
     split = (_bits(12 + i, 4 * nibble, 4) + _bits(offset + i, 6, 2) for i in range(4))
     return (*_numbers(range(offset, offset + 4), 0, 6), *split)
 
@@ -127,25 +133,27 @@ _Q3_K_SCALES = tuple(_bits(96 + i % 8, i // 8 * 4, 4) + _bits(104 + i % 4, i // 
 FORMATS = {
     format.name: format
     for format in (
-        Format("Q4_0", (Plane(2, 4, 16),), _float16(0), quant_coding=Coding(8)),
-        Format("Q4_1", (Plane(4, 4, 16),), _float16(0), _float16(2)),
-        Format("Q5_0", (Plane(6, 4, 16), Plane(2, 1, 1)), _float16(0), quant_coding=Coding(16)),
-        Format("Q5_1", (Plane(8, 4, 16), Plane(4, 1, 1)), _float16(0), _float16(2)),
-        Format("Q8_0", (Plane(2, 8, 32),), _float16(0), quant_coding=_INT8),
-        Format("Q2_K", (Plane(16, 2, 32),), _numbers(range(16), 0, 4), _numbers(range(16), 4, 4), _float16(80, 82)),
+        Format("Q4_0", (BitPlane(2, 4, 16),), _float16(0), quant_coding=Coding(8)),
+        Format("Q4_1", (BitPlane(4, 4, 16),), _float16(0), _float16(2)),
+        Format("Q5_0", (BitPlane(6, 4, 16), BitPlane(2, 1, 1)), _float16(0), quant_coding=Coding(16)),
+        Format("Q5_1", (BitPlane(8, 4, 16), BitPlane(4, 1, 1)), _float16(0), _float16(2)),
+        Format("Q8_0", (BitPlane(2, 8, 32),), _float16(0), quant_coding=_INT8),
+        Format("Q2_K", (BitPlane(16, 2, 32),), _numbers(range(16), 0, 4), _numbers(range(16), 4, 4), _float16(80, 82)),
         Format(
             "Q3_K",
-            (Plane(32, 2, 32), Plane(0, 1, 32)),
+            (BitPlane(32, 2, 32), BitPlane(0, 1, 32)),
             _Q3_K_SCALES,
             factors=_float16(108),
             quant_coding=Coding(4),
             scale_coding=Coding(32),
         ),
-        Format("Q4_K", (Plane(16, 4, 32),), _six_bits_k(4, 0), _six_bits_k(8, 1), _float16(0, 2)),
-        Format("Q5_K", (Plane(48, 4, 32), Plane(16, 1, 32)), _six_bits_k(4, 0), _six_bits_k(8, 1), _float16(0, 2)),
+        Format("Q4_K", (BitPlane(16, 4, 32),), _six_bits_k(4, 0), _six_bits_k(8, 1), _float16(0, 2)),
+        Format(
+            "Q5_K", (BitPlane(48, 4, 32), BitPlane(16, 1, 32)), _six_bits_k(4, 0), _six_bits_k(8, 1), _float16(0, 2)
+        ),
         Format(
             "Q6_K",
-            (Plane(0, 4, 64), Plane(128, 2, 32)),
+            (BitPlane(0, 4, 64), BitPlane(128, 2, 32)),
             _numbers(range(192, 208), 0, 8),
             factors=_float16(208),
             quant_coding=Coding(32),

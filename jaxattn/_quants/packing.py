@@ -1,6 +1,6 @@
 """Converts rows between a file's layout, the device's and float32. `formats` describes the first two.
 
-Only the last axis is ever touched, so the others may be anything, and sharded.
+Only the last axis is ever touched, so the other axes may have any sizes, and may be sharded.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jaxattn._quants.formats import CHUNK, Coding, Format
 
 @functools.partial(jax.jit, static_argnums=1)
 def pack(data: jax.Array, format: Format) -> jax.Array:
-    """From a file's uint8 rows to the device's uint16 rows."""
+    """Converts a file's uint8 rows to the device's uint16 rows."""
     blocks = _split(data, format.block_bytes)
     quants, below = [], 0
     for plane in format.planes:
@@ -52,7 +52,7 @@ def unpack(rows: jax.Array, format: Format, in_features: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def dequantize(rows: jax.Array, format: Format, in_features: int, dtype: Any) -> jax.Array:
-    """The weights. Every product is exact in float32, so no order of operations gives other values than GGML's."""
+    """Returns the weights. Every product is exact in float32, so any order of operations gives GGML's values."""
     quants, headers = _sections(rows, format, in_features)
     per_group = 2 if format.minimums else 1
     factors_at = len(format.scales) * per_group * format.scale_bits // 16
@@ -72,7 +72,7 @@ def dequantize(rows: jax.Array, format: Format, in_features: int, dtype: Any) ->
 
 
 def _sections(rows: jax.Array, format: Format, in_features: int) -> tuple[jax.Array, jax.Array]:
-    """One quant for each weight, and the headers as `[..., blocks, header_size]`."""
+    """Returns one quant for each weight, and the headers as `[..., blocks, header_size]`."""
     size, _ = format.section_sizes(in_features)
     headers = rows[..., size : size + in_features // format.block * format.header_size]
     return _extract(rows[..., :size], format.quant_bits, CHUNK)[..., :in_features], _split(headers, format.header_size)
@@ -87,9 +87,9 @@ def _float16(bits: jax.Array) -> jax.Array:
 
 
 def _extract(words: jax.Array, bits: int, stride: int) -> jax.Array:
-    """Gives each field of `bits` an element.
+    """Unpacks bit fields of size `bits` into one element each.
 
-    Word `i` belongs to string `i % stride`, which goes on from word to word, and so does field `i`.
+    The words form `stride` interleaved strings of bits. Word `i` belongs to string `i % stride`, and so does field `i`.
     """
     return _recut(words, np.iinfo(words.dtype).bits, bits, stride)
 
@@ -106,7 +106,7 @@ def _recut(pieces: jax.Array, old_bits: int, new_bits: int, stride: int) -> jax.
     periods = _split(_split(_pad(pieces, count * stride), count * stride), stride)
 
     def contribution(old: int) -> jax.Array:
-        """Of one old piece to all the new ones."""
+        """Returns the bits that one old piece gives to each of the new ones."""
         right = (np.arange(0, period, new_bits) - old * old_bits).reshape(*[1] * (periods.ndim - 2), -1, 1)
         overlaps = (-new_bits < right) & (right < old_bits)
         down, up, mask = (

@@ -13,7 +13,10 @@ from jaxattn._transforms import debugging, primitive, sharding
 
 
 def apply(problem: Problem, operands: Arrays) -> Arrays:
-    """The differentiable results of `problem`. The operands must follow the rules in `jaxattn._problems`."""
+    """Runs `problem` and returns its differentiable results.
+
+    The operands must follow the rules in `jaxattn._problems`.
+    """
     return _apply(problem, debugging.needs_finite_residuals(), operands)
 
 
@@ -31,7 +34,10 @@ def forward_call(problem: Problem, operands: Arrays) -> Call:
 def with_tangents(
     linear: Callable[[Arrays], Arrays], operands: Arrays, results: Arrays, moves: dict[str, Any], finite_residuals: bool
 ) -> tuple[Arrays, Arrays]:
-    """The body of a derivative rule. `linear` takes the operands, the results and the operands' nonzero tangents."""
+    """Returns the results and their tangents, as a JVP rule must.
+
+    `linear` computes the tangents from the operands, the results and the operands' nonzero tangents.
+    """
     tangents = {
         derivative(name): x
         for name, x in moves.items()
@@ -47,7 +53,10 @@ def with_tangents(
 
 
 def _named_for_remat(results: dict[str, Any]) -> dict[str, Any]:
-    """Call it inside a derivative rule, so that the residuals are the very values that a policy saves."""
+    """Names the results for `jax.checkpoint` policies.
+
+    Call it inside a derivative rule, so that the residuals are the very values that a policy saves.
+    """
     return {name: checkpoint_name(x, f"jaxattn_{name.removesuffix('_lo')}") for name, x in results.items()}
 
 
@@ -59,7 +68,10 @@ def _forward(call: Call, finite_residuals: bool, operands: Arrays) -> Arrays:
 def _jvp(
     call: Call, finite_residuals: bool, primals: tuple[Arrays], tangents: tuple[dict[str, Any]]
 ) -> tuple[Arrays, Arrays]:
-    """The tangent call runs on `jax.numpy`; reverse mode transposes it into the backward pass and never runs it."""
+    """Computes the results and their tangents.
+
+    The tangent call runs on `jax.numpy`; reverse mode transposes that call into the backward pass and never runs it.
+    """
     (operands,), (moves,) = primals, tangents
     names = call.problem.differentiable_results
 

@@ -29,7 +29,7 @@ def _flags() -> tuple[bool, bool]:
 
 @contextlib.contextmanager
 def unchecked() -> Iterator[None]:
-    """Suspends both flags."""
+    """Suspends `debug_nans` and `debug_infs`."""
     token = _suspended_debug_infs.set(_flags()[1] or _suspended_debug_infs.get())
     try:
         with jax.debug_nans(False), jax.debug_infs(False):
@@ -51,7 +51,10 @@ def check(op: str, results: Arrays) -> None:
 
 
 def checked_op(op: str, *names: str) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
-    """Decorates a public function, whose result is the first of `names` or a tuple of them all."""
+    """Decorates a public function so that the flags check only its results.
+
+    The function returns the first of `names`, or a tuple of them all. Its signature is kept.
+    """
 
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         @functools.wraps(function)
@@ -70,7 +73,7 @@ def checked_op(op: str, *names: str) -> Callable[[Callable[Parameters, Result]],
 
 
 def _own_transfers_allowed(arguments: Any) -> contextlib.AbstractContextManager[Any]:
-    """Lets the small operands that an op makes, such as the heads' numbers, go from the default device to the caller's.
+    """Lets the small operands that an op makes, such as head indices, move from the default device to the caller's.
 
     The guard stays on if the caller's arrays lie on different devices, since one of those would then move.
     """
@@ -81,7 +84,10 @@ def _own_transfers_allowed(arguments: Any) -> contextlib.AbstractContextManager[
 
 
 def needs_finite_residuals() -> bool:
-    """Whether `debug_infs` may see what a call made now saves, as it does in `grad(jit(f))`. `jit` ignores the flag."""
+    """Whether `debug_infs` may check the residuals of a call that is being traced.
+
+    That happens in `grad(jit(f))`, although `jit` itself ignores the flag.
+    """
     return (_flags()[1] or _suspended_debug_infs.get()) and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 

@@ -1,4 +1,4 @@
-"""Runs a call on the registry's choice. This happens at lowering, where platform and per-shard shapes are known."""
+"""Runs a call on the kernel that the registry chooses, at lowering, when the platform and shard shapes are known."""
 
 import dataclasses
 import functools
@@ -11,7 +11,11 @@ from jaxattn._problems import Arrays, Call, Shapes, primal
 
 
 def parts(call: Call, shapes: Shapes, target: Target) -> list[tuple[Call, Decision]]:
-    """The call with its decision; or two, where kernels leave the gradients of a modifier's arrays to `jax.numpy`."""
+    """Returns the call with the registry's decision for it.
+
+    A backward call becomes two if a kernel runs it but leaves the gradients of a modifier's captured arrays to
+    `jax.numpy`.
+    """
     left = tuple(name for name in call.outputs if primal(name) in call.problem.captured)
     rest = dataclasses.replace(call, outputs=tuple(name for name in call.outputs if name not in left))
     decision = registry.choose(rest, shapes, target)
@@ -23,6 +27,7 @@ def parts(call: Call, shapes: Shapes, target: Target) -> list[tuple[Call, Decisi
 
 
 def run(platform: str, call: Call, arrays: Arrays) -> Arrays:
+    """Runs the call on the best implementation that the platform has for it."""
     target = platforms.target_for(platform)
     outputs: Arrays = {}
     for part, decision in parts(call, arrays, target):

@@ -14,26 +14,27 @@ from jaxattn._transforms import dispatch, primitive
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """The implementation and kernel chosen for one pass of one call."""
+    """The implementation and kernel chosen for one pass of one call: a row of what `explain` returns."""
 
     op: str
-    """The function that was called, such as "dot_product_attention"."""
+    """The function that was called, such as `"dot_product_attention"`."""
     backward: bool
     """Whether this is a backward pass."""
     implementation: Implementation
     """`"cuda"` for the Hopper kernels, `"cuda_sm80"` for the portable ones, `"metal"`, `"metal_scalar"` or `"xla"`."""
     declined: dict[str, str]
-    """Why each faster implementation was passed over, by name."""
+    """For each faster implementation, by name, the reason why it cannot run the call."""
     kernel: str | None = None
-    """The kernel's name in a profile; of a pass with several kernels, the main one's. None for `"xla"`."""
+    """The kernel's name in a profile, or the main kernel's if the pass has several. It is None for `"xla"`."""
     tangent: bool = False
     """Whether this is the tangent of forward-mode differentiation, as in `jax.jvp`."""
 
 
 class Explanation(tuple[Choice, ...]):
-    """One `Choice` for each pass of each call, in program order. Prints as a table."""
+    """What `explain` returns: a tuple with one `Choice` for each pass of each call, which prints as a table."""
 
     def __str__(self) -> str:
+        """Formats the choices as a table, with one line for each reason to decline."""
         if not self:
             return "no jaxattn calls"
         rows = [("op", "pass", "implementation", "kernel", "declined")]
@@ -47,28 +48,32 @@ class Explanation(tuple[Choice, ...]):
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
-    """Says which implementation and kernel each jaxattn call in `fn` gets, and why each faster one declined.
+    """Shows which kernel each jaxattn call in a function gets, and why a call falls back to a slower one.
 
-    Nothing is compiled or run. A call in the body of a loop is listed once. Where kernels leave the gradients of a
-    modifier's captured arrays to `jax.numpy`, that is listed as a backward call of its own.
+    It only traces `fn`: nothing is compiled or run. Calls are listed in program order, and a call in the body of a loop
+    is listed once. Where a kernel leaves the gradients of a modifier's captured arrays to `jax.numpy`, that is listed
+    as a backward call of its own.
 
     Args:
       fn: Any function that `jax.jit` accepts. Pass its gradient to see the backward calls too.
-      *args: Its positional arguments: pytrees of arrays or of `jax.ShapeDtypeStruct`s.
-      target: "sm_90", "sm_80", "sm_120", "cpu", "tpu", "metal" and so on; no such device is needed. By default,
-        JAX's default device as this process finds it, with anything that is missing from the installation.
-      **kwargs: Its keyword arguments. A `jax.ShapeDtypeStruct` among them stands for an array, and all else is
+      *args: The positional arguments of `fn`: pytrees of arrays or of `jax.ShapeDtypeStruct`s.
+      target: The device to answer for: `"sm_90"`, `"sm_80"`, `"sm_120"`, `"metal"`, `"cpu"`, `"tpu"` and so on. No such
+        device is needed. By default it is JAX's default device, and the answer allows for anything that is missing from
+        this installation.
+      **kwargs: The keyword arguments of `fn`. A `jax.ShapeDtypeStruct` among them stands for an array. All else is
         passed as it is, so static options such as `is_causal=True` work.
 
     Returns:
-      The choices, which print as a table.
+      A tuple with one `Choice` for each pass of each call, which prints as a table.
 
     Raises:
-      ValueError: If a call names an implementation that cannot run it on the target.
+      ValueError: If `target` is unknown, or a call names an implementation that cannot run it on the target.
 
-    Example:
+    Examples:
+      >>> import jax
+      >>> import jaxattn
       >>> q = jax.ShapeDtypeStruct((1, 1024, 8, 128), "bfloat16")
-      >>> (choice,) = explain(dot_product_attention, q, q, q, is_causal=True, target="sm_90")
+      >>> (choice,) = jaxattn.explain(jaxattn.dot_product_attention, q, q, q, is_causal=True, target="sm_90")
       >>> choice.implementation, choice.kernel
       ('cuda', 'jaxattn_attention_sm90_forward')
     """

@@ -1,4 +1,4 @@
-"""`export_checks`."""
+"""`export_checks`: lets `jax.export` accept jaxattn's custom calls."""
 
 import jax
 
@@ -6,14 +6,22 @@ from jaxattn._backends import platforms
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """What to pass as `disabled_checks=` to `jax.export.export`, which otherwise refuses every library's custom calls.
+    """Allows jaxattn's kernels in `jax.export`, for ahead-of-time compilation and serialisation.
 
-    An exported program holds its compiled kernels. It runs after `import jaxattn`, in the release that exported it
-    and in every later one, on the kind of GPU that it was exported for.
+    `jax.export.export` refuses every library's custom calls unless they are listed in its `disabled_checks`. An
+    exported program holds its compiled kernels. It runs after `import jaxattn`, in the release that exported it and in
+    every later one, on the kind of GPU that it was exported for.
 
-    Example:
+    Returns:
+      The list to pass as `disabled_checks=`, with one entry for each of jaxattn's custom calls.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
       >>> x = jnp.ones((16, 2, 64))
-      >>> exported = jax.export.export(jax.jit(dot_product_attention), disabled_checks=export_checks())(x, x, x)
+      >>> attend = jax.jit(jaxattn.dot_product_attention)
+      >>> exported = jax.export.export(attend, disabled_checks=jaxattn.export_checks())(x, x, x)
       >>> exported.call(x, x, x).shape
       (16, 2, 64)
     """

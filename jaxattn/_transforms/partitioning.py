@@ -1,7 +1,7 @@
-"""Splits a call over Auto mesh axes, where only the compiler knows the shardings. It would gather a kernel's operands.
+"""Shards a call over Auto mesh axes, where only the compiler knows the shardings.
 
-XLA's partitioner is given a rule that says which axes go together, and calls back once it has chosen the shardings.
-Only then are shards' shapes known and kernels planned.
+Left alone, the compiler would gather a kernel's operands. So XLA's partitioner is given a rule that says which axes go
+together, and calls back once it has chosen the shardings. Only then are the shards' shapes known and kernels planned.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ def has_auto_axes(context: mlir.LoweringRuleContext, avals: Mapping[str, Any]) -
 
 
 def can_leave_to_xla(call: Call, avals: Mapping[str, Any]) -> bool:
-    """Whether XLA partitions the `jax.numpy` form without gathers, which it cannot where a shard cuts a group of heads.
+    """Whether XLA partitions the `jax.numpy` form without gathers. It cannot if a shard would cut a GQA group.
 
     A program that needs no callback can be exported, and is found in the persistent cache.
     """
@@ -52,7 +52,7 @@ def warn_of_gathers(call: Call) -> None:
 
 
 def prepare(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
-    """A context in which to lower `on_auto_axes`, or None if the program cannot hold a callback."""
+    """Returns a context in which to lower `on_auto_axes`, or None if the program cannot hold a callback."""
     module = context.module_context
     axes: Any = module.axis_context
     devices = module.backend.devices()[: axes.num_devices] if module.backend else []
@@ -68,7 +68,7 @@ def prepare(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | Non
 def on_auto_axes(
     whole: Callable[[Call, Arrays], Arrays], target: Target, backend: sharding.Backend, call: Call, arrays: Arrays
 ) -> Arrays:
-    """`whole` is traced only for the outputs' types."""
+    """Runs `backend` on each shard, through `custom_partitioning`. `whole` is traced only for the outputs' types."""
     avals = {name: jax.typeof(x) for name, x in arrays.items()}
 
     def by_position(fn: Callable[[Arrays], Arrays]) -> Callable[..., list[jax.Array]]:
@@ -100,10 +100,11 @@ def on_auto_axes(
 
 
 def _rule(call: Call, avals: Mapping[str, Any]) -> SdyShardingRule:
-    """Axes of one name and size are one factor. So are query and key/value heads, if there are as many of each.
+    """Returns the Shardy rule, in which axes of one name and size are one factor.
 
-    Grouped heads stay apart. As a compound factor they would have the compiler split key/value heads over a part of a
-    mesh axis and gather their gradients, or keep query heads whole where the shards do not hold whole groups.
+    Query heads and KV heads are one factor too, if there are as many of each. With GQA they stay apart. As a compound
+    factor they would have the compiler split KV heads over a part of a mesh axis and gather their gradients, or keep
+    query heads whole where the shards do not hold whole groups.
     """
     shapes = {name: x.shape for name, x in avals.items()} | call.output_shapes(avals)
 
@@ -115,7 +116,7 @@ def _rule(call: Call, avals: Mapping[str, Any]) -> SdyShardingRule:
 
 
 def decode(arrays: Mapping[str, Any]) -> tuple[Mesh, dict[str, PartitionSpec]]:
-    """A mesh with axes of prime size, and on it the specs of these arrays, whose shardings name no mesh.
+    """Recovers a mesh, with axes of prime size, and a spec for each of these arrays, whose shardings name no mesh.
 
     A device's place in the assignment is a number in mixed radix, each digit of which steps along one axis of an array
     or along none. The digits are found from the lowest up. Arrays that are laid out in any other way count as whole.
@@ -123,7 +124,7 @@ def decode(arrays: Mapping[str, Any]) -> tuple[Mesh, dict[str, PartitionSpec]]:
     tiles = {}
     for name, x in arrays.items():
         count = x.sharding.num_devices
-        # Not the array's own shape, which its shards need not divide.
+        # The array's own shape will not do here, because the number of shards need not divide it.
         slices = x.sharding.devices_indices_map((count,) * x.ndim)
         tiles[name] = np.array([[part.start or 0 for part in parts] for parts in slices.values()], int)
     devices = np.array(list(slices))
@@ -155,7 +156,7 @@ def _is_digit(tiles: Mapping[str, np.ndarray], radix: int) -> bool:
 
 
 def _digest(call: Call, target: Target) -> np.ndarray:
-    """An operand that nothing reads.
+    """Returns a digest of the call and the kernel sources, to pass as an operand that nothing reads.
 
     The persistent cache's key is taken before the callback runs. Without this it would hold neither the options nor
     the kernels, and one call could be given another's executable.

@@ -43,7 +43,7 @@ def _on_one_device(backend: sharding.Backend, call: Call, arrays: Arrays) -> Arr
 
 
 def _evaluate(spread: Callable[..., Arrays], backend: sharding.Backend, call: Call, *args: Any) -> list[jax.Array]:
-    """`spread` runs a back end on each device's part of the call."""
+    """Computes the primitive's outputs. `spread` runs the back end on each device's part of the call."""
     outputs = spread(functools.partial(_on_one_device, backend), call, dict(zip(call.inputs, args, strict=True)))
     return [outputs[name] for name in call.outputs]
 
@@ -60,7 +60,8 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *args: Any, call: C
             elif has_kernels:
                 partitioning.warn_of_gathers(call)
     elif sharding.has_explicit_axes(avals):
-        # The shard_map over those axes tracks no variance, so what an outer one found must not enter it.
+        # The shard_map over the Explicit axes does not track which values vary, so the varying axes that an outer
+        # shard_map found must not enter it.
         plain = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals.values()]
         context = context.replace(avals_in=plain)
     backend = functools.partial(dispatch.run, platform)
@@ -93,7 +94,7 @@ def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call)
 
 
 def jvp_rule(evaluate: Callable[..., list[jax.Array]]) -> Callable[..., Any]:
-    """The derivative of a primitive, from a function that computes the same and takes the same arguments."""
+    """Returns a JVP rule for a primitive, given a function that takes the same arguments and computes the same."""
 
     def rule(args: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
         moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
@@ -107,12 +108,15 @@ def jvp_rule(evaluate: Callable[..., list[jax.Array]]) -> Callable[..., Any]:
 
 
 def _on_jax_numpy(*args: jax.Array, call: Call) -> list[jax.Array]:
-    """What the derivative of a pass itself is taken from. First derivatives never come here; higher ones do."""
+    """Computes a pass in `jax.numpy`, so that JAX can differentiate it. Only second and higher derivatives use this."""
     return _evaluate(sharding.on_explicit_axes, dispatch.run_fallback, call, *args)
 
 
 def backward_call(call: Call, saved: Arrays, cotangents: dict[str, Any], wanted: Sequence[str]) -> Arrays:
-    """The gradients named in `wanted`, given operands and results, and the results' cotangents or None for zeros."""
+    """Runs the backward pass for the gradients in `wanted`.
+
+    `saved` has the operands and results, and a cotangent of None stands for zeros.
+    """
     arrays = saved | {derivative(name): x for name, x in cotangents.items() if x is not None}
     if "d_out" not in arrays:
         arrays["d_out"] = jnp.zeros_like(saved["out"])
@@ -120,7 +124,7 @@ def backward_call(call: Call, saved: Arrays, cotangents: dict[str, Any], wanted:
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Array | None]:
-    """A tangent call is linear in its tangents, and its transpose is the backward pass."""
+    """Transposes a tangent call, which is linear in its tangents, into the backward pass."""
     assert call.mode is Mode.TANGENT
     arrays = dict(zip(call.inputs, args, strict=True))
     saved = {name: x for name, x in arrays.items() if name == primal(name)}

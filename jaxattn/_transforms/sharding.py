@@ -1,4 +1,4 @@
-"""Splits a call over a mesh, and runs it so on the Explicit axes that its operands' types carry.
+"""Decides how a call is sharded over a mesh, and runs it that way on the Explicit axes in its operands' types.
 
 Batch axes and `Problem.independent_axes` need no communication, so each shard runs the call on its own part. Any other
 sharded axis is gathered.
@@ -41,7 +41,7 @@ def _batch_axes(count: int) -> Axes:
 
 
 def head_counts(call: Call, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
-    """Of query heads and of key/value heads. An op without heads has one of each."""
+    """Returns the numbers of query heads and of KV heads. An op without heads has one of each."""
     sizes = {
         axis: size
         for name, shape in shapes.items()
@@ -52,9 +52,9 @@ def head_counts(call: Call, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int,
 
 
 class Split:
-    """Which mesh axes divide which axes of a call.
+    """The sharding of a call: which mesh axes divide which of its axes.
 
-    `specs` say how inputs and outputs are sharded now, with an entry for each axis. Where they disagree the first wins.
+    `specs` say how the inputs and outputs are sharded, with an entry for each axis. Where they disagree the first wins.
     """
 
     def __init__(
@@ -82,13 +82,13 @@ class Split:
         self._mesh_axes["kv_heads"] = on_heads
 
     def spec(self, name: str) -> PartitionSpec:
-        """How `on_shard` takes an input or gives an output."""
+        """Returns the spec with which `on_shard` takes an input or gives an output."""
         shape = self._shapes[name]
         entries = zip(all_axes(self._call, name, len(shape)), shape, strict=True)
         return PartitionSpec(*(None if size == 1 else self._mesh_axes.get(axis) or None for axis, size in entries))
 
     def on_shard(self, backend: Backend, local: Arrays) -> Arrays:
-        """One shard's outputs. It needs the mesh's axis names."""
+        """Computes one shard's outputs. Call it where the mesh's axis names are bound, as in `shard_map`."""
         picks = self._kv_heads_in_use()
         positions = {} if picks is None else self._kv_head_positions()
         picked = {
@@ -105,13 +105,13 @@ class Split:
         return outputs
 
     def _kv_heads_in_use(self) -> Any:
-        """Where a shard holds more key/value heads than its query heads read, the numbers of those; otherwise None."""
+        """Returns the indices of the KV heads that the shard's query heads read, or None if it holds no others."""
         on_heads, on_kv_heads = self._mesh_axes.get("heads", ()), self._mesh_axes["kv_heads"]
         if on_heads == on_kv_heads or self._kv_heads == self._count(on_kv_heads):
             return None
         heads, group = self._heads // self._count(on_heads), self._heads // self._kv_heads
         first = lax.axis_index(on_heads[len(on_kv_heads) :]) * heads
-        # A shard that holds groups of unequal size repeats key/value heads until the groups are equal.
+        # A shard that holds GQA groups of unequal size repeats KV heads until the groups are equal.
         return (first + jnp.arange(0, heads, math.gcd(heads, group), dtype=np.int32)) // group
 
     def _kv_head_positions(self) -> dict[str, int]:
@@ -133,7 +133,7 @@ class Split:
 
 
 def _put_back(x: jax.Array, picks: jax.Array, position: int, count: int) -> jax.Array:
-    """The transpose of `take`. A scatter would add in no fixed order."""
+    """Computes the transpose of `take` as a masked sum, because a scatter would add in no fixed order."""
     matches = jnp.arange(count, dtype=np.int32)[:, None] == picks[None]
     matches = jnp.expand_dims(matches, (*range(position), *range(position + 2, x.ndim + 1)))
     return jnp.where(matches, jnp.expand_dims(x, position), jnp.zeros((), x.dtype)).sum(position + 1)
@@ -145,7 +145,7 @@ def mesh_of(avals: Mapping[str, Any]) -> AbstractMesh:
 
 
 def output_shardings(call: Call, avals: Mapping[str, Any]) -> dict[str, NamedSharding]:
-    """Those in the outputs' types. A gradient's is its operand's."""
+    """Returns the shardings in the outputs' types. A gradient is sharded like its operand."""
     mesh, split = mesh_of(avals), _split_by_types(call, avals)
     specs = {name: split.spec(name) for name in call.outputs}
     if call.mode is Mode.BACKWARD:
@@ -162,6 +162,7 @@ def has_explicit_axes(avals: Mapping[str, Any]) -> bool:
 
 
 def on_explicit_axes(backend: Backend, call: Call, arrays: Arrays) -> Arrays:
+    """Runs `backend` on each shard inside a `shard_map`, or on the whole arrays if no Explicit axis shards them."""
     avals = {name: jax.typeof(x) for name, x in arrays.items()}
     if not has_explicit_axes(avals):
         return backend(call, arrays)

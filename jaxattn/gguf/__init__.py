@@ -1,4 +1,4 @@
-"""Products with the quantised weights of GGUF files, which stay quantised on the device."""
+"""Loads GGUF (llama.cpp) files, and multiplies by their quantised weights, which stay quantised on the device."""
 
 from jaxattn.gguf._files import load, metadata
 from jaxattn.gguf._matmul import matmul

@@ -1,4 +1,4 @@
-"""`load` and `metadata`."""
+"""`load` and `metadata`: read a GGUF file's tensors and its key-value pairs."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -31,19 +31,29 @@ _NAMES_SHOWN = 3
 
 
 def load(path: Path, *, skip_unsupported: bool = False) -> dict[str, QuantizedMatrix | jax.Array]:
-    """Puts a GGUF file's tensors on the default device, by name. Needs the `gguf` package.
+    """Loads the tensors of a GGUF (llama.cpp) model file onto the default device, keeping quantised weights quantised.
 
-    Shapes are NumPy's, the reverse of GGML's: a linear layer is `[N, K]`. A quantised tensor is a `QuantizedMatrix`.
-    Float and integer tensors are arrays.
+    It needs the `gguf` package. Shapes are in NumPy's order, the reverse of GGML's, so a linear layer is
+    `[out_features, in_features]`.
 
     Args:
-      path: One file. For a model in several files, load each and join the dicts.
-      skip_unsupported: Leave out tensors of other types, such as IQ4_XS, instead of raising.
+      path: The path of one file. For a model in several files, load each and join the dicts.
+      skip_unsupported: Whether to leave out tensors of unsupported types, such as IQ4_XS, instead of raising.
+
+    Returns:
+      The tensors by name. One of type Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K or Q6_K is a
+        `QuantizedMatrix`. A float or integer tensor is an array, of at most 32 bits unless x64 is on.
 
     Raises:
-      ValueError: If the file is not GGUF, is cut short or damaged, or has a tensor of an unsupported type. Without
-        x64, also for a 64-bit value that is out of the range of 32 bits.
-      OSError: If it cannot be opened.
+      ValueError: If the file is not GGUF of version 2 or 3, is big-endian, truncated or damaged, or has a tensor of an
+        unsupported type. Without x64, also if a 64-bit value is out of the range of 32 bits.
+      OSError: If the file cannot be opened.
+      ImportError: If the `gguf` package is not installed.
+
+    Examples:
+      >>> from jaxattn import gguf
+      >>> tensors = gguf.load("model-Q4_K_M.gguf")  # doctest: +SKIP
+      >>> y = gguf.matmul(x, tensors["blk.0.ffn_up.weight"])  # doctest: +SKIP
     """
     where = f"gguf.load: {os.fsdecode(path)}"
     header, data = _read("gguf.load", path)
@@ -64,10 +74,25 @@ def load(path: Path, *, skip_unsupported: bool = False) -> dict[str, QuantizedMa
 
 
 def metadata(path: Path) -> dict[str, Any]:
-    """A GGUF file's keys and values, as Python numbers, strings and lists, nested as stored. Needs the `gguf` package.
+    """Reads the metadata of a GGUF file, such as its hyperparameters and tokenizer, without loading any tensor.
+
+    It needs the `gguf` package, and reads either byte order.
+
+    Args:
+      path: The path of one file.
+
+    Returns:
+      The file's keys and values, as Python numbers, strings and lists, nested as they are stored.
 
     Raises:
-      ValueError, OSError: As `load` does, except for the tensors' types and values and the byte order.
+      ValueError: If the file is not GGUF of version 2 or 3, or is truncated or damaged.
+      OSError: If the file cannot be opened.
+      ImportError: If the `gguf` package is not installed.
+
+    Examples:
+      >>> from jaxattn import gguf
+      >>> gguf.metadata("model-Q4_K_M.gguf")["general.architecture"]  # doctest: +SKIP
+      'llama'
     """
     header, _ = _read("gguf.metadata", path)
     return {key: _with_lists(value) for key, value in header.metadata.items()}
@@ -103,7 +128,7 @@ def _is_supported(kind: str) -> bool:
 
 
 def _read(op: str, path: Path) -> tuple["Header", np.ndarray]:
-    """The header, and all the file's bytes, mapped into memory."""
+    """Returns the header, and all of the file's bytes, mapped into memory."""
     try:
         from jaxattn.gguf import _header
     except ImportError as error:

@@ -47,24 +47,27 @@ class Tensor:
     kind: str
     """The type's name, such as "Q4_K", or "type 200" for one that the package does not know."""
     shape: tuple[int, ...]
-    """In NumPy's order."""
+    """The shape in NumPy's order, the reverse of GGML's."""
     offset: int
     """Where its bytes start, counted from `Header.data_start`."""
     nbytes: int
-    """For an unknown type, the least that it can be."""
+    """The size in the file. For an unknown type, it is the least that the size can be."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
     is_big_endian: bool
     metadata: dict[str, Any]
-    """An array of numbers is a NumPy view of the file, so that a damaged count costs neither time nor memory."""
+    """The keys and values.
+
+    An array of numbers is a NumPy view of the file, so that a damaged count costs neither time nor memory.
+    """
     tensors: list[Tensor]
     data_start: int
 
 
 def read(data: np.ndarray) -> Header:
-    """Takes the bytes of a whole file that starts with GGUF's magic number. Raises `ValueError` for a damaged one."""
+    """Parses a whole file that starts with GGUF's magic number. Raises `ValueError` for a damaged one."""
     cursor = _Cursor(data)
     if (version := cursor.number("I")) not in _VERSIONS:
         raise ValueError(f"it has version {version}, and only versions 2 and 3 can be read.")
@@ -91,7 +94,7 @@ def read(data: np.ndarray) -> Header:
 
 
 class _Cursor:
-    """Reads one thing after another, and never past the end."""
+    """Reads the header's fields in order, and never past the end of the file."""
 
     def __init__(self, data: np.ndarray) -> None:
         self._data = data.data
@@ -107,14 +110,14 @@ class _Cursor:
         return np.frombuffer(self._take(count * dtype.itemsize), dtype)
 
     def count(self, things: str, least_bytes: int) -> int:
-        """The number of things that follow, if the rest of the file has room for so many."""
+        """Reads the number of things that follow, and checks that the rest of the file has room for so many."""
         count = self.number("Q")
         if count * least_bytes > len(self._data) - self.position:
             raise Truncated(f"it has {len(self._data):,} bytes, too few for the {count:,} {things} that it announces.")
         return count
 
     def name(self) -> str:
-        """Of a key or a tensor."""
+        """Reads the name of a key or a tensor."""
         return str(self._take(self.number("Q")), "utf-8")
 
     def value_type(self) -> gguf.GGUFValueType:
@@ -160,7 +163,7 @@ def _tensor(cursor: _Cursor) -> Tensor:
 
 
 def _check_offsets(header: Header, alignment: int, file_size: int) -> None:
-    """Tensors may come in any order and with gaps, as the format allows, but each must have bytes of its own."""
+    """Checks that tensors are aligned, disjoint and inside the file. The format allows any order, and gaps."""
     for tensor in header.tensors:
         if tensor.offset > _INT64_MAX:
             raise ValueError(

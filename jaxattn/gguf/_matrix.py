@@ -19,33 +19,47 @@ from jaxattn._quants.formats import FORMATS, Format
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedMatrix:
-    """An `[N, K]` matrix, or a stack of them, in one of GGML's block formats. Make one with `from_bytes` or `load`.
+    """A quantised weight matrix `[N, K]`, or a stack of them, in a GGML block format such as Q4_K or Q8_0.
 
-    It is a pytree with one leaf, whose leading axes are the matrix's own. So `jax.device_put` shards its rows, and
-    `jax.vmap` and `lax.scan` run over a stack.
+    Make one with `from_bytes` or `load`. It is a pytree with one leaf, whose leading axes are the matrix's own. So
+    `jax.device_put` shards its rows, and `jax.vmap` and `lax.scan` run over a stack. `K` cannot be sharded.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jaxattn import gguf
+      >>> experts = gguf.QuantizedMatrix.from_bytes(np.zeros((8, 4, 288), np.uint8), "Q4_K")
+      >>> experts.shape, experts[0].shape
+      ((8, 4, 512), (4, 512))
     """
 
     packed: jax.Array
     """The rows in the device's layout, which may change between releases. Store `to_bytes()` instead."""
     qtype: str = dataclasses.field(metadata={"static": True})
-    """The format's name, such as "Q4_K"."""
+    """The format's name, such as `"Q4_K"`."""
     in_features: int = dataclasses.field(metadata={"static": True})
-    """K."""
+    """`K`, the number of weights in a row."""
 
     @classmethod
     def from_bytes(cls, data: ArrayLike, qtype: str | enum.Enum) -> "QuantizedMatrix":
-        """Takes rows as a GGUF file holds them, and rearranges their bits for the device.
+        """Makes a matrix from quantised rows as a GGUF file holds them, and repacks their bits for the device.
 
         Args:
-          data: uint8 `[N, row_bytes]`, or `[E, N, row_bytes]` for stacked experts.
-          qtype: "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K" or "Q6_K", in any letter case,
-            or a `gguf.GGMLQuantizationType`.
+          data: A uint8 array `[N, row_bytes]`, or `[E, N, row_bytes]` for `E` stacked experts.
+          qtype: The format: `"Q4_0"`, `"Q4_1"`, `"Q5_0"`, `"Q5_1"`, `"Q8_0"`, `"Q2_K"`, `"Q3_K"`, `"Q4_K"`, `"Q5_K"` or
+            `"Q6_K"`, in any letter case, or the `gguf` package's `GGMLQuantizationType`.
+
+        Returns:
+          The matrix, `[N, K]` or `[E, N, K]`.
 
         Raises:
-          ValueError, TypeError: For another type, or if a row is not a whole number of its blocks.
+          ValueError: If `qtype` is another format, `data` has fewer than two axes, or a row is not a whole number of
+            blocks.
+          TypeError: If `data` is not a uint8 array, or `qtype` is neither a string nor an enum.
 
-        Example:
-          >>> QuantizedMatrix.from_bytes(np.zeros((4, 288), np.uint8), "Q4_K")
+        Examples:
+          >>> import numpy as np
+          >>> from jaxattn import gguf
+          >>> gguf.QuantizedMatrix.from_bytes(np.zeros((4, 288), np.uint8), "Q4_K")
           QuantizedMatrix(Q4_K[4, 512])
         """
         with arguments.errors_from("QuantizedMatrix.from_bytes"):
@@ -66,27 +80,53 @@ class QuantizedMatrix:
         return cls(packing.pack(arguments.on_device(data), format), format.name, blocks * format.block)
 
     def to_bytes(self) -> jax.Array:
-        """The uint8 array that `from_bytes` was given."""
+        """Converts the matrix back to the layout of a GGUF file, which is the form to store.
+
+        Returns:
+          The uint8 array that `from_bytes` was given.
+
+        Examples:
+          >>> import numpy as np
+          >>> from jaxattn import gguf
+          >>> gguf.QuantizedMatrix.from_bytes(np.zeros((4, 288), np.uint8), "Q4_K").to_bytes().shape
+          (4, 288)
+        """
         return packing.unpack(self.packed, FORMATS[self.qtype], self.in_features)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the dequantised weights: `(N, K)`, or `(E, N, K)` for a stack."""
         return (*self.packed.shape[:-1], self.in_features)
 
     @property
     def ndim(self) -> int:
+        """The number of axes in `shape`."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """On the device."""
+        """The size on the device, in bytes."""
         return self.packed.size * self.packed.dtype.itemsize
 
     def __getitem__(self, index: Any) -> "QuantizedMatrix":
-        """Indexes the axes before K as an array's: `w[i]` picks an expert, `embedding[tokens]` picks rows.
+        """Picks experts or embedding rows, as in `w[i]` or `embedding[tokens]`, and keeps them quantised.
+
+        Args:
+          index: Integers, slices or arrays, traced or not, for the axes before `K`.
+
+        Returns:
+          The selected rows, in the same format.
 
         Raises:
-          IndexError: For an index on the host that is out of range. One on the device is clamped, as in `jax.numpy`.
+          IndexError: If an index reaches the axis `K`, or one on the host is out of range. An index on the device is
+            clamped, as in `jax.numpy`.
+
+        Examples:
+          >>> import numpy as np
+          >>> from jaxattn import gguf
+          >>> embedding = gguf.QuantizedMatrix.from_bytes(np.zeros((100, 34), np.uint8), "Q8_0")
+          >>> embedding[np.array([7, 3])]
+          QuantizedMatrix(Q8_0[2, 32])
         """
         index = tuple(
             arguments.array("index", x) if isinstance(x, list) else x
@@ -103,6 +143,7 @@ class QuantizedMatrix:
             return dataclasses.replace(self, packed=jnp.asarray(self.packed)[index])
 
     def __iter__(self) -> Iterator["QuantizedMatrix"]:
+        """Iterates over the first axis: the experts of a stack, or the rows of a matrix."""
         return (self[i] for i in range(self.shape[0]))
 
     def __repr__(self) -> str:
@@ -112,10 +153,25 @@ class QuantizedMatrix:
 
 
 def dequantize(w: QuantizedMatrix, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """The weights of `w` as an array of `w.shape`: exactly GGML's float32 values, then rounded to `dtype`.
+    """Dequantises GGUF weights to a dense array: exactly GGML's float32 values, then rounded to `dtype`.
+
+    Args:
+      w: The quantised matrix, a stack of them, or rows picked from one.
+      dtype: The floating-point dtype of the result.
+
+    Returns:
+      The weights, as an array of shape `w.shape`.
 
     Raises:
-      TypeError: If `w` is not a `QuantizedMatrix`, or `dtype` not a floating-point type.
+      TypeError: If `w` is not a `QuantizedMatrix`, or `dtype` is not a floating-point type.
+      ValueError: If the leaf of `w` was cast, or split along its last axis.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jaxattn import gguf
+      >>> block = np.frombuffer(np.float16(0.5).tobytes() + bytes(range(32)), np.uint8)
+      >>> gguf.dequantize(gguf.QuantizedMatrix.from_bytes(block[None], "Q8_0"))[0, :4].tolist()
+      [0.0, 0.5, 1.0, 1.5]
     """
     with arguments.errors_from("gguf.dequantize"):
         format = checked_format(w)
@@ -125,7 +181,10 @@ def dequantize(w: QuantizedMatrix, dtype: DTypeLike = jnp.float32) -> jax.Array:
 
 
 def checked_format(w: Any) -> Format:
-    """The format of an argument named `w`. Kernels trust its leaf's size, which `jax.tree.map` may have changed."""
+    """Checks an argument named `w`, and returns its format.
+
+    Kernels trust the size of its leaf, which `jax.tree.map` may have changed.
+    """
     if not isinstance(w, QuantizedMatrix):
         raise BadType(f"w must be a QuantizedMatrix, but is {arguments.describe(w)}.")
     format = _format(w.qtype)

@@ -1,7 +1,7 @@
-"""`ring_attention`."""
+"""`ring_attention`: checks its arguments, and builds the ring's schedule and the problem of one block."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from collections.abc import Hashable
+from typing import Any, Literal, Unpack, overload
 
 import jax
 from jax import lax
@@ -10,15 +10,33 @@ from jax.typing import ArrayLike
 from jaxattn._ops import arguments, indices
 from jaxattn._ops.arguments import BadType, BadValue, describe
 from jaxattn._ops.operands import Operands
+from jaxattn._ops.options import RingOptions, SegmentIds, WindowSize
 from jaxattn._ops.ring import derivatives
 from jaxattn._ops.ring.passes import Ring
 from jaxattn._ops.ring.schedule import Schedule
-from jaxattn._problems import MAX_OFFSET, Attention
+from jaxattn._problems import MAX_OFFSET, Attention, Implementation
 from jaxattn._transforms import debugging
 
 _CHUNKS = {"contiguous": 1, "zigzag": 2}
 
 
+# fmt: off
+@overload
+def ring_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike,
+    *, return_residual: Literal[False] = False, **options: Unpack[RingOptions],
+) -> jax.Array: ...
+@overload
+def ring_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike,
+    *, return_residual: Literal[True], **options: Unpack[RingOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def ring_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike,
+    *, return_residual: bool, **options: Unpack[RingOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+# fmt: on
 @debugging.checked_op("ring_attention", "out", "lse")
 def ring_attention(
     query: ArrayLike,
@@ -29,35 +47,67 @@ def ring_attention(
     layout: Literal["contiguous", "zigzag"] = "contiguous",
     scale: ArrayLike | None = None,
     is_causal: bool = False,
-    local_window_size: int | Sequence[int | None] | None = None,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    local_window_size: WindowSize | None = None,
+    segment_ids: SegmentIds | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     deterministic_grad: bool = True,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     return_residual: bool = False,
-) -> Any:
-    """Attention over a sequence that is split between devices. Call it inside `shard_map` or `pmap`.
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Ring attention, for context (sequence) parallelism: attention over a sequence that is sharded across devices.
 
-    Keys and values pass round the ring while each device works on those that it holds, so memory follows the shard's
-    length in both passes. The other arguments, and the results, are those of `dot_product_attention` for this shard.
+    Call it inside `shard_map` or `pmap`. The results are this device's shard of `dot_product_attention` over the whole
+    sequence, and are differentiable. Keys and values pass round the ring while each device works on those that it
+    holds, so memory follows the shard's length in both passes. Blocks in which no query sees a key are skipped.
+
+    Shapes use a shard's `T` queries and `S` keys, `H` query heads, `G` KV heads and the head dims `D` and `Dv`; `...`
+    is any number of batch axes, or none. `p` and `j` are the positions of a query and a key in the whole sequence.
 
     Args:
-      query: `[..., T, H, D]`: this device's part of the sequence.
-      key: `[..., S, G, D]`, likewise.
-      value: `[..., S, G, Dv]`, likewise.
-      axis_name: The mapped axis over which the sequence is split.
-      layout: "contiguous" if device `i` holds part `i` of the sequence, or "zigzag" if the sequence was reordered by
-        `zigzag` before it was split. That gives all devices equal work under `is_causal`. Results keep the layout.
-      segment_ids: Split and ordered like the sequence.
+      query: `[..., T, H, D]`: this device's shard, in float16, bfloat16, float32 or float64.
+      key: `[..., S, G, D]`: this device's shard, in the query's dtype. `H` must be a multiple of `G`, as in GQA.
+      value: `[..., S, G, Dv]`: this device's shard, in the query's dtype.
+      axis_name: The name of the one mapped axis over which the sequence is sharded.
+      layout: `"contiguous"` if device `i` holds part `i` of the sequence, or `"zigzag"` if `zigzag` reordered the
+        sequence before it was sharded. That gives all devices equal work under `is_causal`, and needs an even `T` and
+        `S`. The results have the same layout.
+      scale: The softmax scale, which multiplies `q·k`: a finite number or a traced scalar. By default `D ** -0.5`.
+      is_causal: Whether to keep only the keys `j <= p`.
+      local_window_size: A static sliding window. `(left, right)` keeps the keys `p - left <= j <= p + right`. An int
+        sets both sides, and None leaves a side unbounded.
+      segment_ids: Document ids for packed sequences, sharded and ordered like the sequence: `[..., T]`, or a pair
+        `([..., T], [..., S])`. A query sees only the keys with its own id. They also serve to mask padding.
+      soft_cap: Logit soft-capping: a positive static number `c` replaces each score by `c * tanh(score / c)`.
+      sinks: Attention sinks, `[H]`: one logit for each head, which joins the softmax's denominator and has no value.
+      deterministic_grad: Whether gradients must repeat bit for bit, as outputs always do. False allows an unordered sum
+        where that is faster.
+      precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
+        `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
+      implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
+        `"cuda"` (the best kernel for the GPU), `"cuda_sm80"` (the portable kernels, for Ampere and later), `"metal"` or
+        `"metal_scalar"` (Apple silicon), or `"xla"` (`jax.numpy`, on any platform).
+      return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
+        denominator.
+
+    Returns:
+      The output `[..., T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
+        `[..., T, H]` in float32 (float64 for float64).
 
     Raises:
-      ValueError, TypeError: For a bad argument, or if the named implementation cannot run the call.
+      ValueError: If a shape or a static value is invalid, if `axis_name` is not a mapped axis, or if the named
+        implementation cannot run the call.
+      TypeError: If an argument has the wrong type or dtype, or is traced where it must be static.
 
-    Example:
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
+      >>> def attend(x):
+      ...     return jaxattn.ring_attention(x, x, x, axis_name="ring", is_causal=True)
       >>> shards = jnp.ones((1, 128, 4, 64))  # [devices, T, H, D]
-      >>> jax.pmap(lambda x: ring_attention(x, x, x, axis_name="ring", is_causal=True), "ring")(shards).shape
+      >>> jax.pmap(attend, "ring")(shards).shape
       (1, 128, 4, 64)
     """
     with arguments.errors_from("ring_attention"):

@@ -1,4 +1,4 @@
-"""Gives the ring's passes their derivatives, in the way that `_transforms.autodiff` does for a single call.
+"""The derivative rules of ring attention, built as `_transforms.autodiff` builds those of a single call.
 
 The tangent is a primitive whose transpose is the backward pass. Transposing the loop itself would save every shard's
 keys on every device.
@@ -24,6 +24,7 @@ Names = tuple[str, ...]
 
 
 def apply(ring: Ring, operands: Arrays) -> Arrays:
+    """Runs the ring and returns `out` and `lse`, both differentiable."""
     return _apply(ring, debugging.needs_finite_residuals(), operands)
 
 

@@ -1,4 +1,4 @@
-"""Which chunks of queries meet which chunks of keys, on which device, at which step."""
+"""The ring's schedule: which query chunks meet which KV chunks, on which device and at which step."""
 
 import dataclasses
 import functools
@@ -21,9 +21,11 @@ class Schedule:
     axis_name: Hashable
     shards: int
     chunks: int
-    """In each shard: two in the zigzag layout, and otherwise one."""
+    """The chunks in each shard: two in the zigzag layout, and otherwise one."""
     q_chunk: int
+    """The queries in a chunk."""
     kv_chunk: int
+    """The keys in a chunk."""
     window: Window
 
     def offset(self, device: Any, step: Any, q: int, kv: int) -> Any:
@@ -31,7 +33,7 @@ class Schedule:
         return self._number(device, q) * self.q_chunk - self._number((device - step) % self.shards, kv) * self.kv_chunk
 
     def is_visible(self, offset: Any) -> Any:
-        """Whether any query sees any key of two chunks that lie so far apart."""
+        """Whether any query sees any key, where the query chunk starts `offset` after the key chunk."""
         left, right = self.window
         reaches_first = right is None or offset + self.q_chunk + right > 0
         reaches_last = left is None or offset - left < self.kv_chunk
@@ -44,20 +46,20 @@ class Schedule:
 
     @functools.cached_property
     def steps(self) -> range:
-        """The shortest run that leaves out no work. It starts below zero if queries see keys of the next device."""
+        """The shortest range of steps that covers all work. It starts below 0 if queries see the next device's keys."""
         busy = [step for step in range(1, self.shards) if any(seen[step].any() for seen in self._visible.values())]
         last, first = max(reversed(list(itertools.pairwise([0, *busy, self.shards]))), key=lambda gap: gap[1] - gap[0])
         return range(first - self.shards, last + 1)
 
     def shift(self, arrays: Tree, distance: int) -> Tree:
-        """Sends arrays on round the ring."""
+        """Sends arrays `distance` devices on round the ring."""
         if distance % self.shards == 0:
             return arrays
         return lax.ppermute(arrays, self.axis_name, [(i, (i + distance) % self.shards) for i in range(self.shards)])
 
     @functools.cached_property
     def _visible(self) -> dict[tuple[int, int], np.ndarray]:
-        """`[step, device]` for each pair of chunks."""
+        """For each pair of chunks, a bool array `[step, device]` that says where any query sees any key."""
         steps, devices = np.indices((self.shards, self.shards))
         pairs = itertools.product(range(self.chunks), range(self.chunks))
         return {
@@ -65,5 +67,5 @@ class Schedule:
         }
 
     def _number(self, device: Any, chunk: int) -> Any:
-        """A chunk's place in the whole sequence."""
+        """Returns a chunk's index in the whole sequence."""
         return 2 * self.shards - 1 - device if chunk else device

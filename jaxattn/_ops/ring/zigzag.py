@@ -1,48 +1,84 @@
-"""`zigzag` and `unzigzag`."""
+"""`zigzag` and `unzigzag`: the token order that balances causal ring attention."""
 
 import functools
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxattn._ops import arguments, caches
+from jaxattn._ops import arguments
 from jaxattn._ops.arguments import BadType, BadValue, describe
 
 
-def zigzag(x: ArrayLike, shards: int, axis: int) -> Any:
-    """Reorders a sequence so that each of `shards` equal parts holds one early and one late chunk of it.
+@overload
+def zigzag(x: jax.Array, shards: int, axis: int) -> jax.Array: ...
+@overload
+def zigzag(x: np.ndarray, shards: int, axis: int) -> np.ndarray: ...
+@overload
+def zigzag(x: ArrayLike, shards: int, axis: int) -> jax.Array | np.ndarray: ...
+def zigzag(x: ArrayLike, shards: int, axis: int) -> jax.Array | np.ndarray:
+    """Reorders a sequence into the zigzag layout, which balances the load of causal ring attention.
 
-    Of `2 * shards` chunks, part `i` gets chunks `i` and `2 * shards - 1 - i`. Reorder tokens, positions and targets
-    once, before the model: nothing but attention depends on their order.
+    The sequence is cut into `2 * shards` chunks, and shard `i` gets chunks `i` and `2 * shards - 1 - i`: one early and
+      one late. Reorder tokens, positions and targets once, before the model, since only attention depends on their
+      order. Then pass `layout="zigzag"` to `ring_attention`.
 
     Args:
-      x: Any array. A NumPy array stays one.
-      shards: The size of the ring.
-      axis: The sequence's axis. Its length must be a multiple of `2 * shards`.
+      x: Any array. A NumPy array stays on the host.
+      shards: The number of devices in the ring.
+      axis: The sequence axis. Its length must be a multiple of `2 * shards`.
 
-    Example:
-      >>> zigzag(jnp.arange(8), 2, axis=0).tolist()
+    Returns:
+      The reordered array, of the same shape and dtype. It is a NumPy array if `x` is one.
+
+    Raises:
+      ValueError: If `shards` is below 1, `axis` is out of range, or its length is not a multiple of `2 * shards`.
+      TypeError: If `x` is not an array of numbers, or `shards` or `axis` is not a static int.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
+      >>> jaxattn.zigzag(jnp.arange(8), 2, axis=0).tolist()
       [0, 1, 6, 7, 2, 3, 4, 5]
     """
     return _reorder("zigzag", x, shards, axis)
 
 
-def unzigzag(x: ArrayLike, shards: int, axis: int) -> Any:
-    """The inverse of `zigzag`, with the same arguments.
+@overload
+def unzigzag(x: jax.Array, shards: int, axis: int) -> jax.Array: ...
+@overload
+def unzigzag(x: np.ndarray, shards: int, axis: int) -> np.ndarray: ...
+@overload
+def unzigzag(x: ArrayLike, shards: int, axis: int) -> jax.Array | np.ndarray: ...
+def unzigzag(x: ArrayLike, shards: int, axis: int) -> jax.Array | np.ndarray:
+    """Restores a sequence from ring attention's zigzag layout to its natural order: the inverse of `zigzag`.
 
-    Example:
-      >>> unzigzag(jnp.array([0, 1, 6, 7, 2, 3, 4, 5]), 2, axis=0).tolist()
+    Args:
+      x: Any array in the zigzag layout. A NumPy array stays on the host.
+      shards: The number of devices in the ring, as given to `zigzag`.
+      axis: The sequence axis. Its length must be a multiple of `2 * shards`.
+
+    Returns:
+      The reordered array, of the same shape and dtype. It is a NumPy array if `x` is one.
+
+    Raises:
+      ValueError: If `shards` is below 1, `axis` is out of range, or its length is not a multiple of `2 * shards`.
+      TypeError: If `x` is not an array of numbers, or `shards` or `axis` is not a static int.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxattn
+      >>> jaxattn.unzigzag(jnp.array([0, 1, 6, 7, 2, 3, 4, 5]), 2, axis=0).tolist()
       [0, 1, 2, 3, 4, 5, 6, 7]
     """
     return _reorder("unzigzag", x, shards, axis)
 
 
-def _reorder(op: str, given: Any, shards: Any, axis: Any) -> Any:
+def _reorder(op: str, given: Any, shards: Any, axis: Any) -> jax.Array | np.ndarray:
     with arguments.errors_from(op):
-        x, shards = arguments.array("x", given), caches.positive_int("shards", shards)
+        x, shards = arguments.array("x", given), arguments.positive_int("shards", shards)
         if (position := arguments.static_int(axis)) is None:
             raise BadType(f"axis must be an int, but is {describe(axis)}.")
         if not -x.ndim <= position < x.ndim:
@@ -57,7 +93,7 @@ def _reorder(op: str, given: Any, shards: Any, axis: Any) -> Any:
 
 
 def _order(xp: Any, chunks: tuple[int, ...], length: int) -> Any:
-    """The tokens of these chunks of a sequence, whose length may be symbolic if `xp` is `jax.numpy`."""
+    """Returns the token indices of these chunks. The sequence's length may be symbolic if `xp` is `jax.numpy`."""
     size = length // len(chunks)
     return (xp.asarray(chunks)[:, None] * size + xp.arange(size)[None]).ravel()
 
