@@ -18,7 +18,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,6 @@ PAGE_SIZE = 16
 TIMED_PREFILLS = 9
 
 Cache = tuple[jax.Array, jax.Array]  # One layer's keys and values.
-Implementation = Literal["cuda", "cuda_sm80", "xla"]
 
 
 @jax.tree_util.register_dataclass
@@ -49,10 +48,10 @@ class PagedAttention:
     page_table: np.ndarray
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
     """The cache's first two axes: the number of pages and the page size."""
-    implementation: Implementation | None = dataclasses.field(metadata={"static": True})
+    implementation: jaxattn.Implementation | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def for_sequences(cls, capacities: np.ndarray, implementation: Implementation | None) -> "PagedAttention":
+    def for_sequences(cls, capacities: np.ndarray, implementation: jaxattn.Implementation | None) -> "PagedAttention":
         counts = -(-capacities // PAGE_SIZE)
         is_used = np.arange(counts.max()) < counts[:, None]
         table = np.full(is_used.shape, -1, np.int32)
@@ -144,7 +143,7 @@ def generate(
     if attention_name == "plain":
         attention = PlainAttention((len(prompts), int(lengths.max()) + count))
     else:
-        named = None if attention_name == "jaxattn" else cast(Implementation, attention_name)
+        named = None if attention_name == "jaxattn" else cast(jaxattn.Implementation, attention_name)
         attention = PagedAttention.for_sequences(lengths + count, named)
 
     start = jax.jit(prefill).trace(model, attention, padded, lengths)

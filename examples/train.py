@@ -15,7 +15,7 @@ import pydoc_data.topics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,7 @@ def choose_attention(name: str, dtype: str) -> Attention:
         return functools.partial(
             jax.nn.dot_product_attention, is_causal=True, implementation="cudnn" if has_cudnn else "xla"
         )
-    implementation = None if name == "jaxattn" else cast(Literal["cuda", "cuda_sm80", "xla"], name)
+    implementation = None if name == "jaxattn" else cast(jaxattn.Implementation, name)
     return functools.partial(jaxattn.dot_product_attention, is_causal=True, implementation=implementation)
 
 

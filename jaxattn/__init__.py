@@ -1,4 +1,4 @@
-"""Fast attention for JAX: CUDA kernels behind `jax.ffi`, with a `jax.numpy` fallback."""
+"""Fast attention for JAX: CUDA and Metal kernels behind `jax.ffi`, with a `jax.numpy` fallback."""
 
 import importlib
 import pkgutil
@@ -17,6 +17,7 @@ from jaxattn._ops.ring.attention import ring_attention
 from jaxattn._ops.ring.zigzag import unzigzag, zigzag
 from jaxattn._ops.update_cache import update_cache
 from jaxattn._ops.weights import attention_with_weights
+from jaxattn._problems import Implementation
 from jaxattn._transforms.explain import Choice, Explanation, explain
 from jaxattn._transforms.export import export_checks
 
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Choice",
     "Explanation",
+    "Implementation",
     "attention_with_weights",
     "decode_attention",
     "dot_product_attention",
@@ -42,9 +44,13 @@ __all__ = [
     "zigzag",
 ]
 
+if typing.TYPE_CHECKING:
+    from jaxattn import equinox as equinox
+    from jaxattn import flax as flax
+else:
 
-def __getattr__(name: str) -> typing.Any:
-    """The adapters are imported on first use, because their frameworks are optional."""
-    if name in ("equinox", "flax"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> typing.Any:
+        """Imports an adapter on first use, because its framework is optional."""
+        if name in ("equinox", "flax"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

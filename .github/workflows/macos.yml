@@ -43,4 +43,4 @@ jobs:
 
       - name: Run the test suite on Metal
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
-        run: python -m pytest --numprocesses auto -k metal --ignore tests/compile/test_metal.py
+        run: python -m pytest --numprocesses auto --all -k metal --ignore tests/compile/test_metal.py

@@ -132,11 +132,11 @@ _CUDA_ATTENTION = [
     _flash(PORTABLE, sm80_large.FORWARD, _sm80_forward(sm80_large), FORWARD, (576, 512)),
     _flash(
         PORTABLE,
-        sm80.KERNELS[Pass.BACKWARD_KV],
+        sm80.KERNELS[Pass.BACKWARD_DKV],
         _sm80_backward(sm80, sm80),
         BACKWARD,
         (256, 256),
-        sm80.limits(Pass.BACKWARD_Q, Pass.BACKWARD_KV),
+        sm80.limits(Pass.BACKWARD_DQ, Pass.BACKWARD_DKV),
     ),
     _flash(
         PORTABLE,
@@ -144,7 +144,7 @@ _CUDA_ATTENTION = [
         _sm80_backward(sm80, sm80_large),
         BACKWARD,
         (256, 512),
-        sm80.limits(Pass.BACKWARD_Q),
+        sm80.limits(Pass.BACKWARD_DQ),
     ),
     _flash(PORTABLE, sm80_large.BACKWARD, _sm80_backward(sm80_large, sm80_large), BACKWARD, (576, 512)),
 ]

@@ -97,7 +97,7 @@ class CacheOperands(Operands):
         key = self._cache("key_cache", key_cache, ("G", "D"))
         value = self._cache("value_cache", value_cache, ("G", "Dv"))
         if key.shape[-1] != self.head_dim:
-            raise BadValue(f"key_cache must have the query's head width, {self.head_dim}, but has {key.shape[-1]}.")
+            raise BadValue(f"key_cache must have the query's head dim, {self.head_dim}, but has {key.shape[-1]}.")
         if value.shape[:3] != key.shape[:3]:
             raise BadValue(f"value_cache must start with key_cache's axes, {key.shape[:3]}, but has {value.shape}.")
         layouts.check_head_groups(self.arrays["query"].shape, key.shape, layout(self.is_paged, "G", "D"))
@@ -112,9 +112,9 @@ class CacheOperands(Operands):
         latent = self._cache("latent", latent, ("D",), may_be_quantized=False)
         key_pe = self._cache("key_pe", key_pe, ("P",), may_be_quantized=False)
         if latent.shape[-1] != self.head_dim:
-            raise BadValue(f"latent must have the query's width, {self.head_dim}, but has {latent.shape[-1]}.")
+            raise BadValue(f"latent must have the query's head dim, {self.head_dim}, but has {latent.shape[-1]}.")
         if key_pe.shape != (wanted := (*latent.shape[:2], query_pe.shape[-1])):
-            raise BadValue(f"key_pe must have latent's rows and query_pe's width, {wanted}, but has {key_pe.shape}.")
+            raise BadValue(f"key_pe must have latent's rows and query_pe's head dim, {wanted}, but has {key_pe.shape}.")
         self.arrays["query_pe"] = query_pe
         self._add_caches(key=jnp.expand_dims(latent, 2), key_pe=jnp.expand_dims(key_pe, 2))
 

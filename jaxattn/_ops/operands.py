@@ -186,7 +186,7 @@ def _check_together(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         if (1,) * query.ndim + x.shape[:-3] != (1,) * x.ndim + query.shape[:-3]:
             raise BadValue(f"{name} must have the query's batch shape, {query.shape[:-3]}, but has {x.shape[:-3]}.")
     if key.shape[-1] != (head_dim := query.shape[-1]):
-        raise BadValue(f"key must have the query's head width, {head_dim}, but has {key.shape[-1]}.")
+        raise BadValue(f"key must have the query's head dim, {head_dim}, but has {key.shape[-1]}.")
     if value.shape[-3:-1] != key.shape[-3:-1]:
         hint = layouts.HEADS_FIRST if value.shape[-2:-4:-1] == key.shape[-3:-1] else ""
         raise BadValue(

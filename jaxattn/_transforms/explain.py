@@ -25,7 +25,7 @@ class Choice:
     declined: dict[str, str]
     """For each faster implementation, by name, the reason why it cannot run the call."""
     kernel: str | None = None
-    """The kernel's name in a profile, or the main kernel's if the pass has several. It is None for `"xla"`."""
+    """The kernel's name in a profile, or None for `"xla"`. A backward pass of several goes by its dK and dV kernel."""
     tangent: bool = False
     """Whether this is the tangent of forward-mode differentiation, as in `jax.jvp`."""
 

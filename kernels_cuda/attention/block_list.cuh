@@ -12,7 +12,7 @@
 #include "attention/mask.cuh"
 
 // Whether some tiles may visit more blocks than others.
-constexpr bool TILES_DIFFER = HAS_LEFT_EDGE || HAS_RIGHT_EDGE || HAS_LENGTHS || HAS_BLOCK_MASK;
+constexpr bool TILE_WORK_VARIES = HAS_LEFT_BOUND || HAS_RIGHT_BOUND || HAS_LENGTHS || HAS_BLOCK_MASK;
 
 // A list starts with a BlockEntry whose `block` is the number of entries, and those follow in ascending order. An empty
 // list is followed by an entry for block 0, for a kernel that cannot skip a tile.

@@ -4,10 +4,10 @@
 
 #include "ptx/base.cuh"
 
-class DropoutPattern {
+class DropoutHash {
  public:
-  DropoutPattern() = default;
-  DEVICE DropoutPattern(u32 first_seed, u32 second_seed) : start_(first_seed), salt_(second_seed) {}
+  DropoutHash() = default;
+  DEVICE DropoutHash(u32 first_seed, u32 second_seed) : start_(first_seed), salt_(second_seed) {}
 
   // Mixes a counter into the state. Call it with the batch index, and then with the head.
   DEVICE void absorb(u32 counter) {

@@ -77,8 +77,8 @@ struct Mask {
   template <bool HIDES_PADDED_QUERIES = HAS_LENGTHS>
   DEVICE bool is_partial(Span queries, Span keys) const {
     return keys.end > kv_len() || (HIDES_PADDED_QUERIES && queries.end > q_len()) ||
-           (HAS_RIGHT_EDGE && keys.end > end_key(queries.begin)) ||
-           (HAS_LEFT_EDGE && keys.begin < first_key(queries.end - 1));
+           (HAS_RIGHT_BOUND && keys.end > end_key(queries.begin)) ||
+           (HAS_LEFT_BOUND && keys.begin < first_key(queries.end - 1));
   }
 
   // Sets the hidden scores of a fragment (fragment.cuh) whose rows are queries to minus infinity. s[0] is the score of
@@ -89,7 +89,7 @@ struct Mask {
     for (int r = 0; r < 2; ++r) {
       const int row = query + 8 * r;
       const int end = HIDES_PADDED_QUERIES && row >= q_len() ? 0 : min(end_key(row), kv_len()) - key;
-      hide_outside<HAS_LEFT_EDGE, true>(s, r, first_key(row) - key, end);
+      hide_outside<HAS_LEFT_BOUND, true>(s, r, first_key(row) - key, end);
     }
   }
 
@@ -101,15 +101,15 @@ struct Mask {
       const int row = key + 8 * r;
       const int begin = row < kv_len() ? first_query(row) - query : 2 * N;
       const int end = (HIDES_PADDED_QUERIES ? min(end_query(row), q_len()) : end_query(row)) - query;
-      hide_outside<true, HAS_LEFT_EDGE || HIDES_PADDED_QUERIES>(s, r, begin, end);
+      hide_outside<true, HAS_LEFT_BOUND || HIDES_PADDED_QUERIES>(s, r, begin, end);
     }
   }
 
  private:
-  DEVICE int first_key(int query) const { return HAS_LEFT_EDGE ? position(query) - p.left : 0; }
-  DEVICE int end_key(int query) const { return HAS_RIGHT_EDGE ? position(query) + p.right + 1 : kv_len(); }
-  DEVICE int first_query(int key) const { return HAS_RIGHT_EDGE ? key - seq.q_offset - p.right : 0; }
-  DEVICE int end_query(int key) const { return HAS_LEFT_EDGE ? key - seq.q_offset + p.left + 1 : q_len(); }
+  DEVICE int first_key(int query) const { return HAS_LEFT_BOUND ? position(query) - p.left : 0; }
+  DEVICE int end_key(int query) const { return HAS_RIGHT_BOUND ? position(query) + p.right + 1 : kv_len(); }
+  DEVICE int first_query(int key) const { return HAS_RIGHT_BOUND ? key - seq.q_offset - p.right : 0; }
+  DEVICE int end_query(int key) const { return HAS_LEFT_BOUND ? key - seq.q_offset + p.left + 1 : q_len(); }
 
   // The bounds are relative to the thread's first column, so that each test compares a register with a constant.
   template <bool TEST_BEGIN, bool TEST_END, int N>

@@ -66,8 +66,8 @@ struct GemmBuffers {
   DEVICE void load(Addend addend, const Mask& mask, int slice) const {
     const MaskParams& sizes = p.scores.mask;
     const int kv_heads = floor_div(p.scores.heads, p.heads_per_kv), kv_head = floor_div(addend.head, p.heads_per_kv);
-    const auto queries = head_rows<DIM>(by_query, addend.batch, sizes.q_len, addend.head, p.scores.heads);
-    const auto keys = head_rows<DIM>(by_key, addend.batch, sizes.kv_len, kv_head, kv_heads);
+    const auto queries = interleaved_rows<DIM>(by_query, addend.batch, sizes.q_len, addend.head, p.scores.heads);
+    const auto keys = interleaved_rows<DIM>(by_key, addend.batch, sizes.kv_len, kv_head, kv_heads);
     load_slice<BLOCK_Q>(query_tile(), queries.from(addend.query), mask.q_len() - addend.query, slice);
     load_slice<BLOCK_KV>(key_tile(), keys.from(addend.key), mask.kv_len() - addend.key, slice);
   }
@@ -154,7 +154,8 @@ DEVICE void add_ds(float (&sums)[SCORES], const Scores& scores, const RowStats (
   float factors[SCORES], unused[SCORES];
 #pragma unroll
   for (int i = 0; i < SCORES; ++i) factors[i] = qk[i];
-  scores.weigh<IS_SCALE_GRADIENT>(factors, unused, bias, origin, kind, [&](int i) { return stats[i / 2 % 2]; });
+  scores.recompute_probs<IS_SCALE_GRADIENT>(factors, unused, bias, origin, kind,
+                                            [&](int i) { return stats[i / 2 % 2]; });
 #pragma unroll
   for (int i = 0; i < SCORES; ++i) {
     const float ds = factors[i] * (scores.dropped(dp[i], origin.query(i), origin.key(i)) - stats[i / 2 % 2].delta);

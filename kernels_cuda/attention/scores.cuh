@@ -30,9 +30,9 @@ template <typename Captured>
 bool mask_mod(const Captured& captured, int batch, int head, int q_pos, int kv_pos);
 
 // Whether x differs from qk.
-constexpr bool CHANGES_PRODUCTS = HAS_UNBOUNDED_SCORES || HAS_SOFT_CAP || SCALES_FIRST;
+constexpr bool TRANSFORMS_QK = HAS_UNBOUNDED_SCORES || HAS_SOFT_CAP || SCALES_FIRST;
 // Whether P is just exp(scale qk - lse), without dropout.
-constexpr bool PLAIN_WEIGHTS = !CHANGES_PRODUCTS && !HAS_DROPOUT;
+constexpr bool IS_PLAIN_SOFTMAX = !TRANSFORMS_QK && !HAS_DROPOUT;
 // Whether a partial block needs a test of each pair, the third layer of masking; see mask.cuh.
 constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 
@@ -61,8 +61,8 @@ class Scores {
     }
     if constexpr (HAS_DROPOUT) {
       dropout_ = {load_constant(p.dropout_seeds + 2 * batch), load_constant(p.dropout_seeds + 2 * batch + 1)};
-      if (!SHARES_DROPOUT) dropout_.absorb(batch_index_);
-      if (!SHARES_DROPOUT) dropout_.absorb(head_index_);
+      if (!BROADCASTS_DROPOUT) dropout_.absorb(batch_index_);
+      if (!BROADCASTS_DROPOUT) dropout_.absorb(head_index_);
     }
     scale_ = scale_of(p, batch);
   }
@@ -108,8 +108,8 @@ class Scores {
 
   // Returns the transformed score x. `slope` gets the derivative of the true score by the scaled qk.
   template <bool WANTS_SLOPE>
-  DEVICE float value(float qk, float bias, int query, int key, float& slope) const {
-    float x = CHANGES_PRODUCTS ? qk * scale_ : qk;
+  DEVICE float transform(float qk, float bias, int query, int key, float& slope) const {
+    float x = TRANSFORMS_QK ? qk * scale_ : qk;
     slope = 1.f;
     if constexpr (HAS_SOFT_CAP) {
       // The approximate instruction's error, 2^-11, is small only beside bfloat16's.
@@ -127,9 +127,9 @@ class Scores {
     // A bias of minus infinity hides a score even where the modifier is undefined.
     return !HAS_BIAS ? x : HAS_SCORE_MOD && bias == minus_infinity() ? bias : x + bias;
   }
-  DEVICE float value(float qk, float bias, int query, int key) const {
+  DEVICE float transform(float qk, float bias, int query, int key) const {
     float unused;
-    return value<false>(qk, bias, query, key, unused);
+    return transform<false>(qk, bias, query, key, unused);
   }
 
   // Ends a row's online softmax, and adds its sink. `row_sum` is the sum of its unnormalized P before dropout.
@@ -169,9 +169,9 @@ class Scores {
   DEVICE void evaluate(float (&s)[N], BiasFragment<N, false>& bias, FragmentOrigin<false> origin,
                        BlockKind kind) const {
     if constexpr (HAS_BIAS) bias.arrange();
-    if constexpr (CHANGES_PRODUCTS) {
+    if constexpr (TRANSFORMS_QK) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) s[i] = value(s[i], HAS_BIAS ? bias.at(i) : 0.f, origin.query(i), origin.key(i));
+      for (int i = 0; i < N; ++i) s[i] = transform(s[i], HAS_BIAS ? bias.at(i) : 0.f, origin.query(i), origin.key(i));
     }
     hide<HAS_LENGTHS>(s, origin, kind);
   }
@@ -180,8 +180,8 @@ class Scores {
   // multiplies dropped(dP) - delta to give dS. `stats_of(i)` gives the RowStats of element i's query. This dS is the
   // gradient by the scaled qk or, without WITH_SLOPE, by the final score, as a bias's gradient needs.
   template <bool WITH_SLOPE = true, int N, bool TRANSPOSED, typename StatsOf>
-  DEVICE void weigh(float (&s)[N], float (&probs)[N], BiasFragment<N, TRANSPOSED>& bias,
-                    FragmentOrigin<TRANSPOSED> origin, BlockKind kind, StatsOf stats_of) const {
+  DEVICE void recompute_probs(float (&s)[N], float (&probs)[N], BiasFragment<N, TRANSPOSED>& bias,
+                              FragmentOrigin<TRANSPOSED> origin, BlockKind kind, StatsOf stats_of) const {
     if constexpr (HAS_BIAS) bias.arrange();
     hide<HAS_LENGTHS || HAS_UNBOUNDED_SCORES>(s, origin, kind);  // A modifier may give NaN for a padded row.
 #pragma unroll
@@ -189,8 +189,9 @@ class Scores {
       const int query = origin.query(i), key = origin.key(i);
       const RowStats row = stats_of(i);
       float slope;
-      const float log2_prob = exponent(value<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
-      const float prob = CHANGES_PRODUCTS && s[i] == minus_infinity() ? 0.f : fast_exp2(log2_prob);
+      const float log2_prob =
+          exponent(transform<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
+      const float prob = TRANSFORMS_QK && s[i] == minus_infinity() ? 0.f : fast_exp2(log2_prob);
       probs[i] = dropped(prob, query, key);
       s[i] = !WITH_SLOPE || ((HAS_SCORE_MOD || HAS_SOFT_CAP) && prob == 0.f) ? prob : prob * slope;
     }
@@ -244,5 +245,5 @@ class Scores {
   int batch_, head_;
   int batch_index_ = 0, head_index_ = 0;
   float scale_;
-  DropoutPattern dropout_;
+  DropoutHash dropout_;
 };

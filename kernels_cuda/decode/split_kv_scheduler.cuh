@@ -12,7 +12,7 @@
 // Every warp computes the schedule for itself, which is quicker than launching a kernel to do it. The planner ensures
 // that the block count of a full batch fits in an int.
 //
-// Constants: BLOCK_KV, HAS_LEFT_EDGE, HAS_RIGHT_EDGE.
+// Constants: BLOCK_KV, HAS_LEFT_BOUND, HAS_RIGHT_BOUND.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -51,8 +51,8 @@ struct Sequence {
   static DEVICE Sequence of(const SplitKvScheduler& s, int batch) {
     // A length past the capacity still places the queries. The upper clamp keeps sums of positions within an int.
     const int length = min(max(value_or(s.lengths, batch, s.capacity), 0), 1 << 30);
-    const int q_offset = HAS_RIGHT_EDGE ? value_or(s.q_offsets, batch, length - s.q_len) : length - s.q_len;
-    Span keys = {HAS_LEFT_EDGE ? max(q_offset - s.left, 0) : 0,
+    const int q_offset = HAS_RIGHT_BOUND ? value_or(s.q_offsets, batch, length - s.q_len) : length - s.q_len;
+    Span keys = {HAS_LEFT_BOUND ? max(q_offset - s.left, 0) : 0,
                  min(max(q_offset + s.q_len, 0), min(length, s.capacity))};
     const int first = value_or(s.first_keys, batch, 0);
     keys = {max(keys.begin, first), min(keys.end, first + s.split_length)};

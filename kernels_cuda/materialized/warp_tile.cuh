@@ -141,9 +141,9 @@ struct WarpTile {
       }
     } else {
       // If this loop is fully unrolled, the three MMAs of true float32 compile slowly.
-      [[maybe_unused]] constexpr int UNROLLED = TRUE_FLOAT32 ? 1 : INNER / STEP;
+      [[maybe_unused]] constexpr int UNROLLED = TRUE_FLOAT32 ? 1 : INNER / MMA_K;
 #pragma unroll UNROLLED
-      for (int k = 0; k < INNER; k += STEP) add_step(at, a, b, k);
+      for (int k = 0; k < INNER; k += MMA_K) add_step(at, a, b, k);
     }
   }
 
@@ -170,8 +170,8 @@ struct WarpTile {
 #pragma unroll
     for (int column = 0; column < BLOCK_COLUMNS; column += 16) {
       b.load_step(right, column, k);
-      multiply_step(sums + column / 2, left, right[0], right[2]);
-      multiply_step(sums + column / 2 + 4, left, right[1], right[3]);
+      mma_step(sums + column / 2, left, right[0], right[2]);
+      mma_step(sums + column / 2 + 4, left, right[1], right[3]);
     }
   }
 

@@ -87,7 +87,7 @@ constexpr int RAGGED_ROWS = 1 << 30;
 
 // An element's position in a map of rank 4, innermost axis first. The two outer axes select a matrix.
 struct Coordinates {
-  int column, row, head, batch;
+  int column, row, matrix, batch;
 };
 
 template <bool IS_RAGGED>
@@ -100,30 +100,30 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates c, Barrier full) 
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
       "[%2];" ::"r"(to),
-      "l"(&map), "r"(full.address), "r"(c.column), "r"(c.row), "r"(c.head), "r"(c.batch)
+      "l"(&map), "r"(full.address), "r"(c.column), "r"(c.row), "r"(c.matrix), "r"(c.batch)
       : "memory");
 }
 DEVICE void tma_prefetch_l2(const TensorMap& map, Coordinates c) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(c.column),
-               "r"(c.row), "r"(c.head), "r"(c.batch)
+               "r"(c.row), "r"(c.matrix), "r"(c.batch)
                : "memory");
 }
 DEVICE void tma_load(u32 to, const RaggedMap& map, Coordinates c, Barrier full) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
       "[%2];" ::"r"(to),
-      "l"(&map), "r"(full.address), "r"(c.column), "r"(c.row), "r"(c.head), "r"(c.batch), "r"(RAGGED_ROWS)
+      "l"(&map), "r"(full.address), "r"(c.column), "r"(c.row), "r"(c.matrix), "r"(c.batch), "r"(RAGGED_ROWS)
       : "memory");
 }
 DEVICE void tma_prefetch_l2(const RaggedMap& map, Coordinates c) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(c.column),
-               "r"(c.row), "r"(c.head), "r"(c.batch), "r"(RAGGED_ROWS)
+               "r"(c.row), "r"(c.matrix), "r"(c.batch), "r"(RAGGED_ROWS)
                : "memory");
 }
 // Elements out of bounds are dropped.
 DEVICE void tma_store(const TensorMap& map, Coordinates c, u32 from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
-               "r"(from), "r"(c.column), "r"(c.row), "r"(c.head), "r"(c.batch)
+               "r"(from), "r"(c.column), "r"(c.row), "r"(c.matrix), "r"(c.batch)
                : "memory");
 }
 

@@ -4,7 +4,7 @@
 // large as the largest float loses nothing.
 //
 // Constants: Bias, Segment, HAS_BIAS, HAS_MASK, HAS_SEGMENTS, HAS_MASK_MOD, HAS_SCORE_MOD, HAS_SOFT_CAP, HAS_SINKS,
-// HAS_DROPOUT, SHARES_DROPOUT, and the modifiers' code. They and the parameters are a subset of CUDA's, which
+// HAS_DROPOUT, BROADCASTS_DROPOUT, and the modifiers' code. They and the parameters are a subset of CUDA's, which
 // jaxattn/_backends/metal/score_options.py selects.
 #pragma once
 
@@ -95,9 +95,9 @@ class Scores {
     batch_index_ = p_->batch_index != nullptr ? p_->batch_index[batch] : 0;
     head_index_ = p_->head_index != nullptr ? p_->head_index[flat_head()] : 0;
     if (HAS_DROPOUT) {
-      dropout_ = DropoutPattern(p_->dropout_seeds[2 * batch], p_->dropout_seeds[2 * batch + 1]);
-      if (!SHARES_DROPOUT) dropout_.absorb(u32(batch_index_));
-      if (!SHARES_DROPOUT) dropout_.absorb(u32(head_index_));
+      dropout_ = DropoutHash(p_->dropout_seeds[2 * batch], p_->dropout_seeds[2 * batch + 1]);
+      if (!BROADCASTS_DROPOUT) dropout_.absorb(u32(batch_index_));
+      if (!BROADCASTS_DROPOUT) dropout_.absorb(u32(head_index_));
     }
   }
 
@@ -196,5 +196,5 @@ class Scores {
   const thread ScoreParams* p_;
   int batch_, head_;
   int q_offset_, batch_index_, head_index_;
-  DropoutPattern dropout_;
+  DropoutHash dropout_;
 };

@@ -8,8 +8,8 @@ import typing
 import pytest
 
 import jaxattn
+from jaxattn import Implementation
 from jaxattn._ops import options
-from jaxattn._problems import Implementation
 from tests.support import ROOT
 
 # Each `type: ignore` marks an error that mypy must report, since an unused one is an error too.

@@ -26,7 +26,7 @@ class Fault(NamedTuple):
 
 
 HOPPER = {
-    "dropped block barrier": Fault(
+    "dropped CTA barrier": Fault(
         "attention/sm90/forward.cu", r"sync_block\(\);", "", "no mbarrier has been initialised"
     ),
     "dropped warpgroup barrier": Fault("attention/sm90/dq_sum.cuh", r"sync_named\(.*?\);", "", f"race|{WRONG_ANSWER}"),
@@ -36,11 +36,9 @@ HOPPER = {
     "dropped wait for a buffer": Fault(
         "attention/sm90/forward.cu", r"keys\.wait_empty\(\);", "", "race|deadlock|too many"
     ),
-    "dropped wait for a product": Fault(
-        "attention/sm90/forward.cu", r"wgmma_wait<0>\(\);", "", "race|a wgmma is pending"
-    ),
+    "dropped wait for an MMA": Fault("attention/sm90/forward.cu", r"wgmma_wait<0>\(\);", "", "race|a wgmma is pending"),
     "dropped wait for a store": Fault("attention/sm90/dq_sum.cuh", r"wait_stores_written\(\);", "", WRONG_ANSWER),
-    "dropped wait for another block": Fault(
+    "dropped wait for another CTA": Fault(
         "attention/sm90/dq_sum.cuh", r"load_acquire\(", "1 || load_acquire(", WRONG_ANSWER
     ),
     "dropped proxy fence": Fault("arch/sm90/tile.cuh", r"fence_async_shared\(\);", "", "no fence_async_shared"),
@@ -49,12 +47,10 @@ HOPPER = {
     ),
     "wrong swizzle": Fault("arch/sm90/tile.cuh", r"row & 7", "row & 3", WRONG_ANSWER),
     "wrong swizzle in a descriptor": Fault("arch/sm90/tile.cuh", r"1u << 30", "2u << 30", f"race|{WRONG_ANSWER}"),
-    "deadlock in a block": Fault(
+    "deadlock in a CTA": Fault(
         "attention/sm90/forward.cu", r"values\.release\(\);", "values.advance();", "deadlock.*mbarrier"
     ),
-    "deadlock between blocks": Fault(
-        "attention/sm90/dq_sum.cuh", r"increment_release\(.*?\);", "", "deadlock.*counter"
-    ),
+    "deadlock between CTAs": Fault("attention/sm90/dq_sum.cuh", r"increment_release\(.*?\);", "", "deadlock.*counter"),
 }
 PORTABLE = {
     "dropped barrier": Fault("arch/sm80/tile.cuh", r"sync_named\(.*?\);", "", f"race|{WRONG_ANSWER}"),
@@ -69,7 +65,7 @@ FAULTS = {"cuda": HOPPER, "cuda_sm80": PORTABLE}
 
 
 def inputs(head_dim=128):
-    """Several tiles for each block, several steps for each tile, and a tail."""
+    """Several tiles for each CTA, several steps for each tile, and a tail."""
     return compare.inputs(batch=(1,), q_len=420, heads=2, kv_heads=2, head_dim=head_dim, dtype="bfloat16")
 
 

@@ -80,14 +80,14 @@ class FlashGeometry(Geometry):
         return ScoreOptions(self.problem, self.inputs, self.q_len, self.kv_len, self.heads, has_repair_flag=True)
 
     @property
-    def has_edges(self) -> bool:
+    def is_causal_or_windowed(self) -> bool:
         """Whether causality or a sliding window makes queries differ in the keys that they see."""
         return self.problem.window != (None, None)
 
     @property
-    def tiles_differ(self) -> bool:
+    def tile_work_varies(self) -> bool:
         """Whether some tiles may have more work than others."""
-        return self.has_edges or self.options.has_lengths or self.options.has_block_mask
+        return self.is_causal_or_windowed or self.options.has_lengths or self.options.has_block_mask
 
     def constants(self) -> Constants:
         """The constants that every flash kernel takes."""
@@ -107,10 +107,10 @@ class FlashGeometry(Geometry):
         """The backward pass's outputs. `deltas` is `d_out·out - d_lse` of each query, and 0 for padding."""
         operands = ("query", "key", "value")
         gradients = {f"d_{name}": jax.ShapeDtypeStruct(self.inputs[name].shape, self.dtype) for name in operands}
-        return gradients | ({"deltas": self._per_row()} if self.gives_deltas else {})
+        return gradients | ({"deltas": self._per_row()} if self.outputs_deltas else {})
 
     @property
-    def gives_deltas(self) -> bool:
+    def outputs_deltas(self) -> bool:
         """Whether the backward pass must output `deltas`, which the gradients of sinks, a bias and a scale need."""
         return not {"sinks", "bias", "scale"}.isdisjoint(self.inputs)
 

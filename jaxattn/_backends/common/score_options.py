@@ -51,7 +51,7 @@ def _modifier_code(problem: Attention, name: str) -> emit.Code | None:
 def mask_constants(problem: Scores, inputs: Shapes) -> Constants:
     left, right = problem.window
     has_lengths = "q_lengths" in inputs or "kv_lengths" in inputs
-    return {"HAS_LEFT_EDGE": left is not None, "HAS_RIGHT_EDGE": right is not None, "HAS_LENGTHS": has_lengths}
+    return {"HAS_LEFT_BOUND": left is not None, "HAS_RIGHT_BOUND": right is not None, "HAS_LENGTHS": has_lengths}
 
 
 def mask_params(problem: Scores, q_len: int, kv_len: int, per_sequence: Mapping[str, Pointer | None]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class ScoreOptions:
         return self.problem.scale is None or not _FOLDED_SCALES[0] <= self.problem.scale <= _FOLDED_SCALES[1]
 
     @property
-    def plain_weights(self) -> bool:
+    def is_plain_softmax(self) -> bool:
         """Whether the probabilities are just `exp(scale * q·k - lse)`, without dropout."""
         return not (
             self.has_unbounded_scores or self.scales_first or self.problem.soft_cap or self.problem.dropout_rate
@@ -156,7 +156,7 @@ class ScoreOptions:
             "HAS_SOFT_CAP": problem.soft_cap is not None,
             "HAS_SINKS": "sinks" in inputs,
             "HAS_DROPOUT": problem.dropout_rate > 0,
-            "SHARES_DROPOUT": problem.dropout_broadcast,
+            "BROADCASTS_DROPOUT": problem.dropout_broadcast,
             "HAS_SCORE_MOD": problem.score_mod is not None,
             "HAS_MASK_MOD": problem.mask_mod is not None,
             "CAPTURED_PER_BATCH": is_batched,
@@ -186,7 +186,7 @@ class ScoreOptions:
             **{name: self._pointer(name) for name in ("batch_index", "head_index")},
             "scales": self._pointer("scale"),
             "dropout_seeds": self._pointer("dropout_seed"),
-            "captured": [self.items(name) for name in slots],
+            "captured": [self.batched_array(name) for name in slots],
             "repair_flag": Pointer("repair_flag") if self.has_repair_flag and self.has_block_mask else None,
             "heads": self.heads,
             "scale": scale,
@@ -204,7 +204,7 @@ class ScoreOptions:
     def _pointer(self, name: str) -> Pointer | None:
         return Pointer(name) if name in self.inputs else None
 
-    def items(self, name: str) -> dict[str, Any]:
+    def batched_array(self, name: str) -> dict[str, Any]:
         """An input as the fields of a `BatchedArray`, whose data is null if the call has no such input."""
         batch, *core = self.inputs[name].shape if name in self.inputs else (1,)
         stride = math.prod(core) if batch > 1 else 0
@@ -212,4 +212,4 @@ class ScoreOptions:
 
     def _broadcast_tensor(self, name: str) -> dict[str, Any]:
         heads, rows, columns = self.inputs[name].shape[1:] if name in self.inputs else (0, 0, 0)
-        return {"array": self.items(name), "heads": heads, "rows": rows, "columns": columns}
+        return {"array": self.batched_array(name), "heads": heads, "rows": rows, "columns": columns}

@@ -5,7 +5,7 @@
 #include "arch/sm80/tile.cuh"
 
 // The K extent of one MMA instruction, in elements. A GEMM advances along K in k-steps of this size.
-constexpr int STEP = 2 * CHUNK_ELEMENTS;
+constexpr int MMA_K = 2 * CHUNK_ELEMENTS;
 
 // The row and column of a lane's first element in an `Accumulator`.
 DEVICE int lane_row() { return floor_div(lane_index(), 4); }
@@ -87,18 +87,18 @@ struct Accumulator {
 // be taken in any order, so the columns stay in their lanes and `mma` reads the rows of B in the matching order.
 template <int ROWS, int COLUMNS>
 struct OperandA {
-  static_assert(COLUMNS % STEP == 0, "an A operand is made of whole k-steps");
+  static_assert(COLUMNS % MMA_K == 0, "an A operand is made of whole k-steps");
   static constexpr int ROW_TILES = ROWS / 16;
-  static constexpr int STEPS = COLUMNS / STEP;
+  static constexpr int K_STEPS = COLUMNS / MMA_K;
 
-  u32 at[ROW_TILES][STEPS][4];
+  u32 at[ROW_TILES][K_STEPS][4];
 
   static DEVICE OperandA of(const Accumulator<ROWS, COLUMNS>& x) {
     OperandA operand;
 #pragma unroll
     for (int r = 0; r < 2 * ROW_TILES; ++r) {
 #pragma unroll
-      for (int word = 0; word < 2 * STEPS; ++word) {
+      for (int word = 0; word < 2 * K_STEPS; ++word) {
         u32& bits = operand.at[r / 2][word / 2][word % 2 * 2 + r % 2];
         if constexpr (IS_FLOAT32) {
           bits = IS_TF32 ? round_tf32(x(r, word)) : bits_of(x(r, word));
@@ -116,7 +116,7 @@ struct OperandA {
 
   DEVICE void to_shared(u32 address) const {
 #pragma unroll
-    for (int i = 0; i < ROW_TILES * STEPS; ++i) {
+    for (int i = 0; i < ROW_TILES * K_STEPS; ++i) {
       const auto& words = at[i % ROW_TILES][i / ROW_TILES];
       store_shared(chunk_address(address, i), Vector<u32, 4>{{words[0], words[1], words[2], words[3]}});
     }
@@ -124,7 +124,7 @@ struct OperandA {
   static DEVICE OperandA from_shared(u32 address) {
     OperandA operand;
 #pragma unroll
-    for (int i = 0; i < ROW_TILES * STEPS; ++i) {
+    for (int i = 0; i < ROW_TILES * K_STEPS; ++i) {
       const auto words = load_shared<Vector<u32, 4>>(chunk_address(address, i));
 #pragma unroll
       for (int j = 0; j < 4; ++j) operand.at[i % ROW_TILES][i / ROW_TILES][j] = words.at[j];
@@ -146,7 +146,7 @@ struct OperandA {
 };
 
 // Adds one k-step of A B to the 16 x 8 matrix at `c`.
-DEVICE void multiply_step(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+DEVICE void mma_step(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (!IS_FLOAT32) {
     mma_m16n8k16<Element>(c, a, b0, b1);
   } else if constexpr (IS_TF32) {
@@ -189,8 +189,8 @@ DEVICE void mma_transposed(Accumulator<ROWS, B_ROWS>& c, Tile<A_ROWS, WIDTH, SWI
       load_matrices(right, b.moved(b_lane, row, chunk));
 #pragma unroll
       for (int m = 0; m < ROW_TILES; ++m) {
-        multiply_step(&c.at[m][row / 2], left[m], right[0], right[1]);
-        multiply_step(&c.at[m][row / 2 + 4], left[m], right[2], right[3]);
+        mma_step(&c.at[m][row / 2], left[m], right[0], right[1]);
+        mma_step(&c.at[m][row / 2 + 4], left[m], right[2], right[3]);
       }
     }
   }
@@ -206,7 +206,7 @@ DEVICE u32 operand_b_lane(TileType b, int chunk = 0) {
 // Multiplies k-step `step` of `a` by an MMA_K x MMA_K square of B, and adds the result to `c` from `column` on. The
 // square lies `rows` and `chunks` away from `b_lane`.
 template <typename TileType, int ROWS, int COLUMNS, int DEPTH>
-DEVICE void add_square(Accumulator<ROWS, COLUMNS>& c, int column, const OperandA<ROWS, DEPTH>& a, int step, u32 b_lane,
+DEVICE void mma_square(Accumulator<ROWS, COLUMNS>& c, int column, const OperandA<ROWS, DEPTH>& a, int step, u32 b_lane,
                        int rows, int chunks) {
   u32 right[4];
   if constexpr (IS_FLOAT32) {  // ldmatrix cannot transpose 32-bit elements.
@@ -218,8 +218,8 @@ DEVICE void add_square(Accumulator<ROWS, COLUMNS>& c, int column, const OperandA
 #pragma unroll
   for (int m = 0; m < ROWS / 16; ++m) {
 #pragma unroll
-    for (int i = 0; i < STEP / 8; ++i)
-      multiply_step(&c.at[m][column / 2 + 4 * i], a.at[m][step], right[2 * i], right[2 * i + 1]);
+    for (int i = 0; i < MMA_K / 8; ++i)
+      mma_step(&c.at[m][column / 2 + 4 * i], a.at[m][step], right[2 * i], right[2 * i + 1]);
   }
 }
 
@@ -229,9 +229,9 @@ DEVICE void mma(Accumulator<ROWS, COLUMNS>& c, const OperandA<ROWS, B_ROWS>& a, 
   static_assert(COLUMNS == Tile<B_ROWS, WIDTH>::COLUMNS, "the accumulator must be as wide as the zero-padded tile");
   const u32 b_lane = operand_b_lane(b);
 #pragma unroll
-  for (int row = 0; row < B_ROWS; row += STEP) {
+  for (int row = 0; row < B_ROWS; row += MMA_K) {
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column += STEP)
-      add_square<decltype(b)>(c, column, a, row / STEP, b_lane, row, column / CHUNK_ELEMENTS);
+    for (int column = 0; column < COLUMNS; column += MMA_K)
+      mma_square<decltype(b)>(c, column, a, row / MMA_K, b_lane, row, column / CHUNK_ELEMENTS);
   }
 }

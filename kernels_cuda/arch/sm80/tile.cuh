@@ -41,7 +41,7 @@ struct Rows {
 
 // Returns the matrix array[outer, :, inner, :] of an array [any, count, inner_size, WIDTH].
 template <int WIDTH, typename T>
-DEVICE Rows<T, WIDTH> head_rows(T* array, int outer, int count, int inner, int inner_size) {
+DEVICE Rows<T, WIDTH> interleaved_rows(T* array, int outer, int count, int inner, int inner_size) {
   return {array + (i64(outer) * count * inner_size + inner) * WIDTH, i64(inner_size) * WIDTH, count};
 }
 

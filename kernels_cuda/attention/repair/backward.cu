@@ -41,7 +41,7 @@ struct Pair {
 
   DEVICE Pair(const Scores& scores, const Query& q, const Key& k, int query, int key) {
     float slope;
-    const float x = scores.value<true>(q.query.dot(k.key), bias_at(scores, query, key), query, key, slope);
+    const float x = scores.transform<true>(q.query.dot(k.key), bias_at(scores, query, key), query, key, slope);
     const float undropped = fast_exp2(min_or_nan(scores.exponent(x, q.stats), 0.f));
     prob = scores.dropped(undropped, query, key);
     d_score = (undropped == 0.f ? 0.f : undropped * slope) *

@@ -19,7 +19,7 @@ DEVICE void repair(const Params& p, Token own) {
   for_each_where(scores.mask.keys_seen_by({own.index, own.index + 1}), sees, [&](int key) {
     const Token other = {own.batch, key, own.head / p.heads_per_kv};
     const float qk = query.dot(QkRow::load_operand(p.key, other));
-    const float x = scores.value(qk, bias_at(scores, own.index, key), own.index, key);
+    const float x = scores.transform(qk, bias_at(scores, own.index, key), own.index, key);
     const float decay = row_max.raise_to(x, p.scores), prob = fast_exp2(row_max.exponent(x));
     row_sum = fmaf(row_sum, decay, prob);
     out.add(scores.dropout_keeps(own.index, key) ? prob : 0.f, ValueRow::load(p.value, other), decay);

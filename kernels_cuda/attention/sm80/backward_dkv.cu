@@ -70,8 +70,8 @@ struct DvWarp {
   }
 
   DEVICE void second_half(const Shared& shared, WarpScoreTile& score_tile, u32 step) {
-    const ProbOperand probs =
-        ProbOperand::of(score_tile.weigh(s, [&](int, int c) { return shared.stats().of_column(c).row_stats(); }));
+    const ProbOperand probs = ProbOperand::of(
+        score_tile.recompute_probs(s, [&](int, int c) { return shared.stats().of_column(c).row_stats(); }));
     constexpr bool HANDS_OVER_PROBS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
     if (!HANDS_OVER_PROBS) ProbOperand::of(s).to_shared(shared.probs());
     mma(gradient, probs, shared.d_out().unhoisted(step));
@@ -99,17 +99,17 @@ struct DkWarp {
 
   // Adds the previous step's dS Q to dK. It reads P one k-step at a time, because all of P at once would spill.
   DEVICE void finish(const Shared& shared, u32 step) {
-    using Slice = OperandA<WARP_ROWS, STEP>;
+    using Slice = OperandA<WARP_ROWS, MMA_K>;
     const u32 lane = operand_b_lane(shared.queries(step - 1));
 #pragma unroll
-    for (int i = 0; i < ProbOperand::STEPS; ++i) {
+    for (int i = 0; i < ProbOperand::K_STEPS; ++i) {
       const Slice probs = Slice::from_shared(shared.probs() + i * Slice::BYTES);
-      Accumulator<WARP_ROWS, STEP> d_scores;
-      d_scores.for_each([&](float& x, int r, int c) { x = d_probs(r, i * STEP / 4 + c) * probs(r, c); });
+      Accumulator<WARP_ROWS, MMA_K> d_scores;
+      d_scores.for_each([&](float& x, int r, int c) { x = d_probs(r, i * MMA_K / 4 + c) * probs(r, c); });
       const Slice operand = Slice::of(d_scores);
 #pragma unroll
-      for (int column = 0; column < KeyTile::COLUMNS; column += STEP)
-        add_square<QueryTile>(gradient, column, operand, 0, lane, i * STEP, column / CHUNK_ELEMENTS);
+      for (int column = 0; column < KeyTile::COLUMNS; column += MMA_K)
+        mma_square<QueryTile>(gradient, column, operand, 0, lane, i * MMA_K, column / CHUNK_ELEMENTS);
     }
   }
 };

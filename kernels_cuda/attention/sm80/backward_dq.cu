@@ -54,7 +54,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dq(PARAMS(Params)
     mma_transposed(d_scores, d_out.unhoisted(index), warp_row, loader.await_first(index));
     const auto k = loader.await_second(index);
     mma_transposed(factors, q.unhoisted(index), warp_row, k);
-    score_tile.weigh(factors, [&](int r, int) { return stats[r].row_stats(); });
+    score_tile.recompute_probs(factors, [&](int r, int) { return stats[r].row_stats(); });
     d_scores.for_each(
         [&](float& x, int r, int c) { x = factors(r, c) * (score_tile.dropped(x, r, c) + stats[r].minus_delta); });
     mma(d_query, OperandA<WARP_ROWS, BLOCK_KV>::of(d_scores), k);

@@ -15,11 +15,12 @@ class ScoreTile {
 
   DEVICE ScoreTile(const Scores& scores, int row, int column, BlockKind kind)
       : scores(scores),
-        row_(CHANGES_PRODUCTS || HAS_DROPOUT ? no_hoist(row, column) : row),
+        row_(TRANSFORMS_QK || HAS_DROPOUT ? no_hoist(row, column) : row),
         column_(column),
         kind_(kind) {}
 
-  // Starts to load the bias, which `evaluate` and `weigh` need. Call it ahead of a GEMM, which hides the latency.
+  // Starts to load the bias, which `evaluate` and `recompute_probs` need. Call it ahead of a GEMM, which hides the
+  // latency.
   DEVICE void load_bias() {
 #pragma unroll
     for (int m = 0; m < ROW_TILES; ++m) scores.load_bias(bias_[m], origin(m));
@@ -27,7 +28,7 @@ class ScoreTile {
 
   // For the forward pass: applies the score options to the raw scores, and sets hidden ones to minus infinity.
   DEVICE void evaluate(ScoreAccumulator& s) {
-    if constexpr (CHANGES_PRODUCTS) {
+    if constexpr (TRANSFORMS_QK) {
 #pragma unroll
       for (int m = 0; m < ROW_TILES; ++m) scores.evaluate(s.at[m], bias_[m], origin(m), kind_);
     } else {
@@ -38,13 +39,13 @@ class ScoreTile {
   // For the backward pass: returns P after dropout, for dV, and replaces each raw score by the factor in dS = factor *
   // (dropped(dP) - delta). `stats(r, c)` returns the RowStats of that element's query.
   template <typename StatsOf>
-  DEVICE ScoreAccumulator weigh(ScoreAccumulator& s, StatsOf stats) {
+  DEVICE ScoreAccumulator recompute_probs(ScoreAccumulator& s, StatsOf stats) {
     ScoreAccumulator probs;
-    if constexpr (CHANGES_PRODUCTS) {
+    if constexpr (TRANSFORMS_QK) {
 #pragma unroll
       for (int m = 0; m < ROW_TILES; ++m) {
-        scores.weigh(s.at[m], probs.at[m], bias_[m], origin(m), kind_,
-                     [&](int i) { return stats(2 * m + i / 2 % 2, i / 4 * 2 + i % 2); });
+        scores.recompute_probs(s.at[m], probs.at[m], bias_[m], origin(m), kind_,
+                               [&](int i) { return stats(2 * m + i / 2 % 2, i / 4 * 2 + i % 2); });
       }
     } else {
       hide(s);

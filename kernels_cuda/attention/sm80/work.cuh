@@ -49,11 +49,11 @@ struct ResidentBlock {
 
   template <int WIDTH, typename T>
   DEVICE Rows<T, WIDTH> query_rows(T* array, int head) const {
-    return head_rows<WIDTH>(array, batch, p.scores.mask.q_len, head, p.scores.heads);
+    return interleaved_rows<WIDTH>(array, batch, p.scores.mask.q_len, head, p.scores.heads);
   }
   template <int WIDTH, typename T>
   DEVICE Rows<T, WIDTH> key_rows(T* array) const {
-    return head_rows<WIDTH>(array, batch, p.scores.mask.kv_len, kv_head, p.kv_heads);
+    return interleaved_rows<WIDTH>(array, batch, p.scores.mask.kv_len, kv_head, p.kv_heads);
   }
   // Returns one head's values in an array [batch, heads, q_len].
   template <typename T>
@@ -71,7 +71,7 @@ struct QueryBlock : ResidentBlock {
   // registers to keep the result in.
   static DEVICE QueryBlock own(const WorkParams& p) {
     const TileCoord coord = tile_coord_of(p.schedule, opaque(block_index()));
-    const int tile = HAS_RIGHT_EDGE || HAS_BLOCK_MASK ? p.schedule.tiles_per_head - 1 - coord.rank : coord.rank;
+    const int tile = HAS_RIGHT_BOUND || HAS_BLOCK_MASK ? p.schedule.tiles_per_head - 1 - coord.rank : coord.rank;
     const int kv_head = floor_div(coord.head, p.heads_per_kv);
     return {{p, Mask::of(p.scores.mask, coord.batch), coord.batch, kv_head, tile * BLOCK_Q}, coord.head};
   }
@@ -110,7 +110,7 @@ struct KeyBlock : ResidentBlock {
 
   static DEVICE KeyBlock own(const WorkParams& p) {
     const TileCoord coord = tile_coord_of(p.schedule, opaque(block_index()));
-    const int tile = HAS_RIGHT_EDGE || HAS_BLOCK_MASK ? coord.rank : p.schedule.tiles_per_head - 1 - coord.rank;
+    const int tile = HAS_RIGHT_BOUND || HAS_BLOCK_MASK ? coord.rank : p.schedule.tiles_per_head - 1 - coord.rank;
     const int kv_head = floor_div(coord.head, p.gqa_splits);
     return {{p, Mask::of(p.scores.mask, coord.batch), coord.batch, kv_head, tile * BLOCK_KV}, coord.head};
   }
@@ -141,7 +141,7 @@ struct KeyBlock : ResidentBlock {
       gradient.store(key_rows<WIDTH>(result).from(first_row + row));
     } else {
       const int kv_len = p.scores.mask.kv_len;
-      gradient.store(head_rows<WIDTH>(partials, batch, kv_len, split, p.schedule.heads).from(first_row + row));
+      gradient.store(interleaved_rows<WIDTH>(partials, batch, kv_len, split, p.schedule.heads).from(first_row + row));
     }
   }
 };

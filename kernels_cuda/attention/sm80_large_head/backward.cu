@@ -53,7 +53,8 @@ DEVICE void run(const Params& p) {
     score_tile.load_bias();
     ScoreAccumulator factors = pipeline.template multiply<false>();
     // The A operand of the result GEMM is P for dV, and dS for dQ and dK.
-    ScoreAccumulator operand = score_tile.weigh(factors, [&](int r, int c) { return stats(r, c).row_stats(); });
+    ScoreAccumulator operand =
+        score_tile.recompute_probs(factors, [&](int r, int c) { return stats(r, c).row_stats(); });
     if constexpr (!IS_DV) {
       operand = pipeline.template multiply<true>();
       operand.for_each(

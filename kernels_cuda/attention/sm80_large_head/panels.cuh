@@ -21,7 +21,7 @@
 constexpr int RESIDENT_ROWS = KV_IS_RESIDENT ? BLOCK_KV : BLOCK_Q, STREAMED_ROWS = KV_IS_RESIDENT ? BLOCK_Q : BLOCK_KV;
 constexpr int WARPS_M = 2, WARPS_N = 4, WARP_ROWS = RESIDENT_ROWS / WARPS_M, WARP_COLUMNS = STREAMED_ROWS / WARPS_N;
 constexpr int PANEL_COLUMNS = LANES_PER_ROW * CHUNK_ELEMENTS;
-static_assert(THREADS == 32 * WARPS_M * WARPS_N && PANEL_COLUMNS == WARPS_N * STEP);
+static_assert(THREADS == 32 * WARPS_M * WARPS_N && PANEL_COLUMNS == WARPS_N * MMA_K);
 
 template <int ROWS>
 using Panel = Tile<ROWS, PANEL_COLUMNS, true>;
@@ -45,7 +45,7 @@ struct Result {
   static constexpr int FRAGMENTS = ceil_div(RESULT_DIM, PANEL_COLUMNS);
 
   int n;
-  Accumulator<WARP_ROWS, STEP> fragments[FRAGMENTS] = {};
+  Accumulator<WARP_ROWS, MMA_K> fragments[FRAGMENTS] = {};
 
   template <typename Fn>
   DEVICE void for_each(Fn fn) {
@@ -57,11 +57,11 @@ struct Result {
   DEVICE void store(Rows<T, RESULT_DIM> to) const {
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) {
-      const int column = i * PANEL_COLUMNS + n * STEP;
-      if ((i + 1) * PANEL_COLUMNS <= RESULT_DIM || column + STEP <= RESULT_DIM) {
-        fragments[i].store(Rows<T, STEP>{to.first + column, to.stride, to.count});
-      } else if (RESULT_DIM % STEP != 0 && column < RESULT_DIM) {
-        fragments[i].store(Rows<T, STEP / 2>{to.first + column, to.stride, to.count});
+      const int column = i * PANEL_COLUMNS + n * MMA_K;
+      if ((i + 1) * PANEL_COLUMNS <= RESULT_DIM || column + MMA_K <= RESULT_DIM) {
+        fragments[i].store(Rows<T, MMA_K>{to.first + column, to.stride, to.count});
+      } else if (RESULT_DIM % MMA_K != 0 && column < RESULT_DIM) {
+        fragments[i].store(Rows<T, MMA_K / 2>{to.first + column, to.stride, to.count});
       }
     }
   }
@@ -80,14 +80,14 @@ template <typename Own, bool HAS_DP>
 class PanelPipeline {
   static constexpr int SCORE_PANELS = ceil_div(HEAD_DIM, PANEL_COLUMNS);
   static constexpr int DP_PANELS = HAS_DP ? ceil_div(VALUE_DIM, PANEL_COLUMNS) : 0;
-  static constexpr int RESULT_PANELS = STREAMED_ROWS / STEP;
+  static constexpr int RESULT_PANELS = STREAMED_ROWS / MMA_K;
   static_assert(RESULT_PANELS >= STAGES - 1, "the next step's statistics must not arrive while this step's are in use");
 
   using PairPanel = Panel<RESIDENT_ROWS + STREAMED_ROWS>;
-  using ResultPanel = Panel<round_up(Result::FRAGMENTS* STEP, ROWS_PER_PASS)>;
+  using ResultPanel = Panel<round_up(Result::FRAGMENTS* MMA_K, ROWS_PER_PASS)>;
   static constexpr int SLOT_BYTES = PairPanel::BYTES > ResultPanel::BYTES ? PairPanel::BYTES : ResultPanel::BYTES;
   using WarpOperand = OperandA<WARP_ROWS, WARP_COLUMNS>;
-  using Slice = OperandA<WARP_ROWS, STEP>;
+  using Slice = OperandA<WARP_ROWS, MMA_K>;
   static constexpr int A_OPERANDS = STAGES * SLOT_BYTES;
 
  public:
@@ -124,7 +124,7 @@ class PanelPipeline {
       const Slice slice = Slice::from_shared(exchange + i * Slice::BYTES);
 #pragma unroll
       for (int fragment = 0; fragment < Result::FRAGMENTS; ++fragment)
-        add_square<ResultPanel>(result.fragments[fragment], 0, slice, 0, lane, fragment * STEP, 0);
+        mma_square<ResultPanel>(result.fragments[fragment], 0, slice, 0, lane, fragment * MMA_K, 0);
     }
   }
 
@@ -178,10 +178,10 @@ class PanelPipeline {
   }
 
   DEVICE void load_result_operand(ResultPanel panel, int index) const {
-    constexpr int PASS_COLUMNS = ROWS_PER_PASS / STEP * PANEL_COLUMNS;
+    constexpr int PASS_COLUMNS = ROWS_PER_PASS / MMA_K * PANEL_COLUMNS;
     const auto rows = streamed<RESULT_DIM>(operands_.result_operand);
-    const int row = index * STEP + u32(own_row()) % STEP;
-    const int column = floor_div(own_row(), STEP) * PANEL_COLUMNS + own_chunk() * CHUNK_ELEMENTS;
+    const int row = index * MMA_K + u32(own_row()) % MMA_K;
+    const int column = floor_div(own_row(), MMA_K) * PANEL_COLUMNS + own_chunk() * CHUNK_ELEMENTS;
     const u32 to = panel.at(own_row(), own_chunk());
 #pragma unroll
     for (int pass = 0; pass * PASS_COLUMNS < RESULT_DIM; ++pass) {

@@ -32,7 +32,7 @@ struct Params {
   LoadMap resident_score, resident_value, streamed_score, streamed_value;
   TensorMap d_query, d_key, d_value;
   float *d_key_partials, *d_value_partials;  // These replace d_key and d_value if splits > 1; see gqa_split.py.
-  const Statistics* statistics;              // [batch, heads, padded_q_len]
+  const PackedStats* statistics;             // [batch, heads, padded_q_len]
   u32* counters;                             // From zero: query tiles claimed, key tiles claimed, then dq_sum.cuh's.
   float* dq_sum;                             // See dq_sum.cuh.
   ScoreParams scores;
@@ -90,7 +90,7 @@ using ResidentScoreTile = Tile<RESIDENT_ROWS, HEAD_DIM>;
 using ResidentValueTile = Tile<RESIDENT_ROWS, VALUE_DIM>;
 using StreamedScoreTile = Tile<STEP_ROWS, HEAD_DIM>;
 using StreamedValueTile = Tile<STEP_ROWS, VALUE_DIM>;
-constexpr int STATISTICS_BYTES = KV_IS_RESIDENT ? STEP_ROWS * sizeof(Statistics) : 0;
+constexpr int STATISTICS_BYTES = KV_IS_RESIDENT ? STEP_ROWS * sizeof(PackedStats) : 0;
 
 using WorkRing = Ring<SharedStart, 2, 0, Work>;
 using ResidentScoreRing = Ring<WorkRing, 1, ResidentScoreTile::BYTES>;

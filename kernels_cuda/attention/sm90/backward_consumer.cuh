@@ -4,7 +4,7 @@
 #include "attention/sm90/backward.cuh"
 
 // Whether S^T and dP^T come out of the tensor cores with -lse / scale and -delta already added.
-constexpr bool ADDS_STATS_BY_MMA = KV_IS_RESIDENT && PLAIN_WEIGHTS;
+constexpr bool ADDS_STATS_BY_MMA = KV_IS_RESIDENT && IS_PLAIN_SOFTMAX;
 // With these options the dP GEMM starts only after P is computed, because they need its registers until then.
 constexpr bool DP_STARTS_LATE = HAS_UNBOUNDED_SCORES || HAS_DROPOUT || HAS_MASK_MOD;
 
@@ -77,7 +77,8 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < STEP_ROWS / 2; ++i) probs[i] = s[i] = fast_exp2(s[i] * p.scores.unit_log2);
     } else {
-      step.scores.weigh(s, probs, step.bias, origin(step), step.entry.kind, [&](int i) { return row_stats_at(i); });
+      step.scores.recompute_probs(s, probs, step.bias, origin(step), step.entry.kind,
+                                  [&](int i) { return row_stats_at(i); });
     }
   }
 
@@ -144,7 +145,7 @@ struct Consumer {
     issue_mma(d, resident.over_columns(warp / 4 * WARPGROUP_ROWS), streamed.over_columns());
     if constexpr (ADDS_STATS_BY_MMA) {
       // The B operand is unswizzled rows of 16 bytes. Its leading offset is zero, so columns 8 to 15 repeat 0 to 7.
-      const u64 statistics = wgmma_descriptor<8 * sizeof(Statistics) / 16>((rings.statistics() & 0x3ffff) >> 4);
+      const u64 statistics = wgmma_descriptor<8 * sizeof(PackedStats) / 16>((rings.statistics() & 0x3ffff) >> 4);
       Wgmma<bf16, STEP_ROWS>::from_registers<false>(d, selector, statistics, true);
     }
     wgmma_commit();

@@ -16,11 +16,12 @@ struct DqConsumer : Consumer {
   DEVICE DqConsumer(const Params& p, int warp) : Consumer(p, warp) {}
 
   DEVICE void read_statistics() {
-    const Statistics* rows = p.statistics + u64(work.batch * p.heads + work.head) * p.padded_q_len + first_row();
+    const PackedStats* rows = p.statistics + u64(work.batch * p.heads + work.head) * p.padded_q_len + first_row();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Statistics* row = rows + lane_index() / 4 + 8 * r;
-      resident_stats[r] = PLAIN_WEIGHTS ? row->row_terms(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
+      const PackedStats* row = rows + lane_index() / 4 + 8 * r;
+      resident_stats[r] =
+          IS_PLAIN_SOFTMAX ? row->to_row_stats(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
     }
   }
 

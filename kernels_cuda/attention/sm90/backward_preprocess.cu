@@ -12,12 +12,12 @@ struct Params {
   const Element *out, *d_out;         // [batch, q_len, heads, VALUE_DIM]
   const float *lse, *lse_lo, *d_lse;  // [batch, heads, q_len]; the last two may be null.
   const int* q_lengths;               // [batch]; may be null.
-  Statistics* statistics;             // [batch, heads, padded_q_len]; RowStats unless `plain_weights`.
+  PackedStats* statistics;            // [batch, heads, padded_q_len]; RowStats unless `is_plain_softmax`.
   float* deltas;                      // [batch, heads, q_len]; may be null.
   u32* counters;
   u32 counter_count;
   int q_len, padded_q_len, heads;
-  int plain_weights;
+  int is_plain_softmax;
   float scale;
 };
 
@@ -76,9 +76,9 @@ KERNEL(THREADS, 2) jaxattn_attention_sm90_backward_preprocess(PARAMS(Params) p) 
     const float delta = dot_across_lanes(out[i], d_out[i]) - d_lse[i];
     const int row = first_row + i * ROWS_PER_PASS;
     if (chunk != 0) continue;
-    Statistics* to = p.statistics + flat_head * p.padded_q_len + row;
-    if (p.plain_weights) {
-      *to = Statistics::of(lse[i], delta, p.scale);
+    PackedStats* to = p.statistics + flat_head * p.padded_q_len + row;
+    if (p.is_plain_softmax) {
+      *to = PackedStats::of(lse[i], delta, p.scale);
     } else {
       const float lse_lo = p.lse_lo && row < length ? p.lse_lo[flat_head * p.q_len + row] : 0.f;
       *reinterpret_cast<RowStats*>(to) = RowStats::of(lse[i], lse_lo, delta, p.lse_lo != nullptr);

@@ -10,7 +10,7 @@ DEVICE Work work_at(const Params& p, u32 tile_index) {
   const Span rows = {row, row + RESIDENT_ROWS};
   Span range = (KV_IS_RESIDENT ? mask.queries_seeing(rows) : mask.keys_seen_by(rows)).blocks(STEP_ROWS);
   int head = coord.head * p.heads_per_split;
-  if (KV_IS_RESIDENT && !TILES_DIFFER) {
+  if (KV_IS_RESIDENT && !TILE_WORK_VARIES) {
     const int head_split = floor_div(coord.head, p.query_splits),
               query_split = coord.head - head_split * p.query_splits;
     range = {floor_div(range.end * query_split, p.query_splits),
@@ -69,7 +69,7 @@ DEVICE void produce(const Params& p) {
       load_stage<StreamedScoreTile>(rings.streamed_score, streamed_score_map(p), streamed.row + row, head,
                                     streamed.batch, STATISTICS_BYTES);
       if constexpr (KV_IS_RESIDENT) {
-        const Statistics* from = p.statistics + u64(work.batch * p.heads + head) * p.padded_q_len + row;
+        const PackedStats* from = p.statistics + u64(work.batch * p.heads + head) * p.padded_q_len + row;
         bulk_load(rings.statistics(), from, STATISTICS_BYTES, rings.streamed_score.full());
       }
       load_stage<StreamedValueTile>(rings.streamed_value, p.streamed_value, streamed.row + row, head, streamed.batch);

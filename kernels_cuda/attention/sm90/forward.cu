@@ -23,7 +23,7 @@ struct Params {
   LoadMap key, value;
   TensorMap out;
   float *lse, *lse_lo;  // [batch, heads, q_len]
-  u32* tile_counter;    // Counts claimed tiles from zero, if TILES_DIFFER. Equal tiles go round-robin.
+  u32* tile_counter;    // Counts claimed tiles from zero, if TILE_WORK_VARIES. Equal tiles go round-robin.
   ScoreParams scores;
   BlockListParams block_lists;
   TileSchedule schedule;
@@ -116,7 +116,7 @@ DEVICE void produce(const Params& p) {
       const int row = start.row + work.block_list.at(p.block_lists, index).block * BLOCK_KV;
       // The next tile is claimed as late as possible, but with one wait left to hide the atomic's latency.
       if (index == indices.begin) {
-        tile_index = block_count() + (TILES_DIFFER ? fetch_increment(p.tile_counter) : tile_index);
+        tile_index = block_count() + (TILE_WORK_VARIES ? fetch_increment(p.tile_counter) : tile_index);
       }
       keys.wait_empty();
       load_stage<KeyTile>(keys, key_map(p), row, kv_head, start.batch);
@@ -221,9 +221,9 @@ struct Consumer {
     const FragmentOrigin<false> origin = compute_scores<CHAINED>(scores, first_index());
     softmax = {};
     float unused[2];
-    softmax.search(s, scores, unused);
+    softmax.update_max(s, scores, unused);
 #pragma unroll
-    for (int i = 0; i < BLOCK_KV / 2; ++i) s[i] = softmax.weight(s, i);
+    for (int i = 0; i < BLOCK_KV / 2; ++i) s[i] = softmax.probability(s, i);
     if (CHAINED) {
       values.finish_first(s);
       finish_pv();
@@ -236,19 +236,19 @@ struct Consumer {
   DEVICE void step(int index) {
     const Scores scores = scores_of(work);
     const FragmentOrigin<false> origin = compute_scores<true>(scores, index);
-    auto weight = [&](int i) { return softmax.weight(s, i); };
+    auto probability = [&](int i) { return softmax.probability(s, i); };
     float factor[2] = {1.f, 1.f}, block_sum[2];
-    if (softmax.searching) softmax.search(s, scores, factor);
+    if (softmax.needs_max) softmax.update_max(s, scores, factor);
 
     // The PV GEMM reads `probs` until it ends, so the first few new probabilities wait in spare registers.
     float early[EARLY_PROBS ? EARLY_PROBS : 1];
     if constexpr (EARLY_PROBS > 0) {
 #pragma unroll
-      for (int i = 0; i < EARLY_PROBS; ++i) early[i] = weight(i);
+      for (int i = 0; i < EARLY_PROBS; ++i) early[i] = probability(i);
       values.finish_first(early);
     }
     finish_pv();
-    round_and_sum(probs, block_sum, [&](int i) { return i < EARLY_PROBS ? early[i] : weight(i); });
+    round_and_sum(probs, block_sum, [&](int i) { return i < EARLY_PROBS ? early[i] : probability(i); });
 
     // If `row_max` lagged too far, the block is redone; see softmax.cuh. `out` is rescaled only if `row_max` moved.
     const bool overflowed = fmaxf(block_sum[0], block_sum[1]) > Softmax::SUM_LIMIT;
@@ -256,8 +256,8 @@ struct Consumer {
       if (!softmax.tracks_max && any_in_warp(overflowed)) {
         float redo_factor[2];
         softmax.tracks_max = true;
-        softmax.search(s, scores, redo_factor);
-        round_and_sum(probs, block_sum, weight);
+        softmax.update_max(s, scores, redo_factor);
+        round_and_sum(probs, block_sum, probability);
         factor[0] *= redo_factor[0];
         factor[1] *= redo_factor[1];
       }

@@ -1,5 +1,5 @@
-// A query's RowStats in a form that the tensor cores can add to a GEMM's result. It serves under PLAIN_WEIGHTS, where P
-// is exp(scale q.k - lse) and nothing is dropped.
+// A query's RowStats in a form that the tensor cores can add to a GEMM's result. It serves under IS_PLAIN_SOFTMAX,
+// where P is exp(scale q.k - lse) and nothing is dropped.
 #pragma once
 
 #include "attention/row_stats.cuh"
@@ -20,18 +20,18 @@ struct Bf16x3 {
 };
 
 // One operand row of eight bf16. Both addends must be finite: the MMA selects one by multiplying the other by zero.
-struct alignas(16) Statistics {
+struct alignas(16) PackedStats {
   Bf16x3 score_addend;  // -lse / scale, which is added to q.k
   Bf16x3 dp_addend;     // -delta = d_lse - dO.O, which is added to dP
 
-  static DEVICE Statistics of(float lse, float delta, float scale) {
+  static DEVICE PackedStats of(float lse, float delta, float scale) {
     constexpr float LIMIT = 1e30f;
     if (lse == minus_infinity()) return {Bf16x3::of(-LIMIT), Bf16x3::of(0.f)};
     // The addend is clamped, because a sink's logit can be of any size.
     return {Bf16x3::of(-min(fmaxf(without_overflow(lse) / scale, -LIMIT), LARGEST_FLOAT)), Bf16x3::of(-delta)};
   }
-  DEVICE RowStats row_terms(float scale_log2) const {
+  DEVICE RowStats to_row_stats(float scale_log2) const {
     return {-score_addend.joined() * scale_log2, 0.f, -dp_addend.joined()};
   }
 };
-static_assert(sizeof(Statistics) == sizeof(RowStats), "one buffer holds either");
+static_assert(sizeof(PackedStats) == sizeof(RowStats), "one buffer holds either");

@@ -19,7 +19,7 @@ struct JoinedMap {
   DEVICE const Map& map_at(Coordinates c) const { return is_rotary(c) ? rotary : non_rotary; }
   DEVICE Coordinates within(Coordinates c) const {
     if (!is_rotary(c)) return c;
-    return {c.column - FIRST_ROTARY_COLUMN, c.row, has_one_rotary_head ? 0 : c.head, c.batch};
+    return {c.column - FIRST_ROTARY_COLUMN, c.row, has_one_rotary_head ? 0 : c.matrix, c.batch};
   }
 
  private:

@@ -14,14 +14,14 @@ struct Softmax {
   // The most that a thread's probabilities in one row of a block may sum to. It keeps each within float16.
   static constexpr float SUM_LIMIT = 0x1p14f;
 
-  RowMax reference[2];
+  RowMax row_max[2];
   float sum[2] = {};        // Each row's sum of probabilities, over this thread's columns only.
   bool tracks_max = false;  // Whether a block had to be redone.
-  bool searching = true;    // Whether the next block needs the max: `tracks_max`, or a row has seen no key yet.
+  bool needs_max = true;    // Whether the next block needs the max: `tracks_max`, or a row has seen no key yet.
 
   // Raises `row_max` to cover `s`, and sets `factor` to what rescales the output accumulated so far.
   template <int N>
-  DEVICE void search(const float (&s)[N], const Scores& scores, float (&factor)[2]) {
+  DEVICE void update_max(const float (&s)[N], const Scores& scores, float (&factor)[2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float even = s[2 * r], odd = s[2 * r + 1];
@@ -30,27 +30,27 @@ struct Softmax {
         even = fmaxf(even, s[i]);
         odd = fmaxf(odd, s[i + 1]);
       }
-      factor[r] = reference[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
+      factor[r] = row_max[r].raise_to(quad_max(fmaxf(even, odd)), scores.p);
       sum[r] *= factor[r];
     }
-    searching = any_in_warp(tracks_max || !reference[0].has_seen_key() || !reference[1].has_seen_key());
+    needs_max = any_in_warp(tracks_max || !row_max[0].has_seen_key() || !row_max[1].has_seen_key());
   }
 
   // Returns element i of P, which is not yet normalised.
   template <int N>
-  DEVICE float weight(const float (&s)[N], int i) const {
-    return fast_exp2(reference[i / 2 % 2].exponent(s[i]));
+  DEVICE float probability(const float (&s)[N], int i) const {
+    return fast_exp2(row_max[i / 2 % 2].exponent(s[i]));
   }
 
-  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(reference[r], quad_sum(sum[r])); }
+  DEVICE RowResult finish(int r, const Scores& scores) const { return scores.finish(row_max[r], quad_sum(sum[r])); }
 };
 
 // Sums elements 0 to 2 N - 1 of P by row, and rounds them into the A operand of the PV GEMM.
 template <int N, typename Probability>
-DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Probability weight) {
+DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Probability probability) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const float a = weight(2 * i), b = weight(2 * i + 1);
+    const float a = probability(2 * i), b = probability(2 * i + 1);
     packed[i] = pack<Element>(a, b);
     sum[i % 2] = i < 2 ? a + b : sum[i % 2] + (a + b);
   }

@@ -51,7 +51,7 @@ DEVICE void load_step(Pipeline<Work>& pipeline, const LoadMap& map, Coordinates 
 #pragma unroll
     for (int i = 0; i < PANELS; ++i) {
       if (i < panels)
-        tma_load(right + i * PANEL_BYTES, map, {c.column + i * PANEL_COLUMNS, c.row, c.head, c.batch}, full);
+        tma_load(right + i * PANEL_BYTES, map, {c.column + i * PANEL_COLUMNS, c.row, c.matrix, c.batch}, full);
     }
   });
 }

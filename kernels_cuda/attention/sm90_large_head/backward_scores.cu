@@ -13,8 +13,8 @@
 
 struct Params {
   LoadMap query, key, d_out, value;
-  const Statistics* statistics;  // [batch, heads, padded_q_len]
-  u8 *probs, *d_scores;          // The scratch buffers of P and dS.
+  const PackedStats* statistics;  // [batch, heads, padded_q_len]
+  u8 *probs, *d_scores;           // The scratch buffers of P and dS.
   ScoreParams scores;
   BlockListParams block_lists;
   Chunk chunk;
@@ -146,8 +146,8 @@ struct Consumer {
       Slice factors, probs;
 #pragma unroll
       for (int i = 0; i < SLICE_SCORES; ++i) factors[i] = acc[slice * SLICE_SCORES + i];
-      scores.weigh(factors, probs, bias[slice], origin_of(origin, slice), kind,
-                   [&](int i) { return stats[i / 2 % 2]; });
+      scores.recompute_probs(factors, probs, bias[slice], origin_of(origin, slice), kind,
+                             [&](int i) { return stats[i / 2 % 2]; });
       round_into(saved[slice], factors);
       pin(saved[slice]);
       if constexpr (!DS_FACTOR_IS_P) {
@@ -181,9 +181,9 @@ struct Consumer {
     const FragmentOrigin<false> origin = {warp_uniform(work.query) + WARP_ROWS * warp, entry.block * TILE_COLUMNS};
     const u64 offset_bytes = scratch_offset_bytes(p.chunk, flat_head, origin.warp_row, origin.warp_column);
     const Scores scores(p.scores, work.seq.uniform(), batch, head);
-    const Statistics* statistics = p.statistics + u64(flat_head) * p.padded_q_len + origin.row();
-    auto stats_of = [&](const Statistics* row) {
-      return PLAIN_WEIGHTS ? row->row_terms(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
+    const PackedStats* statistics = p.statistics + u64(flat_head) * p.padded_q_len + origin.row();
+    auto stats_of = [&](const PackedStats* row) {
+      return IS_PLAIN_SOFTMAX ? row->to_row_stats(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
     };
     const RowStats stats[2] = {stats_of(statistics), stats_of(statistics + 8)};
 

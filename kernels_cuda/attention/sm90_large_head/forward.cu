@@ -55,7 +55,7 @@ struct Loader {
       kind == SlotKind::END ? slot.keys_full(0).arrive() : slot.expect_keys();
 #pragma unroll
       for (int i = 0; i < KEY_PANELS && kind != SlotKind::END; ++i) {
-        tma_load(slot.panel(i), map, {i * PANEL_COLUMNS, at.row, at.head, at.batch}, slot.panel_full(i));
+        tma_load(slot.panel(i), map, {i * PANEL_COLUMNS, at.row, at.matrix, at.batch}, slot.panel_full(i));
       }
     }
     sync_warp();
@@ -98,7 +98,7 @@ struct Loader {
     producer_wait(slot.qk_done(), slot.parity);
     const bool has_values = slot.kind() == SlotKind::KEYS;
     const Coordinates at = slot.metadata<KeyBlock>().at;
-    const int row = warp_uniform(at.row), head = warp_uniform(at.head), batch = warp_uniform(at.batch);
+    const int row = warp_uniform(at.row), head = warp_uniform(at.matrix), batch = warp_uniform(at.batch);
     if (elect_one()) {
       slot.values_full().arrive_expecting(has_values ? ValueTile::BYTES : 0);
       if (has_values) ValueTile{slot.panel(0)}.load(p.value, row, head, batch, slot.values_full());

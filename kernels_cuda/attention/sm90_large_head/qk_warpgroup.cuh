@@ -116,7 +116,7 @@ struct QkWarpgroup {
     for (int k = 0; k < BLOCK / 16; ++k) {
       u32 packed[4];
       float added[2];
-      round_and_sum(packed, added, [&](int i) { return softmax.weight(s, 8 * k + i); });
+      round_and_sum(packed, added, [&](int i) { return softmax.probability(s, 8 * k + i); });
       drop(packed, scores, {origin.warp_row, origin.warp_column + 16 * k});
       store_matrices(slot.p_tile() + fragment(k), packed);
 #pragma unroll
@@ -126,12 +126,12 @@ struct QkWarpgroup {
 
   DEVICE void softmax_step(const Scores& scores, FragmentOrigin<false> origin) {
     float factors[2] = {1.f, 1.f}, added[2];
-    if (!softmax.searching) {
+    if (!softmax.needs_max) {
       store_p(scores, origin, added);
       softmax.tracks_max = any_in_warp(fmaxf(added[0], added[1]) > Softmax::SUM_LIMIT);
     }
-    if (softmax.searching || softmax.tracks_max) {
-      softmax.search(s, scores, factors);
+    if (softmax.needs_max || softmax.tracks_max) {
+      softmax.update_max(s, scores, factors);
       store_p(scores, origin, added);
     }
     softmax.sum[0] += added[0];

@@ -105,9 +105,9 @@ class Row {
       const int key = first_key + key_of(c);
       const bool is_masked = (HAS_MASK && !keep_[c]) | (HAS_BIAS && to_float(bias_[c]) == minus_infinity());
       masked |= u32(is_masked) << index_of(r, c);
-      const bool is_seen = (!HAS_LEFT_EDGE || key >= seen_.begin) & (key < seen_.end) & !is_masked & is_present(c);
+      const bool is_seen = (!HAS_LEFT_BOUND || key >= seen_.begin) & (key < seen_.end) & !is_masked & is_present(c);
       float& x = s[index_of(r, c)];
-      const float value = scores_.value(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
+      const float value = scores_.transform(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
       x = is_seen ? value : minus_infinity();
       largest = fmaxf(largest, x);
     }

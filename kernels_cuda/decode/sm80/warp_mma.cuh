@@ -76,7 +76,7 @@ class QuerySlice {
  private:
   DEVICE void multiply(float* c, int step, u32 b0, u32 b1) const {
     const auto word = [&](int r, int w) { return r < LANE_ROWS ? as_operand(words_[r][2 * step + w]) : 0; };
-    multiply_step(c, {word(0, 0), word(1, 0), word(0, 1), word(1, 1)}, b0, b1);
+    mma_step(c, {word(0, 0), word(1, 0), word(0, 1), word(1, 1)}, b0, b1);
   }
 
   // `word` is the lane's part of the slice's `chunk`-th 16 columns.
@@ -139,8 +139,8 @@ class OutSlice {
             const u32 at = tile.at(lane % 4 * 2 + i % 2, first_byte + byte + lane / 4 * 4);
             v[i] = as_operand(load_shared<u32>(at + key_offset + i / 2 * 8 * ValueTile::TOKEN_BYTES));
           }
-          multiply_step(c, p.at[0], v[0], v[1]);
-          multiply_step(c, p.at[1], v[2], v[3]);
+          mma_step(c, p.at[0], v[0], v[1]);
+          mma_step(c, p.at[1], v[2], v[3]);
         } else {
           load_matrices_transposed(v, tile.at(lane % 16, first_byte + byte + lane / 16 * 16) + key_offset);
 #pragma unroll
@@ -149,7 +149,7 @@ class OutSlice {
               add_8_bit<0>(c + 8 * half, p, v[2 * half], v[2 * half + 1]);
               add_8_bit<1>(c + 8 * half + 4, p, v[2 * half], v[2 * half + 1]);
             } else {
-              multiply_step(c + 4 * half, p.at[0], v[2 * half], v[2 * half + 1]);
+              mma_step(c + 4 * half, p.at[0], v[2 * half], v[2 * half + 1]);
             }
           }
         }
@@ -237,7 +237,7 @@ class OutSlice {
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         const Vector<u32, 2> v = widen_to_floats<Value, PARITY, PARITY + 2>(step ? second : first);
-        multiply_step(c, p.at[step], v.at[0], v.at[1]);
+        mma_step(c, p.at[step], v.at[0], v.at[1]);
       }
     } else {
       mma_m16n8k16<f16>(c, p.at[0], widen_pair<Value, PARITY, PARITY + 2>(first),

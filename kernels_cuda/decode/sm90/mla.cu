@@ -204,7 +204,7 @@ struct ScorePolicy {
 
   DEVICE FragmentOrigin<false> evaluate(float (&s)[BLOCK / 2], const Slot&) const {
 #pragma unroll
-    for (int i = 0; i < BLOCK / 2; ++i) s[i] = scores.value(s[i], 0.f, 0, 0);
+    for (int i = 0; i < BLOCK / 2; ++i) s[i] = scores.transform(s[i], 0.f, 0, 0);
     if (origin.warp_column + BLOCK > min(work.end_key, work.q_offset + 1)) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -231,7 +231,7 @@ struct ScorePolicy {
     for (int r = 0; r < 2; ++r) {
       const int row = origin.row(2 * r);
       const float sum = quad_sum(softmax.sum[r]);
-      const SoftmaxStats stats = {sum == 0 ? minus_infinity() : softmax.reference[r].score(p.scores), sum};
+      const SoftmaxStats stats = {sum == 0 ? minus_infinity() : softmax.row_max[r].score(p.scores), sum};
       const FinalRow final_row = finalize_row(p.results, work.batch, row, stats);
       factors[r] = work.is_final() ? final_row.factor : 1.f;
       if (row < p.results.rows && lane_index() % 4 == 0) {

@@ -19,7 +19,7 @@ constexpr int SLICE = LANES_PER_ROW * CHUNK_ELEMENTS;
 constexpr int KEY_SLICES = ceil_div(HEAD_DIM, SLICE), SCORE_SLICES = KEY_SLICES + ceil_div(ROTARY_DIM, SLICE);
 constexpr int VALUE_SLICES = ceil_div(VALUE_DIM, SLICE);
 constexpr int ROW_TILES = BLOCK_HEADS / 16, WARP_TILE_COLUMNS = SLICE * ROW_TILES / WARPS;
-static_assert(BLOCK_HEADS % ROWS_PER_PASS == 0 && WARP_TILE_COLUMNS % STEP == 0,
+static_assert(BLOCK_HEADS % ROWS_PER_PASS == 0 && WARP_TILE_COLUMNS % MMA_K == 0,
               "these warps cannot share such a tile");
 
 using KeySlice = Tile<BLOCK_KV, SLICE, true>;
@@ -156,7 +156,7 @@ DEVICE void store_scores(const ScoreOperand& operand) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
 #pragma unroll
-    for (int word = 0; word < 2 * ScoreOperand::STEPS; ++word) {
+    for (int word = 0; word < 2 * ScoreOperand::K_STEPS; ++word) {
       const int bytes = IS_FLOAT32 ? word / 2 * 32 + word % 2 * 4 : word * 16;
       store_shared(own + 8 * r * SharedScores::ROW_BYTES + bytes, operand.at[0][word / 2][word % 2 * 2 + r]);
     }
@@ -170,13 +170,14 @@ DEVICE OperandA<16, BLOCK_KV> load_scores() {
   const u32 own = IS_FLOAT32 ? shared_scores().at(lane_column(), 0) + (warp_tile_row() + lane_row()) * 4
                              : shared_scores().at(lane / 16 * 8 + lane % 8, warp_tile_row() / 8 + lane / 8 % 2);
 #pragma unroll
-  for (int step = 0; step < BLOCK_KV / STEP; ++step) {
+  for (int step = 0; step < BLOCK_KV / MMA_K; ++step) {
     u32(&words)[4] = operand.at[0][step];
     if constexpr (IS_FLOAT32) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) words[i] = load_shared<u32>(SharedScores::moved(own, step * STEP + i / 2, i % 2 * 2));
+      for (int i = 0; i < 4; ++i)
+        words[i] = load_shared<u32>(SharedScores::moved(own, step * MMA_K + i / 2, i % 2 * 2));
     } else {
-      load_matrices_transposed(words, SharedScores::moved(own, step * STEP, 0));
+      load_matrices_transposed(words, SharedScores::moved(own, step * MMA_K, 0));
     }
   }
   return operand;
@@ -192,10 +193,10 @@ DEVICE void output_gemm(Stream& stream, WarpTile (&tiles)[SLICES]) {
     if (i == 0) operand = load_scores();
     const u32 own = operand_b_lane(stage.keys, warp_tile_column() / CHUNK_ELEMENTS);
 #pragma unroll
-    for (int row = 0; row < BLOCK_KV; row += STEP) {
+    for (int row = 0; row < BLOCK_KV; row += MMA_K) {
 #pragma unroll
-      for (int column = 0; column < WARP_TILE_COLUMNS; column += STEP) {
-        add_square<KeySlice>(tiles[i], column, operand, row / STEP, own, row, column / CHUNK_ELEMENTS);
+      for (int column = 0; column < WARP_TILE_COLUMNS; column += MMA_K) {
+        mma_square<KeySlice>(tiles[i], column, operand, row / MMA_K, own, row, column / CHUNK_ELEMENTS);
       }
     }
   }

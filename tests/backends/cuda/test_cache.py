@@ -13,7 +13,14 @@ from jaxattn._plan import Pointer
 needs_nvrtc = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
 
 SUM = EntryPoint("attention/gqa_split_sum.cu")
-PARAMS = {"key_parts": Pointer("a"), "value_parts": None, "d_key": None, "d_value": None, "rows": 2**40, "parts": 3}
+PARAMS = {
+    "d_key_partials": Pointer("a"),
+    "d_value_partials": None,
+    "d_key": None,
+    "d_value": None,
+    "rows": 2**40,
+    "splits": 3,
+}
 
 
 def kernel(head_dim=64):

@@ -23,7 +23,7 @@ SHARED = [
     ({"key": zeros(2, 7, 2, 8, dtype=jnp.float8_e4m3fn)}, TypeError, "but is float8_e4m3fn"),
     ({"value": zeros(2, 7, 2, 3, dtype="f2")}, TypeError, "value must have the query's dtype, float32, but is float16"),
     ({"key": zeros(1, 7, 2, 8)}, ValueError, "key must have the query's batch shape, (2,), but has (1,)"),
-    ({"key": zeros(2, 7, 2, 9)}, ValueError, "key must have the query's head width, 8, but has 9"),
+    ({"key": zeros(2, 7, 2, 9)}, ValueError, "key must have the query's head dim, 8, but has 9"),
     ({"value": zeros(2, 6, 2, 3)}, ValueError, "value must have the key's length and heads, (7, 2), but has (6, 2)"),
     ({"query": zeros(2, 5, 3, 8)}, ValueError, "3 query heads cannot share 2 key/value heads"),
     ({"key": zeros(2, 7, 0, 8), "value": zeros(2, 7, 0, 3)}, ValueError, "4 query heads cannot share 0"),

@@ -32,7 +32,7 @@ BAD = {
     "decode_attention": [
         ({"query": ones(2, 4, 8)}, ValueError, "query must have shape [B, T, H, D], but has (2, 4, 8)"),
         ({"query": ones(2, 1, 5, 8)}, ValueError, "5 query heads cannot share 2 key/value heads"),
-        ({"key_cache": ones(2, 6, 2, 7)}, ValueError, "key_cache must have the query's head width, 8, but has 7"),
+        ({"key_cache": ones(2, 6, 2, 7)}, ValueError, "key_cache must have the query's head dim, 8, but has 7"),
         ({"key_cache": ones(2, 6, 16)}, ValueError, "key_cache must have shape [B, S, G, D], but has (2, 6, 16)"),
         ({"key_cache": ones(9, 6, 2, 8)}, ValueError, "A pool of pages needs page_table="),
         ({"key_cache": ones(2, 6, 2, 8, dtype="float16")}, TypeError, "or float8_e4m3fn or int8, but is float16"),
@@ -58,13 +58,13 @@ BAD = {
         ({"query_pe": ones(2, 1, 3, 2)}, ValueError, "query_pe must"),
         ({"query_pe": ones(2, 1, 4, 2, dtype="float16")}, TypeError, "query_pe must"),
         ({"latent": ones(2, 6, 1, 8)}, ValueError, "latent must have shape [B, S, D]"),
-        ({"latent": ones(2, 6, 10)}, ValueError, "latent must have the query's width, 8, but has 10"),
+        ({"latent": ones(2, 6, 10)}, ValueError, "latent must have the query's head dim, 8, but has 10"),
         (
             {"latent": ones(2, 6, 8, dtype="int8")},
             TypeError,
             "latent must have the dtype of query, float32, but is int8",
         ),
-        ({"key_pe": ones(2, 5, 2)}, ValueError, "key_pe must have latent's rows and query_pe's width, (2, 6, 2)"),
+        ({"key_pe": ones(2, 5, 2)}, ValueError, "key_pe must have latent's rows and query_pe's head dim, (2, 6, 2)"),
         ({"output_scale": ones(4)}, ValueError, "output_scale must be a scalar, but has shape (4,)"),
     ],
     "mla_decode_partials": [

@@ -126,7 +126,7 @@ def zeros(*shape, dtype="bfloat16"):
         ({"key_pe": zeros(2, 6, 64)}, ValueError, r"key_pe must have shape .* \(2, 6, 2, 64\) or \(2, 6, 1, 64\), but"),
         ({"key_pe": zeros(2, 6, 1, 32)}, ValueError, "key_pe must have shape"),
         ({"key_pe": zeros(2, 6, 4, 64)}, ValueError, "key_pe must have shape"),
-        ({"key": zeros(2, 6, 2, 64)}, ValueError, "key must have the query's head width, 128, but has 64"),
+        ({"key": zeros(2, 6, 2, 64)}, ValueError, "key must have the query's head dim, 128, but has 64"),
         ({"is_causal": "yes"}, TypeError, "is_causal must be True or False"),
         ({"q_offset": "start"}, ValueError, "q_offset must be an int"),
         ({"implementation": "cudnn"}, ValueError, "implementation must be None or one of"),

@@ -158,7 +158,7 @@ void Scheduler::FiberMain() {
   self.NoteProgress();
   if (warp.live == 0) {
     --fiber.group->live_warps;
-    fiber.group->GangExited();
+    fiber.group->WarpExited();
   } else if (warp.met == warp.live) {  // The rest were waiting for this lane; one of them finishes the meeting.
     warp.ready |= warp.met & -warp.met;
     warp.met &= warp.met - 1;

@@ -67,7 +67,7 @@ class Group {
   // The body of each thread.
   virtual void RunThread() = 0;
   // The last thread of a warp to exit calls this.
-  virtual void GangExited() = 0;
+  virtual void WarpExited() = 0;
 
   const uint32_t index;
   std::vector<Fiber> fibers;

@@ -40,7 +40,7 @@ void Block::RunThread() {
   }
 }
 
-void Block::GangExited() {
+void Block::WarpExited() {
   Release(barriers[0]);
   if (live_warps > 0) return;
   for (const auto& [address, barrier] : mbarriers) {

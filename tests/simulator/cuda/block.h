@@ -101,7 +101,7 @@ class Block : public Group {
  public:
   Block(Grid& grid, u32 index);
   void RunThread() override;
-  void GangExited() override;
+  void WarpExited() override;
   // Ends the barrier's round if all have come.
   bool Release(CountingBarrier& barrier);
 

@@ -1,6 +1,6 @@
 """Makes this machine pass for a Mac: the real handler runs the real kernels over a fake Metal.
 
-See docs/internals/metal.md.
+See docs/internals/simulator.md.
 """
 
 import contextlib

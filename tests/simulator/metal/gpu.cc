@@ -24,7 +24,7 @@ class Threadgroup : public Group, public Event {
   }
 
   // Every thread must reach a barrier, so one that exits first leaves the others in a deadlock.
-  void GangExited() override {}
+  void WarpExited() override {}
   std::string Describe() const override { return "threadgroup_barrier"; }
 
   void Barrier() {

@@ -47,7 +47,7 @@ using RaggedMap = MapOf<true>;
 constexpr int RAGGED_ROWS = 1 << 30;
 
 struct Coordinates {
-  int column, row, head, batch;
+  int column, row, matrix, batch;
 };
 
 template <bool IS_RAGGED>
@@ -56,17 +56,17 @@ DEVICE void prefetch_map(const MapOf<IS_RAGGED>& map) {
 }
 
 DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates c, Barrier full) {
-  const int origin[] = {c.column, c.row, c.head, c.batch};
+  const int origin[] = {c.column, c.row, c.matrix, c.batch};
   sim::TmaLoad(to, &map, origin, 4, full.address);
 }
 DEVICE void tma_prefetch_l2(const TensorMap& map, Coordinates) { sim::TmaPrefetch(&map); }
 DEVICE void tma_load(u32 to, const RaggedMap& map, Coordinates c, Barrier full) {
-  const int origin[] = {c.column, c.row, c.head, c.batch, RAGGED_ROWS};
+  const int origin[] = {c.column, c.row, c.matrix, c.batch, RAGGED_ROWS};
   sim::TmaLoad(to, &map, origin, 5, full.address);
 }
 DEVICE void tma_prefetch_l2(const RaggedMap& map, Coordinates) { sim::TmaPrefetch(&map); }
 DEVICE void tma_store(const TensorMap& map, Coordinates c, u32 from) {
-  const int origin[] = {c.column, c.row, c.head, c.batch};
+  const int origin[] = {c.column, c.row, c.matrix, c.batch};
   sim::TmaStore(&map, origin, 4, from);
 }
 

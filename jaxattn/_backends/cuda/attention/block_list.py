@@ -30,7 +30,7 @@ class BlockLists:
     """1 or -1 numbers the key tiles that visit each block of queries, upward or downward: the order of adding to dQ."""
     has_lists: bool = True
     """Whether to build the lists. A kernel that only looks up each block's kind needs none."""
-    by_group: bool = False
+    shared_by_gqa_group: bool = False
     """Whether a tile of queries also shares its list with all the heads of its GQA group."""
     packs_mask: bool = False
     """Whether the kernel reads a dense mask as bits."""
@@ -98,7 +98,7 @@ class BlockLists:
     @property
     def heads_per_list(self) -> int:
         """The heads whose block masks are merged into one list. It is 1 if all heads have the same one."""
-        shared = self.kv_is_resident or self.by_group
+        shared = self.kv_is_resident or self.shared_by_gqa_group
         return self.geometry.heads_per_kv if shared and self.geometry.options.mask_varies_by_head else 1
 
     @property

@@ -29,27 +29,29 @@ class GqaSplit:
     geometry: FlashGeometry
     count: int
     """The number of splits of each GQA group."""
-    in_float32: bool = False
+    forces_partials: bool = False
     """Whether even a single split writes float32 partials, because several launches add to them."""
     query_splits: int = 1
     """How many ways each head's queries are split. It is a factor of `count`."""
 
     @classmethod
-    def choose(cls, g: FlashGeometry, *, block_kv: int, resident_blocks: int, cuts_queries: bool = False) -> "GqaSplit":
+    def choose(
+        cls, g: FlashGeometry, *, block_kv: int, concurrent_ctas: int, may_split_queries: bool = False
+    ) -> "GqaSplit":
         """Picks the split with the shortest estimated time, for a GPU that runs `concurrent_ctas` CTAs at once."""
         left, right = g.problem.window
         banded = left is not None and right is not None
         longest = min(g.q_len, block_kv + (left or 0) + (right or 0)) if banded else g.q_len
-        triangular = g.has_edges and not banded
+        triangular = g.is_causal_or_windowed and not banded
 
         def time(count: int) -> float:
-            waves = g.batch * g.kv_heads * count * math.ceil(g.kv_len / block_kv) / resident_blocks
+            waves = g.batch * g.kv_heads * count * math.ceil(g.kv_len / block_kv) / concurrent_ctas
             # Tiles of mixed lengths pack closely, with a tail of half a long tile. Equal tiles run in whole waves.
             tile_times = max((waves + 1) / 2, 1) if triangular else math.ceil(waves)
             return tile_times * longest * g.heads_per_kv / count + (count > 1) * max(waves, 1) * _SPLIT_COST_QUERIES
 
         counts = [n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0]
-        if cuts_queries and not g.tiles_differ:  # No split may be empty.
+        if may_split_queries and not g.tile_work_varies:  # No split may be empty.
             max_query_splits = min(g.q_len // _MIN_QUERIES_PER_SPLIT, _MAX_QUERY_SPLITS)
             counts += [g.heads_per_kv * n for n in range(2, max_query_splits + 1)]
         count = min(counts, key=time)
@@ -61,13 +63,13 @@ class GqaSplit:
         return self.geometry.heads_per_kv * self.query_splits // self.count
 
     @property
-    def are_kept(self) -> bool:
+    def has_partials(self) -> bool:
         """Whether the kernel writes float32 partials instead of dK and dV."""
-        return self.count > 1 or self.in_float32
+        return self.count > 1 or self.forces_partials
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The partials, which the plan adds to its outputs."""
-        if not self.are_kept:
+        if not self.has_partials:
             return {}
         g = self.geometry
         rows = (g.batch, g.kv_len, g.kv_heads * self.count)
@@ -78,21 +80,21 @@ class GqaSplit:
 
     def pointer(self, name: str) -> Pointer | None:
         """A pointer to `d_key_partials` or `d_value_partials`, or None if there are no partials."""
-        return Pointer(name) if self.are_kept else None
+        return Pointer(name) if self.has_partials else None
 
     def steps(self) -> list[Launch]:
         """The launch that sums the partials, if there are any. It must follow the kernel that writes them."""
-        if not self.are_kept:
+        if not self.has_partials:
             return []
         g = self.geometry
         rows = g.batch * g.kv_len * g.kv_heads
         params = {
-            "key_parts": Pointer("d_key_partials"),
-            "value_parts": Pointer("d_value_partials"),
+            "d_key_partials": Pointer("d_key_partials"),
+            "d_value_partials": Pointer("d_value_partials"),
             "d_key": Pointer("d_key"),
             "d_value": Pointer("d_value"),
             "rows": rows,
-            "parts": self.count,
+            "splits": self.count,
         }
         constants: Constants = {"Element": g.dtype, "HEAD_DIM": g.head_dim, "VALUE_DIM": g.value_dim}
         ctas = math.ceil(rows * (g.head_dim + g.value_dim) / 4 / _THREADS)

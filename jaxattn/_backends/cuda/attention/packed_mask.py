@@ -36,7 +36,7 @@ class PackedMask:
             return {"array": {"data": None, "indices": None, "stride": 0}, "heads": 0, "rows": 0, "columns": 0}
         batch, heads, groups, rows = self._shape
         packed = {"data": Pointer(self._buffer_name), "stride": heads * groups * rows * (batch > 1)}
-        array = self.geometry.options.items("mask") | packed
+        array = self.geometry.options.batched_array("mask") | packed
         return {"array": array, "heads": heads, "rows": groups, "columns": rows}
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:

@@ -24,7 +24,7 @@ def with_repair(plan: Plan, g: FlashGeometry) -> Plan:
     arrays, pointers = ["query", "key", "value", "out"], {"lse": "lse", "lse_lo": "lse_lo"}
     if is_backward := "d_out" in buffers:
         arrays += ["d_out", "d_query", "d_key", "d_value"]
-        pointers |= {"d_lse": "d_lse", "d_scores": "bias_terms"}
+        pointers |= {"d_lse": "d_lse", "d_scores": "stored_ds"}
     params = {
         "scores": g.options.params(),
         **{name: _token_array(buffers, name) for name in arrays},

@@ -37,7 +37,7 @@ def bias_gradient(g: FlashGeometry, arrays: Arrays, gpu: Gpu) -> jax.Array:
     return _run(g, arrays, gpu, jax.ShapeDtypeStruct(bias.shape, bias.dtype), is_scale=False)
 
 
-def of_bias_from_terms(ds: jax.Array, bias: jax.Array) -> jax.Array:
+def bias_gradient_from_ds(ds: jax.Array, bias: jax.Array) -> jax.Array:
     """Computes dBias from a stored dS, by summing over the heads and the batch where the bias has a size of 1."""
     shared = [axis for axis in (0, 1) if bias.shape[axis] == 1 < ds.shape[axis]]
     return ds.sum(shared, np.float32, keepdims=True) if shared else ds

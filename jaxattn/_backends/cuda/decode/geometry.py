@@ -63,7 +63,7 @@ class DecodeGeometry(Geometry):
 
     def batched_array(self, name: str) -> dict[str, Any]:
         """Returns the fields of an input's `BatchedArray`."""
-        return self.options.items(name)
+        return self.options.batched_array(name)
 
     def per_sequence(self, name: str) -> dict[str, Any]:
         """Returns the fields of an input's `PerSequence`."""

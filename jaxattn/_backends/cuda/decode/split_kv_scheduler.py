@@ -94,8 +94,8 @@ class SplitKvScheduler:
         left, right = self.g.problem.window
         return {
             "BLOCK_KV": self.block_kv,
-            "HAS_LEFT_EDGE": left is not None,
-            "HAS_RIGHT_EDGE": right is not None,
+            "HAS_LEFT_BOUND": left is not None,
+            "HAS_RIGHT_BOUND": right is not None,
             "HAS_LENGTHS": False,
             "Out": self._outputs()["out"].dtype,
             "PartialSum": self._outputs()["partial_out"].dtype,
@@ -162,7 +162,7 @@ class SplitKvScheduler:
         wanted = math.ceil(self.g.rows * self._partial_columns / 4 / _COMBINE_THREADS)
         combine_ctas = max(min(wanted, _COMBINE_CTAS_PER_SM * gpu.sm_count // self.cta_groups), 1)
         # The kernel depends only on the dtypes and the value's head dim, so all tilings and windows share it.
-        constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_EDGE": False, "HAS_RIGHT_EDGE": False}
+        constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_BOUND": False, "HAS_RIGHT_BOUND": False}
         constants["CTAS_PER_SM"] = _COMBINE_CTAS_PER_SM
         params = {"results": self.params()["results"], "ctas_per_group": fast_divmod(combine_ctas)}
         return _COMBINE.launch(

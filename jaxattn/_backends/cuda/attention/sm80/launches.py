@@ -45,12 +45,12 @@ def forward(work: Work, lse: Mapping[str, Any]) -> list[Launch]:
 
 
 def backward_dq(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
-    return [_launch(Pass.BACKWARD_Q, work, ("d_out", "d_query"), {"stats": stats})]
+    return [_launch(Pass.BACKWARD_DQ, work, ("d_out", "d_query"), {"stats": stats})]
 
 
 def backward_dkv(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
     partials = {name: work.gqa_split.pointer(name) for name in ("d_key_partials", "d_value_partials")}
-    return [_launch(Pass.BACKWARD_KV, work, ("d_out", "d_key", "d_value"), {"stats": stats["saved"], **partials})]
+    return [_launch(Pass.BACKWARD_DKV, work, ("d_out", "d_key", "d_value"), {"stats": stats["saved"], **partials})]
 
 
 def _launch(kernel: Pass, work: Work, buffers: tuple[str, ...], params: Mapping[str, Any]) -> Launch:

@@ -33,11 +33,11 @@ def plan_backward(dq: Launches, dkv: Launches, g: FlashGeometry, gpu: Gpu) -> Pl
     """dQ runs first and saves the row statistics for dK and dV. The two halves may come from different modules."""
     stats = {
         **{name: g.optional(name) for name in ("out", "lse", "lse_lo", "d_lse")},
-        "deltas": Pointer("deltas") if g.gives_deltas else None,
+        "deltas": Pointer("deltas") if g.outputs_deltas else None,
         "saved": Pointer("saved_stats"),
     }
-    queries = Work.with_resident_queries(g, dq.tiles(Pass.BACKWARD_Q, g, gpu))
-    keys = Work.with_resident_keys(g, dkv.tiles(Pass.BACKWARD_KV, g, gpu), gpu)
+    queries = Work.with_resident_queries(g, dq.tiles(Pass.BACKWARD_DQ, g, gpu))
+    keys = Work.with_resident_keys(g, dkv.tiles(Pass.BACKWARD_DKV, g, gpu), gpu)
     steps = queries.block_lists.steps() + keys.block_lists.steps()
     steps += dq.backward_dq(queries, stats) + dkv.backward_dkv(keys, stats) + keys.gqa_split.steps()
     outputs = g.gradients() | {"saved_stats": jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, 3), np.float32)}

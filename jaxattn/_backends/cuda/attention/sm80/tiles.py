@@ -18,8 +18,8 @@ class Pass(enum.Enum):
     """The three kernels. Each value is the name of the kernel's file."""
 
     FORWARD = "forward"
-    BACKWARD_Q = "backward_dq"
-    BACKWARD_KV = "backward_dkv"
+    BACKWARD_DQ = "backward_dq"
+    BACKWARD_DKV = "backward_dkv"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ _SIXTEEN_BITS = {
         Tiles(max_head_dim=256, block_q=64, block_kv=32, warps=4, blocks_per_sm=2),
         Tiles(max_head_dim=256, block_q=128, block_kv=32, warps=8),
     ),
-    Pass.BACKWARD_Q: (
+    Pass.BACKWARD_DQ: (
         Tiles(max_head_dim=64, max_pressure=2, block_q=128, block_kv=64, warps=4, stages=2, blocks_per_sm=2),
         Tiles(max_head_dim=64, max_pressure=3, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=2),
         Tiles(max_head_dim=64, max_pressure=5, block_q=64, block_kv=64, warps=4, stages=2, blocks_per_sm=3),
@@ -64,7 +64,7 @@ _SIXTEEN_BITS = {
         Tiles(max_head_dim=256, max_pressure=3, block_q=128, block_kv=64, warps=8),
         Tiles(max_head_dim=256, block_q=64, block_kv=32, warps=4),
     ),
-    Pass.BACKWARD_KV: (
+    Pass.BACKWARD_DKV: (
         Tiles(max_head_dim=64, max_pressure=0, block_q=64, block_kv=64, warps=4, blocks_per_sm=3),
         Tiles(max_head_dim=64, max_pressure=3, block_q=32, block_kv=64, warps=4, blocks_per_sm=3),
         Tiles(max_head_dim=64, block_q=32, block_kv=64, warps=4, blocks_per_sm=2),
@@ -87,7 +87,7 @@ _TF32 = {
         Tiles(max_head_dim=256, block_q=128, block_kv=32, warps=8),
         Tiles(max_head_dim=256, block_q=64, block_kv=16, warps=4),
     ),
-    Pass.BACKWARD_Q: (
+    Pass.BACKWARD_DQ: (
         Tiles(max_head_dim=64, max_pressure=1, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
         Tiles(max_head_dim=128, max_pressure=1, block_q=128, block_kv=32, warps=4, stages=2),
         Tiles(max_head_dim=128, max_pressure=1, block_q=128, block_kv=32, warps=4),
@@ -96,7 +96,7 @@ _TF32 = {
         Tiles(max_head_dim=256, block_q=64, block_kv=32, warps=4),
         Tiles(max_head_dim=256, block_q=32, block_kv=16, warps=2),
     ),
-    Pass.BACKWARD_KV: (
+    Pass.BACKWARD_DKV: (
         Tiles(max_head_dim=64, max_pressure=1, block_q=64, block_kv=128, warps=8),
         Tiles(max_head_dim=64, block_q=32, block_kv=128, warps=8),
         Tiles(max_head_dim=128, max_pressure=3, block_q=32, block_kv=128, warps=8),
@@ -111,12 +111,12 @@ _TRUE_FLOAT32 = {
         Tiles(max_head_dim=256, block_q=128, block_kv=16, warps=8),
         Tiles(max_head_dim=256, block_q=64, block_kv=16, warps=4),
     ),
-    Pass.BACKWARD_Q: (
+    Pass.BACKWARD_DQ: (
         Tiles(max_head_dim=256, block_q=128, block_kv=16, warps=8),
         Tiles(max_head_dim=256, block_q=64, block_kv=16, warps=4),
         Tiles(max_head_dim=256, block_q=32, block_kv=16, warps=2),
     ),
-    Pass.BACKWARD_KV: (
+    Pass.BACKWARD_DKV: (
         Tiles(max_head_dim=256, block_q=16, block_kv=64, warps=8),
         Tiles(max_head_dim=256, block_q=16, block_kv=32, warps=4),
         Tiles(max_head_dim=256, block_q=16, block_kv=16, warps=2),
@@ -138,7 +138,7 @@ def shared_bytes(kernel: Pass, tiles: Tiles, g: FlashGeometry) -> int:
     keys_and_values = tile_bytes(tiles.block_kv, g.head_dim, g.dtype) + tile_bytes(tiles.block_kv, g.value_dim, g.dtype)
     if kernel is Pass.FORWARD:
         return queries + tiles.stages * keys_and_values
-    if kernel is Pass.BACKWARD_Q:
+    if kernel is Pass.BACKWARD_DQ:
         return queries + d_out + tiles.stages * keys_and_values
     probs = tiles.block_kv * tiles.block_q * g.dtype.itemsize
     return keys_and_values + 2 * queries + d_out + probs + stats_bytes(tiles, g)
@@ -160,10 +160,10 @@ def register_pressure(g: FlashGeometry) -> int:
 def choose(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles | None:
     """Returns the first tiles in the table that fit both the registers and the shared memory, or None."""
     query_bytes = g.batch * g.q_len * g.heads * max(g.head_dim, g.value_dim) * g.dtype.itemsize
-    if kernel is Pass.BACKWARD_KV and query_bytes >= _CHUNK_BYTES * 2**32:
+    if kernel is Pass.BACKWARD_DKV and query_bytes >= _CHUNK_BYTES * 2**32:
         return None  # The dK/dV kernel indexes 16-byte chunks with 32 bits.
     table = _TRUE_FLOAT32 if g.is_true_float32 else _TF32 if g.dtype == np.float32 else _SIXTEEN_BITS
-    result_dim = {Pass.FORWARD: g.value_dim, Pass.BACKWARD_Q: g.head_dim}.get(kernel, max(g.head_dim, g.value_dim))
+    result_dim = {Pass.FORWARD: g.value_dim, Pass.BACKWARD_DQ: g.head_dim}.get(kernel, max(g.head_dim, g.value_dim))
 
     def fits(tiles: Tiles) -> bool:
         taken = tiles.blocks_per_sm * (shared_bytes(kernel, tiles, g) + _RESERVED_BYTES)

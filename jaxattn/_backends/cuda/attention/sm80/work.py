@@ -38,7 +38,7 @@ class Work:
 
     @classmethod
     def with_resident_keys(cls, g: FlashGeometry, tiles: Tiles, gpu: Gpu) -> "Work":
-        gqa_split = GqaSplit.choose(g, block_kv=tiles.block_kv, resident_blocks=gpu.sm_count * tiles.blocks_per_sm)
+        gqa_split = GqaSplit.choose(g, block_kv=tiles.block_kv, concurrent_ctas=gpu.sm_count * tiles.blocks_per_sm)
         l2_group = _heads_per_l2_group(g, g.q_len * gqa_split.heads_per_split)
         across_batch = g.options.shares_bias_across_batch
         schedule = TileSchedule(

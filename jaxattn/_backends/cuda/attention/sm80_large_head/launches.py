@@ -23,7 +23,7 @@ def tiles(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles:
     """Returns tiles that fit in 99 KB of shared memory, and so on every supported GPU."""
     has_registers = register_pressure(g) <= (5 if kernel is Pass.FORWARD else 3 if g.head_dim <= 512 else -1)
     streamed = 128 if has_registers and g.dtype.itemsize == 2 else 64
-    block_q, block_kv = (streamed, _RESIDENT_ROWS) if kernel is Pass.BACKWARD_KV else (_RESIDENT_ROWS, streamed)
+    block_q, block_kv = (streamed, _RESIDENT_ROWS) if kernel is Pass.BACKWARD_DKV else (_RESIDENT_ROWS, streamed)
     return Tiles(max_head_dim=576, block_q=block_q, block_kv=block_kv, warps=_WARPS, stages=_STAGES)
 
 

@@ -46,7 +46,7 @@ def run_fused(call: Call, arrays: Arrays, target: Target) -> Arrays:
         stores_ds = stored_ds.can_be_stored(g)
         outputs = flash.run_plan(functools.partial(plan_fused, stores_ds=stores_ds), g, inputs, gpu)
         if stores_ds:
-            outputs["d_bias"] = score_gradient.of_bias_from_terms(outputs[stored_ds.NAME], inputs["bias"])
+            outputs["d_bias"] = score_gradient.bias_gradient_from_ds(outputs[stored_ds.NAME], inputs["bias"])
         return outputs
 
     def execute(g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
@@ -70,14 +70,14 @@ def plan_split(g: FlashGeometry, gpu: Gpu) -> Plan:
 
 def _plan(g: FlashGeometry, gpu: Gpu, fused: tiles.FusedTiles | None) -> Plan:
     dkv_tiles = fused or tiles.dkv_tiles()
-    split = GqaSplit.choose(g, block_kv=dkv_tiles.resident_rows, resident_blocks=gpu.sm_count, cuts_queries=True)
+    split = GqaSplit.choose(g, block_kv=dkv_tiles.resident_rows, concurrent_ctas=gpu.sm_count, may_split_queries=True)
     padded_queries = g.batch * g.heads * padded_q_len(g)
     counters = _TILE_COUNTERS + (padded_queries // fused.step_rows if fused else 0)
     outputs = g.gradients() | rotary.gradients(g, split) | split.scratch()
     outputs["statistics"] = jax.ShapeDtypeStruct((padded_queries, 8), jnp.bfloat16)
     outputs["counters"] = jax.ShapeDtypeStruct((counters,), np.uint32)
 
-    steps: list[Zero | Launch] = [prepare(g, counters)]
+    steps: list[Zero | Launch] = [preprocess(g, counters)]
     if fused:
         width = sm90.panels(g.head_dim) * sm90.PANEL_COLUMNS
         outputs["dq_sum"] = jax.ShapeDtypeStruct((padded_queries, width), np.float32)
@@ -103,14 +103,14 @@ def padded_q_len(g: FlashGeometry) -> int:
     return math.ceil(g.q_len / _PADDING_ROWS) * _PADDING_ROWS
 
 
-def prepare(g: FlashGeometry, counters: int) -> Launch:
+def preprocess(g: FlashGeometry, counters: int) -> Launch:
     """The launch that writes `statistics` and `deltas`, and zeroes the given number of `counters`."""
     rows = 64 if g.value_dim <= 256 else 32  # A CTA holds all its rows of O and dO in registers.
     params = {
         **{name: Pointer(name) for name in ("out", "d_out", "lse", "statistics", "counters")},
         **{name: g.optional(name) for name in ("lse_lo", "d_lse", "q_lengths")},
-        "deltas": Pointer("deltas") if g.gives_deltas else None,
-        "plain_weights": g.options.plain_weights,
+        "deltas": Pointer("deltas") if g.outputs_deltas else None,
+        "is_plain_softmax": g.options.is_plain_softmax,
         "counter_count": counters,
         "q_len": g.q_len,
         "padded_q_len": padded_q_len(g),
@@ -145,7 +145,7 @@ def _fused_pass(g: FlashGeometry, gpu: Gpu, t: tiles.FusedTiles, split: GqaSplit
         heads_per_split * g.q_len // split.query_splits * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
     )
     upward = heads_per_split == 1 and _goes_upward(g, gpu, g.batch * g.heads * tiles_per_head, streamed_bytes)
-    l2_group_bytes = 8 * _MIB if upward else 32 * _MIB if g.has_edges and heads_per_split > 1 else 16 * _MIB
+    l2_group_bytes = 8 * _MIB if upward else 32 * _MIB if g.is_causal_or_windowed and heads_per_split > 1 else 16 * _MIB
     schedule = TileSchedule(g.batch, g.kv_heads * split.count, tiles_per_head, l2_group_bytes // streamed_bytes)
     if g.options.shares_bias_across_batch:
         sharing = min(g.batch, 4 * max(schedule.heads_per_l2_group, 1))  # A bias outweighs what else a head streams.
@@ -195,7 +195,7 @@ def _tile_maps(
 def _resident_kv_params(g: FlashGeometry, t: tiles.BackwardTiles, split: GqaSplit) -> dict[str, Any]:
     return _tile_maps(g, t, resident=("key", "value"), streamed=("query", "d_out")) | {
         "d_key": sm90.panel_map("d_key", g.inputs["key"], sm90.WARP_ROWS),
-        "d_key_pe": None if split.are_kept else rotary.store_map(g, "key", sm90.WARP_ROWS),
+        "d_key_pe": None if split.has_partials else rotary.store_map(g, "key", sm90.WARP_ROWS),
         "d_value": sm90.panel_map("d_value", g.inputs["value"], sm90.WARP_ROWS),
         "d_key_partials": split.pointer("d_key_partials"),
         "d_value_partials": split.pointer("d_value_partials"),

@@ -39,7 +39,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
         "out": sm90.panel_map("out", outputs["out"], sm90.WARP_ROWS),
         "lse": Pointer("lse"),
         "lse_lo": Pointer("lse_lo") if "lse_lo" in outputs else None,
-        "tile_counter": Pointer("tile_counter") if g.tiles_differ else None,
+        "tile_counter": Pointer("tile_counter") if g.tile_work_varies else None,
         "scores": g.options.params(),
         "block_lists": block_lists.params(),
         "schedule": schedule.params(),
@@ -56,7 +56,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
         threads=sm90.WARPGROUP_THREADS * (1 + t.block_q // sm90.WARPGROUP_ROWS),
         shared_bytes=gpu.shared_bytes,
     )
-    if not g.tiles_differ:
+    if not g.tile_work_varies:
         return Plan("flash_forward", g.inputs, outputs, [launch])
     outputs["tile_counter"] = jax.ShapeDtypeStruct((1,), np.uint32)
     return Plan("flash_forward", g.inputs, outputs, [Zero("tile_counter"), *block_lists.steps(), launch])
@@ -70,7 +70,7 @@ def _tile_rows(g: FlashGeometry, t: tiles.ForwardTiles, gpu: Gpu) -> int:
 
     def time(rows: int) -> float:
         waves = g.batch * g.heads * math.ceil(g.q_len / rows) / gpu.sm_count
-        return (max(waves, 1) if g.tiles_differ else math.ceil(waves)) * _STEP_TIMES[rows]
+        return (max(waves, 1) if g.tile_work_varies else math.ceil(waves)) * _STEP_TIMES[rows]
 
     return min((rows for rows in _STEP_TIMES if rows <= t.block_q), key=time)
 
@@ -81,4 +81,6 @@ def _schedule(g: FlashGeometry, rows: int) -> TileSchedule:
     if g.options.shares_bias_across_batch:
         return TileSchedule(g.batch, g.heads, tiles_per_head, min(kv_heads_that_fit, g.batch), across_batch=True)
     # Equal tiles have nothing to gain from being sorted by length.
-    return TileSchedule(g.batch, g.heads, tiles_per_head, kv_heads_that_fit * g.heads_per_kv if g.tiles_differ else 1)
+    return TileSchedule(
+        g.batch, g.heads, tiles_per_head, kv_heads_that_fit * g.heads_per_kv if g.tile_work_varies else 1
+    )

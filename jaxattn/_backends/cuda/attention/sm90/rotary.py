@@ -33,7 +33,7 @@ def gradients(g: FlashGeometry, split: GqaSplit) -> dict[str, jax.ShapeDtypeStru
     if "key_pe" not in g.inputs:
         return {}
     joined = jax.ShapeDtypeStruct((g.batch, g.kv_len, g.kv_heads, g.head_dim), g.dtype)
-    key_gradients = {"d_key": joined} if split.are_kept else {"d_key_pe": _gradient(g, "key")}
+    key_gradients = {"d_key": joined} if split.has_partials else {"d_key_pe": _gradient(g, "key")}
     return {"d_query_pe": _gradient(g, "query"), **key_gradients}
 
 

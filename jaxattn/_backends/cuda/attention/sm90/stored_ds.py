@@ -16,7 +16,7 @@ from jaxattn._backends.cuda.attention.sm90 import chunks
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Launch, Pointer, TensorMap
 
-NAME = "bias_terms"
+NAME = "stored_ds"
 _ZERO = EntryPoint("attention/sm90/zero_skipped_ds.cu")
 _WARPS = 4
 _SCRATCH_BYTES = 1 << 30
@@ -90,5 +90,5 @@ def zero_unvisited(block_lists: BlockLists) -> Launch:
         **{name: getattr(g, name) for name in ("heads", "q_len", "kv_len")},
         **{name: getattr(block_lists, name) for name in ("heads_per_list", "block_q", "block_kv")},
     }
-    constants = {**dict.fromkeys(("HAS_LEFT_EDGE", "HAS_RIGHT_EDGE", "HAS_LENGTHS"), False), "HAS_BLOCK_MASK": True}
+    constants = {**dict.fromkeys(("HAS_LEFT_BOUND", "HAS_RIGHT_BOUND", "HAS_LENGTHS"), False), "HAS_BLOCK_MASK": True}
     return _ZERO.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)

@@ -65,7 +65,7 @@ def forward_tiles(g: FlashGeometry) -> ForwardTiles:
 
 def fused_tiles(g: FlashGeometry) -> FusedTiles:
     most_panels = sm90.panels(max(g.head_dim, g.value_dim))
-    if most_panels == 1 and g.options.plain_weights and g.problem.mask_mod is None:
+    if most_panels == 1 and g.options.is_plain_softmax and g.problem.mask_mod is None:
         return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
     return FusedTiles()
 

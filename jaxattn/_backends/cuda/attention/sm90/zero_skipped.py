@@ -20,7 +20,7 @@ def zero(block_lists: BlockLists, gradients: Shapes) -> list[Zero | Launch]:
     """The steps that zero the skipped blocks of a kernel's gradients. They must follow its block lists' pre-pass."""
     g = block_lists.geometry
     (left, right), first = g.problem.window, g.problem.q_offset
-    if not g.tiles_differ:
+    if not g.tile_work_varies:
         return []
     if first is None or g.options.has_lengths or g.options.has_block_mask:
         return [_launch(block_lists, gradients)]

@@ -31,7 +31,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     chunks = make_chunks(g)
     gqa_split = _choose_gqa_split(g, gpu, chunks)
     # A tile of dK reads the scores of all the heads in its GQA group, so they must all visit the same blocks.
-    query_lists = BlockLists(g, TILE_ROWS, TILE_COLUMNS, by_group=True)
+    query_lists = BlockLists(g, TILE_ROWS, TILE_COLUMNS, shared_by_gqa_group=True)
     key_lists = BlockLists(g, TILE_ROWS, TILE_COLUMNS, kv_is_resident=True)
     launches = _Launches(g, gpu, gqa_split, query_lists, key_lists)
 
@@ -41,7 +41,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     outputs["statistics"] = jax.ShapeDtypeStruct((g.batch * g.heads * backward.padded_q_len(g), 8), jnp.bfloat16)
     outputs["counters"] = jax.ShapeDtypeStruct((2 * len(chunks),), np.uint32)
 
-    steps: list[Zero | Launch] = [backward.prepare(g, 2 * len(chunks)), *query_lists.steps(), *key_lists.steps()]
+    steps: list[Zero | Launch] = [backward.preprocess(g, 2 * len(chunks)), *query_lists.steps(), *key_lists.steps()]
     for i, chunk in enumerate(chunks):
         steps += [launches.scores(chunk, counter=2 * i), launches.gradients(chunk, counter=2 * i + 1)]
     return Plan("flash_backward", g.inputs, outputs, steps + gqa_split.steps())
@@ -56,10 +56,12 @@ def _choose_gqa_split(g: FlashGeometry, gpu: Gpu, chunks: list[Chunk]) -> GqaSpl
     chunk = max(chunks, key=lambda chunk: chunk.scratch_bytes)
     key_tiles = len(chunk.heads) // g.heads_per_kv * len(chunk.key_tiles(g))
     # dQ takes as much work as dK. A causal triangle has half the work of a rectangle with the same longest tile.
-    work = key_tiles * (2 * _tiles_across(g.head_dim) + _tiles_across(g.value_dim)) / (2 if g.has_edges else 1)
+    work = (
+        key_tiles * (2 * _tiles_across(g.head_dim) + _tiles_across(g.value_dim)) / (2 if g.is_causal_or_windowed else 1)
+    )
     divisors = [n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0]
     count = next((n for n in divisors if n * work >= gpu.sm_count), g.heads_per_kv)
-    return GqaSplit(g, count, in_float32=any(chunk.accumulates for chunk in chunks))
+    return GqaSplit(g, count, forces_partials=any(chunk.accumulates for chunk in chunks))
 
 
 @dataclasses.dataclass(frozen=True)
