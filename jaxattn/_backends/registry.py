@@ -53,9 +53,17 @@ QKV = frozenset({"query", "key", "value", "out", "scale", "q_offset", "window", 
 DENSE_MASKS = frozenset({"bias", "mask"})
 SCORE_MOD = frozenset({"score_mod", "batch_index", "head_index"})
 DROPOUT = frozenset({"dropout_rate", "dropout_seed", "dropout_broadcast"})
+SOFTMAX = frozenset({"lse", "lse_lo", "soft_cap", "sinks", "is_merged", "deterministic_grad"})
+LENGTHS = frozenset({"q_lengths", "kv_lengths"})
+MASKS = DENSE_MASKS | {"mask_mod", "q_segments", "kv_segments"}
 
-UNMASKED = QKV | {"lse", "lse_lo", "q_lengths", "kv_lengths", "soft_cap", "sinks", "deterministic_grad", "is_merged"}
-ATTENTION = UNMASKED | DENSE_MASKS | SCORE_MOD | DROPOUT | {"mask_mod", "q_segments", "kv_segments"}
+# Each back end has its own set for `dot_product_attention`, so that they can gain an option one at a time.
+XLA_ATTENTION = QKV | SOFTMAX | LENGTHS | MASKS | SCORE_MOD | DROPOUT
+CUDA_ATTENTION = QKV | SOFTMAX | LENGTHS | MASKS | SCORE_MOD | DROPOUT
+METAL_ATTENTION = QKV | SOFTMAX | LENGTHS | MASKS | SCORE_MOD | DROPOUT
+# On CUDA, a call with few queries goes to the split-KV kernel. That would read the blocks that a mask empties, and
+# saves too little for the gradient of a bias or a score_mod.
+CUDA_FEW_QUERIES = QKV | SOFTMAX | LENGTHS
 
 KV_CACHE = QKV | {"lse", "lengths", "page_table", "is_paged", "num_splits", "value_scale"}
 MLA_DECODE = KV_CACHE | {"query_pe", "key_pe", "first_key", "split_length"}
@@ -64,11 +72,6 @@ DECODE = MLA_DECODE | DENSE_MASKS | SCORE_MOD | {"key_scale", "soft_cap", "sinks
 SPARSE_MLA = QKV | rotary.FEATURES | {"lse", "indices", "key_is_value"}
 MATERIALIZED = QKV | DENSE_MASKS | {"weights"}
 QUANT_MATMUL = frozenset({"x", "weights", "out", "format", "precision"})
-
-# Each back end has its own set for `dot_product_attention`, so that they can gain an option one at a time.
-XLA_ATTENTION = ATTENTION
-CUDA_ATTENTION = ATTENTION
-METAL_ATTENTION = ATTENTION
 
 FORWARD, BACKWARD, ALL_PASSES = (Mode.FORWARD,), (Mode.BACKWARD,), tuple(Mode)
 HALVES, FLOATS = ("bfloat16", "float16"), ("bfloat16", "float16", "float32")
@@ -102,9 +105,8 @@ def _flash(
 
 
 def _few_queries(family: Family) -> Entry:
-    """The decoding kernel would read the blocks that a mask empties, and saves too little for a bias's gradient."""
     entry = _flash(family, split_kv.KERNEL, few_queries.run, FORWARD, (576, 512), few_queries.limits)
-    return dataclasses.replace(entry, takes=UNMASKED)
+    return dataclasses.replace(entry, takes=CUDA_FEW_QUERIES)
 
 
 def _rotary_in_place(kernel: EntryPoint, planner: flash.Planner, passes: tuple[Mode, ...], max_dim: int) -> Entry:

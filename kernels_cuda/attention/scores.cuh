@@ -7,6 +7,8 @@
 // scores so large that this would round their differences away. So with HAS_UNBOUNDED_SCORES the unit is 1, and the
 // subtraction comes first. With SCALES_FIRST the scale is traced or extreme, so it multiplies qk and is not the unit.
 //
+// TRANSFORMS_QK says that x differs from qk, and HAS_SLOPE that a nonlinear function lies between them.
+//
 // Constants: Element, and all that jaxattn/_backends/common/score_options.py defines.
 #pragma once
 
@@ -29,10 +31,10 @@ float score_mod_with_slope(const Captured& captured, float score, int batch, int
 template <typename Captured>
 bool mask_mod(const Captured& captured, int batch, int head, int q_pos, int kv_pos);
 
-// Whether x differs from qk.
-constexpr bool TRANSFORMS_QK = HAS_UNBOUNDED_SCORES || HAS_SOFT_CAP || SCALES_FIRST;
 // Whether P is just exp(scale qk - lse), without dropout.
 constexpr bool IS_PLAIN_SOFTMAX = !TRANSFORMS_QK && !HAS_DROPOUT;
+// Whether the factor that turns dP - delta into dS is P itself, so that a backward kernel need not keep both.
+constexpr bool DS_FACTOR_IS_P = !HAS_SLOPE && !HAS_DROPOUT;
 // Whether a partial block needs a test of each pair, the third layer of masking; see mask.cuh.
 constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 
@@ -193,7 +195,7 @@ class Scores {
           exponent(transform<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
       const float prob = TRANSFORMS_QK && s[i] == minus_infinity() ? 0.f : fast_exp2(log2_prob);
       probs[i] = dropped(prob, query, key);
-      s[i] = !WITH_SLOPE || ((HAS_SCORE_MOD || HAS_SOFT_CAP) && prob == 0.f) ? prob : prob * slope;
+      s[i] = !WITH_SLOPE || (HAS_SLOPE && prob == 0.f) ? prob : prob * slope;
     }
   }
 

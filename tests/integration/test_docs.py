@@ -16,7 +16,7 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cc", ".h", ".metal", ".md", ".yml", ".toml")
 CHECKPOINT_NAMES = {"jaxattn_out", "jaxattn_lse", "jaxattn_weights"}

@@ -111,11 +111,19 @@ class ScoreOptions:
         return self.problem.scale is None or not _FOLDED_SCALES[0] <= self.problem.scale <= _FOLDED_SCALES[1]
 
     @property
+    def has_slope(self) -> bool:
+        """Whether an option applies a function to the scaled q·k, so that dS must be multiplied by its derivative."""
+        return self.problem.soft_cap is not None or self.problem.score_mod is not None
+
+    @property
+    def transforms_qk(self) -> bool:
+        """Whether the kernels compute each score from q·k, where they would otherwise fold the scale into exp2."""
+        return self.has_slope or self.has_unbounded_scores or self.scales_first
+
+    @property
     def is_plain_softmax(self) -> bool:
         """Whether the probabilities are just `exp(scale * q·k - lse)`, without dropout."""
-        return not (
-            self.has_unbounded_scores or self.scales_first or self.problem.soft_cap or self.problem.dropout_rate
-        )
+        return not (self.transforms_qk or self.problem.dropout_rate)
 
     @property
     def bias_bytes(self) -> int:
@@ -150,6 +158,8 @@ class ScoreOptions:
             "HAS_MASK": "mask" in inputs,
             "HAS_SEGMENTS": "q_segments" in inputs,
             "Segment": np.dtype(inputs["q_segments"].dtype if "q_segments" in inputs else np.int32),
+            "TRANSFORMS_QK": self.transforms_qk,
+            "HAS_SLOPE": self.has_slope,
             "SCALES_FIRST": self.scales_first,
             "HAS_UNBOUNDED_SCORES": self.has_unbounded_scores,
             "WRITES_LSE_LO": self.writes_lse_lo,
@@ -176,7 +186,7 @@ class ScoreOptions:
         """The fields of `ScoreParams`, in attention/score_params.cuh."""
         problem = self.problem
         scale, cap, rate = problem.scale or 0.0, problem.soft_cap, problem.dropout_rate
-        unit = 1.0 if self.has_unbounded_scores else cap if cap else 1.0 if self.scales_first else scale
+        unit = cap if cap and not self.has_unbounded_scores else 1.0 if self.transforms_qk else scale
         slots = [*problem.captured, *[""] * _CAPTURED_SLOTS][:_CAPTURED_SLOTS]
         return {
             "mask": self.mask_params(),

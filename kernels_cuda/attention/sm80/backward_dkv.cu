@@ -72,10 +72,9 @@ struct DvWarp {
   DEVICE void second_half(const Shared& shared, WarpScoreTile& score_tile, u32 step) {
     const ProbOperand probs = ProbOperand::of(
         score_tile.recompute_probs(s, [&](int, int c) { return shared.stats().of_column(c).row_stats(); }));
-    constexpr bool HANDS_OVER_PROBS = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
-    if (!HANDS_OVER_PROBS) ProbOperand::of(s).to_shared(shared.probs());
+    if (!DS_FACTOR_IS_P) ProbOperand::of(s).to_shared(shared.probs());
     mma(gradient, probs, shared.d_out().unhoisted(step));
-    if (HANDS_OVER_PROBS) probs.to_shared(shared.probs());
+    if (DS_FACTOR_IS_P) probs.to_shared(shared.probs());
   }
 
   DEVICE void finish(const Shared&, u32) {}

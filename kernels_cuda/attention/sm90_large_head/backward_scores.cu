@@ -35,7 +35,6 @@ using Right = Operand<TILE_COLUMNS, Sum::OVER_COLUMNS, TILE_K>;
 constexpr int SLICES = panels_of(TILE_COLUMNS), SLICE_SCORES = accumulators(PANEL_COLUMNS);
 // The first warpgroup leads by this many steps. That saves 2% over no lead (H100, head dim 512, 8192 tokens).
 constexpr int LEAD_STEPS = 2;
-constexpr bool DS_FACTOR_IS_P = !HAS_SOFT_CAP && !HAS_SCORE_MOD && !HAS_DROPOUT;
 
 // ---------------------------------------------------------------- producer
 

@@ -25,6 +25,22 @@ def lengths(*values):
     return np.array(values, np.int32)
 
 
+SCORE_OPTIONS = {"soft_cap": {"soft_cap": 1.5}}
+"""Options that change scores. Each must be strong enough to matter on scores of size 1."""
+
+
+@pytest.mark.parametrize("option", SCORE_OPTIONS)
+@pytest.mark.parametrize(
+    ("head_dim", "q_len", "kv_len", "has_bias"),
+    [(64, 70, 72, False), (192, 70, 72, False), (512, 70, 72, False), (64, 70, 72, True), (64, 1, 1024, False)],
+    ids=["fused", "split", "large-head", "stored-ds", "few-queries"],
+)
+def test_score_option_on_every_kernel(implementation, option, head_dim, q_len, kv_len, has_bias):
+    arrays = inputs("bfloat16", batch=(1,), heads=2, q_len=q_len, kv_len=kv_len, head_dim=head_dim)
+    bias = {"bias": normal((1, 2, q_len, kv_len), "bfloat16", 5)} if has_bias else {}
+    compare.check(implementation, *arrays, **bias, **SCORE_OPTIONS[option])
+
+
 @pytest.mark.parametrize("shape", [(B, H, T, S), (H, T, S), (B, 1, 1, S), (T, 1), ()], ids=str)
 def test_bias(implementation, finest, shape):
     compare.check(implementation, *inputs(finest), bias=normal(shape, seed=5))

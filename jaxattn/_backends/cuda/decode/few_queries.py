@@ -40,10 +40,8 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
     }
     if problem.q_offset is not None and problem.window[1] == 0:
         operands["q_offset"] = jnp.asarray(np.full((1,) * (query.ndim - 3), problem.q_offset, np.int32))
-    shared = {name: getattr(problem, name) for name in ("implementation", "precision", "scale", "window", "soft_cap")}
-    results = split_kv.run(
-        Call(Decode(**shared, is_paged=False), Mode.FORWARD, tuple(operands), ("out", "lse")), operands, target
-    )
+    decode = Decode(**vars(problem) | {"q_offset": None, "is_merged": False, "is_paged": False})
+    results = split_kv.run(Call(decode, Mode.FORWARD, tuple(operands), ("out", "lse")), operands, target)
     out, lse = results["out"], results["lse"]
     if "q_lengths" in arrays:
         exists = jnp.arange(query.shape[-3])[:, None] < arrays["q_lengths"][..., None, None]

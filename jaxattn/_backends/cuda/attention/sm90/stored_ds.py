@@ -60,8 +60,7 @@ def _gives_bias_gradient(g: FlashGeometry) -> bool:
     """Whether the kernel's dS, summed over the axes that share the bias, would be the gradient of the bias."""
     bias = g.inputs["bias"]
     return (
-        g.problem.soft_cap is None  # With this or a score_mod, dS is with respect to the raw score.
-        and g.problem.score_mod is None
+        not g.options.has_slope  # With a slope, the kernel's dS is with respect to the raw score.
         and g.kv_len % 8 == 0  # TMA's rows start at multiples of 16 bytes.
         and bias.shape[2:] == (g.q_len, g.kv_len)
         # Small elements of dS underflow in float16, which must not show in their sum or in a wider dtype.
