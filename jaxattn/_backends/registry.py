@@ -1,7 +1,8 @@
 """Every kernel, in order of preference, with what it supports. The first entry that takes a call runs it.
 
 An operand, result or option that an entry does not list makes it decline. So a new option starts with no
-implementation at all, and gains each kernel when its name is added here.
+implementation at all, and gains each kernel when its name is added here. Where entries share a set of names, add to the
+set only what all of them support, and the rest to their own `takes`.
 """
 
 import dataclasses
