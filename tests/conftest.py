@@ -19,6 +19,8 @@ pytest.register_assert_rewrite("tests.support.compare", "tests.support")
 from tests import support  # noqa: E402
 from tests.stress import near_misses  # noqa: E402
 
+pytest_plugins = ["tests.support.selection"]
+
 # Even without a database, hypothesis would keep a cache in the working directory.
 _hypothesis_home = tempfile.TemporaryDirectory()
 hypothesis.configuration.set_hypothesis_home_dir(_hypothesis_home.name)
@@ -85,8 +87,8 @@ def implementation(request):
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])
 def dtype(request, implementation):
-    """Each dtype. Building a simulated kernel takes seconds, so those get one here and the rest in test_dense.py."""
-    if support.is_simulated(implementation) and request.param != "bfloat16":
+    """Each dtype, or for a simulated kernel only bfloat16."""
+    if not support.runs_in(implementation, request.param):
         pytest.skip("simulated in bfloat16 only")
     return request.param
 

@@ -66,6 +66,7 @@ def test_forward_mode(x64, case):
     assert_is_slope(tangents, lambda x: vars(reference(x)), arrays, direction)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", [with_options, with_weights])
 @pytest.mark.parametrize("outer", ["forward", "reverse"])
 def test_second_derivatives(x64, case, outer):

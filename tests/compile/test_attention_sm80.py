@@ -5,7 +5,7 @@ import pytest
 from jaxattn._backends.cuda.runtime import nvrtc
 from tests.compile.test_attention_sm90 import assert_compiles_cleanly, kernels_of, training
 
-pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
+pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 
 TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 

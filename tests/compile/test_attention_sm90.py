@@ -15,7 +15,7 @@ import jaxattn
 from jaxattn._backends.common.target import Target
 from jaxattn._backends.cuda.runtime import compiler, device, nvrtc
 
-pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
+pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 
 # A Hopper kernel's producer may spill a little, because it has only 24 registers and has time to spare.
 PRODUCER_SPILL_BYTES = 64

@@ -5,7 +5,7 @@ import pytest
 from jaxattn._backends.cuda.runtime import nvrtc
 from tests.compile.test_attention_sm90 import complaints, kernels_of, training
 
-pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
+pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 
 
 def large_head_kernels(*arguments, **sizes):

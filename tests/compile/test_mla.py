@@ -8,7 +8,7 @@ import jaxattn
 from jaxattn._backends.cuda.runtime import nvrtc
 from tests.compile.test_attention_sm90 import assert_compiles_cleanly, kernels_of, shaped
 
-pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
+pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 
 
 def sparse(

@@ -11,7 +11,7 @@ from jaxattn._backends.cuda.runtime import nvrtc
 from tests.compile.test_attention_sm90 import PORTABLE_TARGETS, assert_compiles_cleanly, shaped
 from tests.support.quants import BLOCKS, QTYPES
 
-pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
+pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 
 
 def assert_matmuls_compile(qtype, shape, dtype, target, **options):

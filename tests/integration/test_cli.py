@@ -88,6 +88,7 @@ def test_plot_without_matplotlib():
     assert "compiling" not in child.stderr
 
 
+@pytest.mark.slow
 def test_check_passes(capsys):
     assert main(CHECK_XLA) == 0
     assert f"PASSED: all {len(check.CASES)}" in capsys.readouterr().out
@@ -222,6 +223,7 @@ def test_bench_floor(demand, floor):
     assert (f" {floor / 4:.0%}" in str(report)) if floor else ("floor" not in str(report))
 
 
+@pytest.mark.slow
 def test_bench_measures_the_ceilings(monkeypatch, capsys):
     ceilings = [case for case in catalog.other_cases() if case.name.startswith("ceiling")]
     offer(monkeypatch, ceilings, cases.races("tiny/plain", cases.attention(cases.FALLBACK, cases.XLA, **TINY)))

@@ -43,6 +43,7 @@ def run(text, name):
             exec(compile("\n" * before + code, name, "exec"), namespace)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x.read_text(encoding="utf-8"))], ids=page_id)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 PACKAGE = pathlib.Path(jaxattn.__file__).parent
 # A module may import from its own layer and from those after it.
-LAYERS = ["__main__", "_cli", "flax", "equinox", "__init__", "gguf", "_ops", "_transforms", "_backends", "_mods"]
+LAYERS = ["__main__", "_cli", "__init__", "flax", "equinox", "gguf", "_ops", "_transforms", "_backends", "_mods"]
 LAYERS += ["_plan", "_problems", "_quants", "_ffi"]
 
 

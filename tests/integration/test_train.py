@@ -38,6 +38,7 @@ def test_loss_falls(baseline):
     assert re.search(r"dot_product_attention +backward +xla", baseline)
 
 
+@pytest.mark.slow
 def test_pmap_tracks_jit(baseline):
     output = run(devices=2)
     assert "pmap on 2" in output
@@ -45,6 +46,7 @@ def test_pmap_tracks_jit(baseline):
     np.testing.assert_allclose(losses(output), losses(baseline), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_jax_nn_tracks_ours(baseline):
     output = run("--attention", "jax.nn", "--pmap")
     assert "pmap on 1" in output
@@ -52,6 +54,7 @@ def test_jax_nn_tracks_ours(baseline):
     np.testing.assert_allclose(losses(output), losses(baseline), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_shortest_text_in_any_encoding(tmp_path):
     (tmp_path / "text").write_bytes("déjà vu, déjà vu".encode("utf-16")[:33])
     first, *_, last = losses(run("--text", str(tmp_path / "text"), "--attention", "jax.nn"))

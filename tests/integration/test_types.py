@@ -91,6 +91,7 @@ def parameters(function):
     return positional, named
 
 
+@pytest.mark.slow
 def test_mypy_checks_a_users_program(tmp_path):
     api = pytest.importorskip("mypy.api")
     pytest.importorskip("equinox")

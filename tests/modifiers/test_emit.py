@@ -135,6 +135,7 @@ def functions_of(expressions):
     return {text: eval(f"lambda s, b, h, p, j: {text}") for text in expressions}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(1, 4))])
 @pytest.mark.parametrize(("kind", "tolerance"), [("F", 2e-5), ("I", 0), ("B", 0)])
 def test_random_expressions(kind, tolerance, seed):

@@ -99,6 +99,7 @@ def test_the_sound_kernels_give_the_same_bits_whichever_warps_run_ahead(implemen
         compare.assert_same_bits(under(seed), first)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("implementation", "name"), [(family, name) for family in FAULTS for name in FAULTS[family]])
 def test_a_planted_fault_is_caught(implementation, name, monkeypatch):
     fault, translation_unit, patches = FAULTS[implementation][name], sources.translation_unit, []

@@ -44,6 +44,7 @@ def _machine(name, kind, size):
     return simulator.installed(arch, size.one_of(1, 2, 3, 7, 132), seed=size.seed())
 
 
+@pytest.mark.sampled
 def test_call(request, op, name, seed):
     kind = seed // near_misses.CALLS_OF_A_KIND
     try:

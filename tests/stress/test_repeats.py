@@ -16,6 +16,8 @@ from tests.support import compare
 
 _NEIGHBOUR = """
 import jax, jax.numpy as jnp
+
+pytestmark = pytest.mark.sampled
 x, square = jnp.ones((8192, 8192), "bfloat16"), jax.jit(lambda x: x @ x)
 square(x).block_until_ready()
 print("busy", flush=True)
@@ -95,6 +97,7 @@ def test_the_workloads_launch_every_kernel(monkeypatch):
     assert {kernel.source for kernel in launched} == {path.relative_to(root).as_posix() for path in root.rglob("*.cu")}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(support.has_gpu(), reason="needs the simulator")
 def test_an_unordered_sum_is_caught():
     """Atomic sums in float32 show that the order changes, and that one bit's difference is seen."""

@@ -36,6 +36,11 @@ def is_simulated(implementation):
     return not has_mac() if implementation.startswith("metal") else implementation != "xla" and not has_gpu()
 
 
+def runs_in(implementation, dtype):
+    """Whether the `dtype` fixture runs. A simulated kernel takes seconds to build, so test_dense.py has its others."""
+    return dtype == "bfloat16" or not is_simulated(implementation)
+
+
 def running(implementation):
     """A context in which calls can name the implementation: on its hardware, or else simulated."""
     if implementation.startswith("metal"):

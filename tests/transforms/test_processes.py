@@ -36,6 +36,7 @@ def run_fresh(*commands, **variables):
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not support.has_gpu() and not simulator.available(), reason="needs a CUDA device or the simulator")
 def test_saved_programs_run_in_a_fresh_process(tmp_path):
     """The cache must give back the program with the same scale, and must not take it for the one with another."""
@@ -43,6 +44,7 @@ def test_saved_programs_run_in_a_fresh_process(tmp_path):
     assert run_fresh(("load", tmp_path)) == [{"ran": ["single", "mesh"], "cached": [True, False]}]
 
 
+@pytest.mark.slow
 def test_ring_across_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

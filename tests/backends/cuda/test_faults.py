@@ -44,6 +44,7 @@ def build(*arguments):
     subprocess.run(["c++", "-std=c++17", f"-I{ROOT / 'ffi'}", *arguments], check=True)
 
 
+@pytest.mark.slow
 @needs_nvrtc
 def test_eight_processes_compile_one_kernel_at_once(tmp_path):
     processes = [python(COMPILE, JAXATTN_CACHE_DIR=tmp_path) for _ in range(8)]
@@ -94,6 +95,7 @@ def test_a_driver_that_is_too_old_is_named(tmp_path):
     assert said == "the NVIDIA driver is too old: it lacks cuStreamGetCtx; CUDA 12 or later is needed"
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_mutated_plans_under_the_sanitizers(tmp_path):
     sanitizers, fuzzer = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"], tmp_path / "fuzzer"

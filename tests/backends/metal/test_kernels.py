@@ -18,6 +18,8 @@ from tests.support import compare, meshes
 from tests.support.compare import normal
 from tests.transforms import test_sharding, test_transforms
 
+pytestmark = pytest.mark.sampled
+
 
 @pytest.fixture
 def mac():

@@ -180,6 +180,7 @@ def test_the_sound_kernels_give_the_same_bits_whichever_groups_run_ahead(run):
         compare.assert_same_bits(result, results[0])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, monkeypatch):
     run, file, sound, faulty, report = FAULTS[name]

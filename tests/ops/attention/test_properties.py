@@ -64,6 +64,7 @@ def test_shapes_offsets_and_windows(implementation):
     check(implementation, calls(), 12)
 
 
+@pytest.mark.slow
 def test_combinations_of_options(implementation, finest):
     """Each combination is a kernel of its own, which takes seconds to build for the simulator."""
     strategy = calls((finest, "bfloat16"), HEAD_DIMS[:4] if implementation == "xla" else HEAD_DIMS, with_extras=True)

@@ -118,6 +118,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(name):
     args, transform = [x / 2 for x in inputs("xla", q_len=8, kv_len=8)], TRANSFORMS[name]

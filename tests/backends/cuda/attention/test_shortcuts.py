@@ -11,6 +11,8 @@ from tests.backends.cuda.attention.test_sm90_large_head import gpu, hopper
 from tests.support import compare
 from tests.support.compare import normal
 
+pytestmark = pytest.mark.sampled
+
 
 @pytest.fixture
 def plans(monkeypatch):

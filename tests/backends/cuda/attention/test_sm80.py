@@ -14,6 +14,8 @@ from tests.ops.attention.test_dropout import pattern
 from tests.support import compare
 from tests.support.compare import normal
 
+pytestmark = pytest.mark.sampled
+
 B, T, S, H = 2, 150, 200, 2
 
 

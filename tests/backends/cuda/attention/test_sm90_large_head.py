@@ -21,6 +21,8 @@ from tests.ops.attention.test_dropout import pattern as dropout_pattern
 from tests.support import compare
 from tests.support.compare import normal
 
+pytestmark = pytest.mark.sampled
+
 B, T, S, H = 2, 140, 300, 2
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 

@@ -19,7 +19,10 @@ from tests import simulator, support
 from tests.compile.test_attention_sm90 import shaped
 from tests.support.decoding import Latent, check
 
-pytestmark = pytest.mark.skipif(not (support.has_gpu() or simulator.available()), reason="needs a GPU or the simulator")
+pytestmark = [
+    pytest.mark.sampled,
+    pytest.mark.skipif(not (support.has_gpu() or simulator.available()), reason="needs a GPU or the simulator"),
+]
 
 
 def machine(**simulated):

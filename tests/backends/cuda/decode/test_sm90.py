@@ -13,6 +13,8 @@ from tests import support
 from tests.backends.cuda.attention.test_sm90_large_head import gpu, hopper
 from tests.support import compare, decoding
 
+pytestmark = pytest.mark.sampled
+
 
 class HeadsAsQueries:
     """The oracle copies the keys for every head. So it gets one head, with a query for each of ours."""

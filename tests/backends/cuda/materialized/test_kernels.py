@@ -13,6 +13,8 @@ from jaxattn._backends.cuda.runtime import handler
 from tests import simulator, support
 from tests.support import compare
 
+pytestmark = pytest.mark.sampled
+
 ours, theirs = (
     functools.partial(jaxattn.attention_with_weights, precision="highest", implementation=name)
     for name in ("cuda", "xla")
