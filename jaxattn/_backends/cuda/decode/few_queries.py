@@ -4,6 +4,7 @@ That kernel reads the keys once for a GQA group and splits them over the GPU, wh
 tiles that are mostly empty.
 """
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
     }
     if problem.q_offset is not None and problem.window[1] == 0:
         operands["q_offset"] = jnp.asarray(np.full((1,) * (query.ndim - 3), problem.q_offset, np.int32))
-    decode = Decode(**vars(problem) | {"q_offset": None, "is_merged": False, "is_paged": False})
+    decode = dataclasses.replace(Decode(**vars(problem), is_paged=False), q_offset=None, is_merged=False)
     results = split_kv.run(Call(decode, Mode.FORWARD, tuple(operands), ("out", "lse")), operands, target)
     out, lse = results["out"], results["lse"]
     if "q_lengths" in arrays:
