@@ -220,7 +220,7 @@ def test_without_a_compiler_it_warns_once_or_raises(lower, monkeypatch, broken):
     def fail(kernels, arch):
         raise nvrtc.CompileError("NVRTC is out of order")
 
-    monkeypatch.setattr(nvrtc, "fault", lambda: "NVRTC is out of order" if broken == "absent" else None)
+    monkeypatch.setattr(nvrtc, "fault_for", lambda *_: "NVRTC is out of order" if broken == "absent" else None)
     monkeypatch.setattr(compiler, "images", fail)
     with pytest.warns(RuntimeWarning, match="NVRTC is out of order"):
         assert "jaxattn_flash" not in lower()

@@ -1,5 +1,7 @@
 """Finds out which GPU to lower for, and whether kernels can be built and launched."""
 
+import ctypes
+import functools
 import os
 import re
 
@@ -32,12 +34,21 @@ def present_gpu() -> Gpu | None:
 
 
 def current_target() -> Target:
-    """The target of the "cuda" platform: the local GPU or, without one, the one that JAXATTN_CUDA_ARCH names."""
-    gpu = present_gpu()
-    if gpu is None and (name := os.environ.get(_ARCH_VARIABLE)):
-        gpu = named_gpu(name)
-        if gpu is None:
+    """The target of the "cuda" platform: the GPU that JAXATTN_CUDA_ARCH names, or else the local one."""
+    gpu = present = present_gpu()
+    if name := os.environ.get(_ARCH_VARIABLE):
+        if (named := named_gpu(name)) is None:
             raise ValueError(f"{_ARCH_VARIABLE} must name a GPU architecture such as sm_90, but is {name!r}.")
+        gpu = present if present and present.arch == named.arch else named
     if gpu is None:
         return Target("cuda", fault=f"no NVIDIA GPU is present; to lower for one, set {_ARCH_VARIABLE}, e.g. to sm_90")
-    return Target(f"sm_{gpu.arch}", gpu, fault=handler.fault() or nvrtc.fault())
+    driver_major = _driver_major() if gpu is present else None
+    return Target(f"sm_{gpu.arch}", gpu, fault=handler.fault() or nvrtc.fault_for(gpu.arch, driver_major))
+
+
+@functools.cache
+def _driver_major() -> int:
+    """The major version of the newest CUDA that the local driver runs. JAX has loaded that driver already."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000

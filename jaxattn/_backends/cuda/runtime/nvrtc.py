@@ -44,6 +44,33 @@ def fault() -> str | None:
     return None
 
 
+def fault_for(arch: int, driver_major: int | None) -> str | None:
+    """Why NVRTC cannot make a cubin that this GPU will load, or None.
+
+    `driver_major` is the newest CUDA that the GPU's driver runs, or None if the GPU is not in this machine.
+    """
+    if missing := fault():
+        return missing
+    major, minor = version()
+    if driver_major is not None and driver_major < major:
+        return (
+            f"NVRTC {major}.{minor} makes code that this CUDA {driver_major} driver cannot load; update the driver, or run "
+            "`pip uninstall nvidia-cuda-nvrtc && pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"
+        )
+    if arch not in supported_archs():
+        package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
+        return (
+            f"NVRTC {major}.{minor} does not know sm_{arch}; run `pip install --upgrade {package}`"
+            + ", or install jaxattn with its cuda13 extra" * (major == 12)
+        )
+    return None
+
+
+@functools.cache
+def supported_archs() -> frozenset[int]:
+    return frozenset(*_checked(_bindings().nvrtcGetSupportedArchs()))
+
+
 @functools.cache
 def version() -> tuple[int, int]:
     major, minor = _checked(_bindings().nvrtcVersion())
