@@ -11,6 +11,8 @@ import jax
 from jaxattn._backends.cuda.runtime import cache, handler, nvrtc
 from jaxattn._cli import console, machine
 
+_TCGEN05_ARCHS = range(100, 120)  # Blackwell's data-centre GPUs. From sm_120 on, its GPUs have only mma.sync.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds nothing, because `info` takes no arguments."""
@@ -37,4 +39,7 @@ def run(args: argparse.Namespace) -> int:
     }
     for title, rows in sections.items():
         print(f"{title}\n{textwrap.indent(console.table(rows), '  ')}")
+    if target.gpu and target.gpu.arch in _TCGEN05_ARCHS:
+        print("The kernels cannot use this GPU's newest tensor-core instructions.")
+        print("For plain calls, jax.nn.dot_product_attention with implementation='cudnn' is probably much faster.")
     return 0

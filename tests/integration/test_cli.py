@@ -59,6 +59,13 @@ def test_info_says_why(monkeypatch, capsys, target, expected):
     assert f" cuda {expected}" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.parametrize("arch", [90, 100, 103, 120])
+def test_info_points_a_b200_to_cudnn(monkeypatch, capsys, arch):
+    pretend(monkeypatch, Target(f"sm_{arch}", Gpu(arch, 148)))
+    assert main(["info"]) == 0
+    assert ("probably much faster" in capsys.readouterr().out) == (arch in (100, 103))
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
