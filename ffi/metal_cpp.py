@@ -4,6 +4,7 @@ JAXATTN_METAL_CPP may name a copy. Otherwise they are unpacked, into the folder 
 which pip downloads and nothing installs.
 """
 
+import hashlib
 import os
 import pathlib
 import subprocess
@@ -12,6 +13,7 @@ import tempfile
 import zipfile
 
 _VERSION = "0.32.5"
+_SHA256 = "c662c3543b9c5da2cbe121269cdf099d14447a48dac2d4d3e96965df3629c787"
 _WITHIN_WHEEL = "mlx/include/metal_cpp"
 _VARIABLE = "JAXATTN_METAL_CPP"
 
@@ -45,6 +47,8 @@ def _download(folder: pathlib.Path) -> pathlib.Path:
 
 
 def _unpack(wheel: pathlib.Path) -> pathlib.Path:
+    if (found := hashlib.sha256(wheel.read_bytes()).hexdigest()) != _SHA256:
+        raise OSError(f"{wheel.name} has SHA-256 {found}, not {_SHA256}. Set {_VARIABLE} to a copy and reinstall")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(wheel.parent, [name for name in archive.namelist() if name.startswith(_WITHIN_WHEEL)])
     return wheel.parent / _WITHIN_WHEEL

@@ -11,6 +11,7 @@ import runpy
 import shutil
 import types
 import warnings
+import zipfile
 
 import jax
 import numpy as np
@@ -249,6 +250,14 @@ def test_metal_cpp_is_taken_from_where_the_variable_says(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXATTN_METAL_CPP", str(tmp_path))
     with pytest.raises(OSError, match="which holds no Metal/Metal"):
         headers(tmp_path)
+
+
+def test_a_download_with_another_hash_is_not_unpacked(tmp_path):
+    with zipfile.ZipFile(tmp_path / "mlx_metal.whl", "w") as wheel:
+        wheel.writestr("mlx/include/metal_cpp/Metal/Metal.hpp", "")
+    with pytest.raises(OSError, match=r"mlx_metal\.whl has SHA-256"):
+        runpy.run_path(str(simulator.build.FFI / "metal_cpp.py"))["_unpack"](tmp_path / "mlx_metal.whl")
+    assert not (tmp_path / "mlx").exists()
 
 
 def test_check_covers_the_probe_and_both_variants(monkeypatch, capsys):
