@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 
-from jaxattn._backends import platforms, registry
+from jaxattn._backends import registry
 from jaxattn._backends.common.target import Target, Unusable
 from jaxattn._backends.registry import Decision
 from jaxattn._problems import Arrays, Call, Shapes, primal
@@ -26,9 +26,8 @@ def parts(call: Call, shapes: Shapes, target: Target) -> list[tuple[Call, Decisi
     return [(rest, decision), handed_over] if rest.outputs else [handed_over]
 
 
-def run(platform: str, call: Call, arrays: Arrays) -> Arrays:
+def run(target: Target, call: Call, arrays: Arrays) -> Arrays:
     """Runs the call on the best implementation that the platform has for it."""
-    target = platforms.target_for(platform)
     outputs: Arrays = {}
     for part, decision in parts(call, arrays, target):
         outputs |= _run(part, decision, arrays, target)

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxattn._backends import platforms
+from jaxattn._backends.common.target import Target
 from jaxattn._problems import Arrays, Call, Mode, derivative, primal
 from jaxattn._transforms import debugging, dispatch, partitioning, sharding
 
@@ -51,8 +52,10 @@ def _evaluate(spread: Callable[..., Arrays], backend: sharding.Backend, call: Ca
 def _lower(platform: str, context: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
     avals: dict[str, Any] = dict(zip(call.inputs, context.avals_in, strict=True))
     spread: Callable[..., Arrays] = sharding.on_explicit_axes
+    # An export for "cpu" must run on any CPU, so it holds Metal's kernels only if the call names them.
+    is_portable = context.module_context.lowering_parameters.for_export and call.problem.implementation is None
+    target = Target("cpu") if platform == "cpu" and is_portable else platforms.target_for(platform)
     if partitioning.has_auto_axes(context, avals):
-        target = platforms.target_for(platform)
         has_kernels = any(decision.entry.kernel for _, decision in dispatch.parts(call, avals, target))
         if has_kernels or not partitioning.can_leave_to_xla(call, avals):
             if prepared := partitioning.prepare(context):
@@ -64,7 +67,7 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *args: Any, call: C
         # shard_map found must not enter it.
         plain = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals.values()]
         context = context.replace(avals_in=plain)
-    backend = functools.partial(dispatch.run, platform)
+    backend = functools.partial(dispatch.run, target)
     return mlir.lower_fun(functools.partial(_evaluate, spread, backend, call))(context, *args)
 
 

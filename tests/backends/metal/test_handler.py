@@ -190,6 +190,18 @@ def test_a_large_call_runs_on_the_gpu_and_a_small_one_does_not(monkeypatch):
         assert sent.get("commit", 0) == calls
 
 
+def test_an_export_holds_metal_kernels_only_if_they_are_named(automatic):
+    with metal.installed(variant="export"):
+        attention = jax.jit(automatic)
+        assert "jaxattn_metal" in attention.lower(*ARRAYS).as_text()
+        exported = jax.export.export(attention)(*ARRAYS)
+        assert "jaxattn_metal" not in exported.mlir_module()
+        assert_right(exported.call(*ARRAYS))
+        named = jax.export.export(jax.jit(attend), disabled_checks=jaxattn.export_checks())(*ARRAYS)
+        assert "jaxattn_metal" in named.mlir_module()
+        assert_right(named.call(*ARRAYS))
+
+
 def assert_falls_back_or_raises(automatic, message):
     with pytest.warns(RuntimeWarning, match=message):
         assert_right(automatic(*ARRAYS))

@@ -54,8 +54,8 @@ def fault_for(arch: int, driver_major: int | None) -> str | None:
     major, minor = version()
     if driver_major is not None and driver_major < major:
         return (
-            f"NVRTC {major}.{minor} makes code that this CUDA {driver_major} driver cannot load; update the driver, or run "
-            "`pip uninstall nvidia-cuda-nvrtc && pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"
+            f"NVRTC {major}.{minor} makes code that this CUDA {driver_major} driver cannot load; update the driver, "
+            "or run `pip uninstall nvidia-cuda-nvrtc && pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"
         )
     if arch not in supported_archs():
         package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
