@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 import os
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 import jaxattn
 from jaxattn._backends import platforms
 from jaxattn._backends.common.target import Target
+from jaxattn._backends.metal.runtime import handler as metal
 from jaxattn._cli import console, machine
 from jaxattn._cli.check_cases import CASES, Case
 from jaxattn._problems import IMPLEMENTATIONS
@@ -66,6 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # On a Mac the kernels run from the CPU device, even where a plugin for its GPU is JAX's default.
+    device = jax.devices("cpu")[0] if metal.is_apple_silicon() else None
+    with jax.default_device(device):
+        return _run(args, device)
+
+
+def _run(args: argparse.Namespace, device: Any) -> int:
     target = machine.target()
     obstacles = machine.obstacles(target)
     kernels = ["cuda", "cuda_sm80"] if machine.should_have_kernels(target) else []
@@ -77,8 +86,13 @@ def run(args: argparse.Namespace) -> int:
 
     trials = list(itertools.product(implementations, formats, CASES))
     outcomes: dict[tuple[str, str, Case], Outcome] = {}
+
+    def attempt(trial: tuple[str, str, Case]) -> Outcome:
+        with jax.default_device(device):  # The setting does not carry over to other threads.
+            return _try(trial[0], formats[trial[1]], trial[2], target)
+
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(lambda trial: _try(trial[0], formats[trial[1]], trial[2], target), trials)
+        results = pool.map(attempt, trials)
         for (implementation, dtype, case), outcome in zip(trials, results, strict=True):
             outcomes[implementation, dtype, case] = outcome
             if outcome.miss:

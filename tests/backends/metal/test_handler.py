@@ -287,6 +287,14 @@ def test_check_covers_the_probe_and_both_variants(monkeypatch, capsys):
     assert "MISS metal cannot run: the Metal self-test failed" in capsys.readouterr().out
 
 
+def test_check_tests_metal_where_a_plugin_is_the_default(monkeypatch, capsys):
+    monkeypatch.setattr(check, "CASES", (check.CASES[1],))
+    monkeypatch.setattr(jax, "default_backend", lambda: "mps")
+    with metal.installed():
+        assert main(["check", "--dtype", "float16"]) == 0
+    assert "\nmetal " in capsys.readouterr().out
+
+
 def test_check_misses_a_kernel_that_is_lost(monkeypatch, capsys):
     monkeypatch.setattr(check, "CASES", (check.CASES[1],))
     monkeypatch.setattr(registry, "KERNELS", [entry for entry in registry.KERNELS if entry.family.name != "metal"])
