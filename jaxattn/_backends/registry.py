@@ -221,7 +221,7 @@ def _metal(family: Family) -> Iterator[Entry]:
         return Entry(
             family,
             function_name(source),
-            self_test.guarded(variant, run),
+            self_test.guarded(variant, source, run),
             problems=(Attention,),
             passes=passes,
             takes=METAL_ATTENTION,

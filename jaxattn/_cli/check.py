@@ -101,7 +101,7 @@ def _run(args: argparse.Namespace, device: Any) -> int:
                 console.progress(len(outcomes), len(trials), f"{implementation}, {dtype}")
 
     if "metal" in implementations:
-        print("Metal's self-test passed: 8x8 matmuls, plain and transposed, and a small attention")
+        print("Metal's self-test passed: 8x8 matmuls, plain and transposed, and a small call of each kernel")
     print(f"max|error| / max|reference| over outputs and gradients, on {machine.device_name()}")
     for implementation in implementations:
         rows = [[implementation, *formats], ["  gate", *(f"{x.gate:.1e}" for x in formats.values())]]

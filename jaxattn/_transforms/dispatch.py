@@ -27,7 +27,7 @@ def parts(call: Call, shapes: Shapes, target: Target) -> list[tuple[Call, Decisi
 
 
 def run(target: Target, call: Call, arrays: Arrays) -> Arrays:
-    """Runs the call on the best implementation that the platform has for it."""
+    """Runs the call on the best implementation that the target has for it."""
     outputs: Arrays = {}
     for part, decision in parts(call, arrays, target):
         outputs |= _run(part, decision, arrays, target)

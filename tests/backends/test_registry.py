@@ -116,7 +116,7 @@ def test_the_named_kernel_is_launched(index, monkeypatch):
     launched = []
     monkeypatch.setattr(compiler, "images", lambda kernels, _: launched.extend(kernels) or dict.fromkeys(kernels, b""))
     monkeypatch.setattr(metal_handler, "encode", lambda plan: launched.extend(plan.kernels) or b"")
-    monkeypatch.setattr(self_test, "fault", lambda variant: None)
+    monkeypatch.setattr(self_test, "fault", lambda *_: None)
     arrays = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in shapes.items()}
     jax.eval_shape(lambda arrays: entry.run(call, arrays, target), arrays)
     assert entry.kernel in {kernel.name for kernel in launched}

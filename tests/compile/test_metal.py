@@ -75,7 +75,7 @@ def programs(monkeypatch, fn, *args):
     monkeypatch.setattr(sources, "program", lambda kernel: found.append(program(kernel)) or found[-1])
     monkeypatch.setattr(handler, "_ffi", Recorder)
     monkeypatch.setattr(handler, "is_apple_silicon", lambda: True)
-    monkeypatch.setattr(self_test, "fault", lambda variant: None)
+    monkeypatch.setattr(self_test, "fault", lambda *_: None)
     jax.jit(fn).trace(*args).lower(lowering_platforms=("cpu",))
     assert found
     return found

@@ -7,6 +7,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import json
+import re
 import runpy
 import shutil
 import types
@@ -47,7 +48,7 @@ def _simulator():
     with support.on_metal():
         assert self_test.fault("matrix") is None
     yield
-    self_test.fault.cache_clear()
+    self_test._failure.cache_clear()
     dispatch._warn_once.cache_clear()
 
 
@@ -220,15 +221,60 @@ def assert_falls_back_or_raises(automatic, message):
     ],
 )
 def test_a_gpu_that_fails_the_self_test(automatic, settings, message):
-    self_test.fault.cache_clear()
+    self_test._failure.cache_clear()
     with metal.installed(variant=message, **settings):
         assert_falls_back_or_raises(automatic, message)
+
+
+def gradient(argnum):
+    def run(attend, arrays):
+        bias = [compare.normal((40, 40))] * (argnum == 3)
+        return jax.grad(lambda *xs: attend(*xs).astype(np.float32).sum(), argnum)(*arrays, *bias)
+
+    return run
+
+
+def masked(attend, arrays):
+    return attend(*arrays, mask=np.arange(40) % 3 > 0)
+
+
+def one_query(attend, arrays):
+    return attend(arrays[0][:, :1], *arrays[1:])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "check", "run"),
+    [
+        ("attention/classify_blocks", "pre-pass", masked),
+        ("attention/backward_preprocess", "backward", gradient(0)),
+        ("attention/backward_dq", "backward", gradient(0)),
+        ("attention/backward_dkv", "backward", gradient(1)),
+        ("attention/backward_dbias", "bias gradient", gradient(3)),
+        ("decode/split_kv", "split-KV", one_query),
+        ("decode/combine", "split-KV", one_query),
+    ],
+)
+def test_each_kernel_is_checked_before_its_first_use(automatic, monkeypatch, kernel, check, run):
+    """The kernel is made to write nothing. Calls that need it fall back, and the forward kernel stays in use."""
+    read = sources.read
+
+    def broken(path):
+        return re.sub(r"(void run\(.*\{)", r"\1 return;", read(path)) if path == f"{kernel}.metal" else read(path)
+
+    monkeypatch.setattr(sources, "read", broken)
+    self_test._failure.cache_clear()
+    with metal.installed(variant=kernel):
+        assert_right(attend(*ARRAYS))
+        with pytest.warns(RuntimeWarning, match=f"self-test failed: .* in the {check} check"):
+            found = run(automatic, ARRAYS)
+        expected = run(functools.partial(jaxattn.dot_product_attention, implementation="xla"), ARRAYS)
+        np.testing.assert_allclose(np.float32(found), np.float32(expected), atol=0.05)
 
 
 def test_the_scalar_variant_needs_no_lane_layout_but_is_tested_too():
     with metal.installed(variant="scalar", other_layout=True):
         assert_right(attend(*ARRAYS, implementation="metal_scalar"))
-    self_test.fault.cache_clear()
+    self_test._failure.cache_clear()
     with metal.installed(idles=True):
         assert "`out` of a small attention differs" in self_test.fault("scalar")
 
@@ -281,7 +327,7 @@ def test_check_covers_the_probe_and_both_variants(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("self-test passed", "\nmetal ", "\nmetal_scalar ", "PASSED: all 7 "))
 
-    self_test.fault.cache_clear()
+    self_test._failure.cache_clear()
     with metal.installed(other_layout=True):
         assert main(["check", "--dtype", "float16", "--implementation", "metal"]) == 1
     assert "MISS metal cannot run: the Metal self-test failed" in capsys.readouterr().out

@@ -74,8 +74,10 @@ def run(plan: Plan, arrays: Arrays) -> Arrays:
 
 
 def run_now(plan: Plan, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Like `run`, but without JAX, so that it works during a lowering. Elements that no kernel writes are NaN."""
-    outputs = {name: np.full(x.shape, np.nan, x.dtype) for name, x in plan.outputs.items()}
+    """Like `run`, but without JAX, so that it works during a lowering. Floats that no kernel writes are NaN."""
+    outputs = {
+        name: np.full(x.shape, 255 if x.dtype == np.uint8 else np.nan, x.dtype) for name, x in plan.outputs.items()
+    }
     buffers = [*(np.ascontiguousarray(arrays[name]) for name in plan.inputs), *outputs.values()]
     try:
         _ffi.metal_run(encode(plan), [(x.ctypes.data, x.nbytes) for x in buffers], len(plan.inputs))
