@@ -14,13 +14,22 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxattn._backends.common import sources
 from jaxattn._backends.common.target import Target
 from jaxattn._problems import Arrays, Call
 from jaxattn._transforms import sharding
+
+_NO_MESH = AbstractMesh((), ())
+
+# The callback traces a shard under the caller's mesh. If that has Explicit axes, JAX adds sharding constraints, which
+# XLA cannot compile once it has partitioned the program. This identity takes the mesh out of an array's type.
+_drop_mesh_p = Primitive("jaxattn_drop_mesh")
+_drop_mesh_p.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype))
+mlir.register_lowering(_drop_mesh_p, lambda context, x: [x])
 
 
 def has_auto_axes(context: mlir.LoweringRuleContext, avals: Mapping[str, Any]) -> bool:
@@ -82,8 +91,12 @@ def on_auto_axes(
         mesh, specs = decode(dict(zip(call.inputs + call.outputs, (*operands[1:], *results), strict=True)))
         split = sharding.Split(call, avals, specs, mesh.shape)
         inputs, outputs = ([NamedSharding(mesh, split.spec(x)) for x in names] for names in (call.inputs, call.outputs))
-        on_shard = by_position(functools.partial(split.on_shard, backend))
-        return mesh, on_shard, outputs, (NamedSharding(mesh, PartitionSpec()), *inputs)
+
+        def on_shard(local: Arrays) -> Arrays:
+            with jax.sharding.use_abstract_mesh(_NO_MESH):
+                return split.on_shard(backend, {name: _drop_mesh_p.bind(x) for name, x in local.items()})
+
+        return mesh, by_position(on_shard), outputs, (NamedSharding(mesh, PartitionSpec()), *inputs)
 
     partitioned = custom_partitioning(by_position(functools.partial(whole, call)))
     partitioned.def_partition(partition, decode_shardings=False, sharding_rule=_rule(call, avals))

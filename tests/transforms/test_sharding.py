@@ -86,7 +86,8 @@ def test_key_heads_that_the_shards_do_not_divide(implementation, heads, kv_heads
 @pytest.mark.parametrize("types", [(AUTO, EXPLICIT), (EXPLICIT, AUTO)], ids=["heads Explicit", "batch Explicit"])
 @each_way
 def test_mixed_axis_types(implementation, types):
-    args = inputs(implementation)
+    """The odd head dim has each shard pad its operands, so there are other operations around its kernel."""
+    args = [x[..., 1:] for x in inputs(implementation)]
     assert not assert_like_plain(with_gradient, implementation, mesh_of(types), args, [BY_BATCH_AND_HEADS] * 3)
 
 
