@@ -17,10 +17,7 @@ from jaxattn._backends.metal.runtime import handler as metal_handler
 from jaxattn._problems import Attention, Mode
 from jaxattn._problems import attention as attention_problem
 from jaxattn._transforms import autodiff
-
-
-def shaped(*shape, dtype="bfloat16"):
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+from tests.support import shaped
 
 
 def attention(head_dim, value_dim, q_len=256):

@@ -14,6 +14,7 @@ import pytest
 import jaxattn
 from jaxattn._backends.common.target import Target
 from jaxattn._backends.cuda.runtime import compiler, device, nvrtc
+from tests.support import shaped
 
 pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 
@@ -58,10 +59,6 @@ def complaints(kernel, target):
 def assert_compiles_cleanly(fn, args, target):
     found = {kernel.name: complaints(kernel, target) for kernel in kernels_of(fn, args, target)}
     assert not any(found.values()), found
-
-
-def shaped(*shape, dtype="bfloat16"):
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
 def training(implementation, head_dims, dtype="bfloat16", options=("causal",), batch=2, length=1024):

@@ -8,7 +8,8 @@ import pytest
 import jaxattn
 from jaxattn._backends.cuda.decode.sm90 import mla
 from jaxattn._backends.cuda.runtime import nvrtc
-from tests.compile.test_attention_sm90 import assert_compiles_cleanly, complaints, kernels_of, shaped
+from tests.compile.test_attention_sm90 import assert_compiles_cleanly, complaints, kernels_of
+from tests.support import shaped
 
 pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 

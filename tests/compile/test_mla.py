@@ -6,7 +6,8 @@ import pytest
 
 import jaxattn
 from jaxattn._backends.cuda.runtime import nvrtc
-from tests.compile.test_attention_sm90 import assert_compiles_cleanly, kernels_of, shaped
+from tests.compile.test_attention_sm90 import assert_compiles_cleanly, kernels_of
+from tests.support import shaped
 
 pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]
 

@@ -8,7 +8,8 @@ import pytest
 
 from jaxattn import gguf
 from jaxattn._backends.cuda.runtime import nvrtc
-from tests.compile.test_attention_sm90 import PORTABLE_TARGETS, assert_compiles_cleanly, shaped
+from tests.compile.test_attention_sm90 import PORTABLE_TARGETS, assert_compiles_cleanly
+from tests.support import shaped
 from tests.support.quants import BLOCKS, QTYPES
 
 pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")]

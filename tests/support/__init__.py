@@ -26,6 +26,10 @@ def has_mac():
     return _HAS_MAC
 
 
+def shaped(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
 def large(test):
     """Marks a test that needs many gigabytes. A process keeps the GPU memory that it has used, so all share one."""
     is_small = has_gpu() and jax.devices()[0].memory_stats()["bytes_limit"] < 55 * 2**30

@@ -10,10 +10,7 @@ import pytest
 import jaxattn
 from jaxattn._backends.cuda.runtime import compiler, device, nvrtc
 from jaxattn._transforms import dispatch
-
-
-def shaped(*shape, dtype="bfloat16"):
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+from tests.support import shaped
 
 
 def self_attention(x, **options):

@@ -1,7 +1,6 @@
 """Plans split-KV attention (flash-decoding), for the decoding ops and for `dot_product_attention` of a few queries."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxattn._backends.common.score_options import broadcast_operands
 from jaxattn._backends.common.target import Target
 from jaxattn._backends.metal import limits, score_options
 from jaxattn._backends.metal.runtime import entry_point, handler
-from jaxattn._plan import Plan, Pointer
+from jaxattn._plan import Plan
 from jaxattn._problems import MAX_LENGTH, Arrays, Call, Shapes
 from jaxattn._problems.decode import CACHES, Decode
 
@@ -87,9 +86,9 @@ def plan(g: FlashGeometry) -> Plan:
     is_paged = "page_table" in inputs
     operands = {
         **score_options.pointers(inputs, "query", "query_pe", "page_table", "key_scale", "first_key"),
-        "key": _batched_array(inputs, "key"),
-        "key_pe": _batched_array(inputs, "key_pe"),
-        "value": _batched_array(inputs, value),
+        "key": g.options.batched_array("key"),
+        "key_pe": g.options.batched_array("key_pe"),
+        "value": g.options.batched_array(value),
         "kv_heads": g.kv_heads,
         "pages": inputs["key"].shape[1] if is_paged else 0,
         "page_size": inputs["key"].shape[2] if is_paged else 0,
@@ -124,12 +123,3 @@ def _splits(g: FlashGeometry, work_tiles: int) -> int:
 def _shared_bytes(rows: int, query_vecs: int) -> int:
     """The size of the kernel's `SharedMemory`, rounded up to the multiple of 16 that Metal requires."""
     return 16 * (rows * query_vecs + _THREADS + math.ceil((rows * _THREADS + _THREADS + rows) / 4))
-
-
-def _batched_array(inputs: Shapes, name: str) -> dict[str, Any]:
-    """An input as a `BatchedArray`, whose data is null if the call has no such input."""
-    if name not in inputs:
-        return {"data": None, "indices": None, "stride": 0}
-    slices, *core = inputs[name].shape
-    indices = Pointer(f"{name}_indices") if f"{name}_indices" in inputs else None
-    return {"data": Pointer(name), "indices": indices, "stride": math.prod(core) if slices > 1 else 0}

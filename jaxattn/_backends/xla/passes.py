@@ -28,7 +28,7 @@ def running(forward: Forward, backward: Backward) -> Run:
             if call.mode is Mode.BACKWARD:
                 return backward(call.problem, arrays, batch, [primal(name) for name in call.outputs])
             primals, tangents = {}, {}
-            for name in map(primal, (name for name in call.inputs if name != primal(name))):
+            for name in (primal(name) for name in call.inputs if name != primal(name)):
                 # Under vmap, either of the two may lack an axis that the other has.
                 primals[name], tangents[name] = jnp.broadcast_arrays(arrays[name], arrays[derivative(name)])
             _, out_tangents = jax.jvp(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxattn._backends.common.batch import summed_to
 from jaxattn._backends.common.stacking import Stacking
 from jaxattn._backends.common.target import Target
 from jaxattn._backends.xla.matmul_guard import never_a_scalar
@@ -27,8 +28,7 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
     matrix = _Matrix(problem, stacking.stack_weights(arrays["weights"]), arrays["x"])
     if call.mode is Mode.BACKWARD:
         d_x = stacking.unstack(matrix.transposed_times(stacking.stack(never_a_scalar(arrays["d_out"]))))
-        shared = [axis for axis, size in enumerate(arrays["x"].shape) if size != d_x.shape[axis]]
-        return {"d_x": d_x.sum(shared, keepdims=True).astype(arrays["x"].dtype)}
+        return {"d_x": summed_to(d_x, arrays["x"])}
     (result,) = call.outputs
     x = arrays["x" if call.mode is Mode.FORWARD else "d_x"]
     return {result: stacking.unstack(matrix.times(stacking.stack(never_a_scalar(x))))}

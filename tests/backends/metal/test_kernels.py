@@ -14,7 +14,7 @@ from jaxattn._mods import emit, tracing
 from jaxattn._plan import Plan
 from tests import support
 from tests.modifiers import test_emit
-from tests.support import compare, meshes
+from tests.support import compare, meshes, shaped
 from tests.support.compare import normal
 from tests.transforms import test_sharding, test_transforms
 
@@ -200,10 +200,6 @@ def test_vmap_over_a_captured_array_and_a_cache(mac):
 
 
 # ---------------------------------------------------------------- kernel choice, which needs no Mac
-
-
-def shaped(*shape, dtype="bfloat16"):
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 LARGE = shaped(1, 2048, 8, 128)
