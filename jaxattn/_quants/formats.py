@@ -1,4 +1,4 @@
-"""The ten GGML block formats, described once for every back end.
+"""The GGML block formats, described once for every back end.
 
 A block holds small integers, its *quants*, in groups of 16 or 32. In every format
 
@@ -6,7 +6,8 @@ A block holds small integers, its *quants*, in groups of 16 or 32. In every form
 
 where a group's scale and minimum are float16 numbers or, in the K-quants, small integers that the block's float16
 *factors* (GGML's `d` and `dmin`) multiply, the minimum's with a minus sign. Scales, minimums and factors make up the
-block's *header*.
+block's *header*. In the IQ4 types and MXFP4 a stored quant is an index into a *codebook* of 16 integers, and MXFP4's
+scale is a power of two, `2 ** (exponent - 128)`.
 
 On the device a row has the same bits in another order, as two sections of uint16 that each end on a 16-byte chunk:
 
@@ -45,7 +46,7 @@ class Coding:
     flip: int = 0
 
 
-_INT8 = Coding(zero=128, flip=128)
+INT8 = Coding(zero=128, flip=128)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,6 +62,8 @@ class Format:
     """A K-quant's float16 factor of the scales, then that of any minimums."""
     quant_coding: Coding = Coding()
     scale_coding: Coding = Coding()
+    codebook: tuple[int, ...] = ()
+    """The integers that the stored quants stand for. One half is not negative, and the other is not positive."""
 
     def __repr__(self) -> str:
         return self.name
@@ -85,16 +88,21 @@ class Format:
         return len(self.scales[0])
 
     @property
+    def has_exponents(self) -> bool:
+        """Whether each scale is the exponent of a power of two."""
+        return not self.factors and self.scale_bits == 8
+
+    @property
     def header(self) -> tuple[Bits, ...]:
         """The numbers of a block's header, in the device's order."""
         groups = zip(self.scales, self.minimums, strict=True) if self.minimums else zip(self.scales)
         return (*(number for group in groups for number in group), *self.factors)
 
     @property
-    def header_size(self) -> int:
-        """The uint16 elements of one header on the device. A K-quant's is read in 4-byte words, so it may be padded."""
-        size = sum(map(len, self.header)) // 16
-        return size + size % 2 if self.factors else size
+    def header_bytes(self) -> int:
+        """The size of one header on the device. A K-quant's is read in 4-byte words, so it may be padded."""
+        size = sum(map(len, self.header)) // 8
+        return size + -size % 4 if self.factors else size
 
     @property
     def block_bytes(self) -> int:
@@ -103,7 +111,7 @@ class Format:
 
     def section_sizes(self, in_features: int) -> tuple[int, int]:
         """Returns the uint16 elements of the quants and of the headers, in a device row of `in_features` weights."""
-        quants, headers = in_features * self.quant_bits // 16, in_features // self.block * self.header_size
+        quants, headers = in_features * self.quant_bits // 16, (in_features // self.block * self.header_bytes + 1) // 2
         return quants + -quants % CHUNK, headers + -headers % CHUNK
 
 
@@ -129,6 +137,9 @@ def _six_bits_k(offset: int, nibble: int) -> tuple[Bits, ...]:
 
 
 _Q3_K_SCALES = tuple(_bits(96 + i % 8, i // 8 * 4, 4) + _bits(104 + i % 4, i // 4 * 2, 2) for i in range(16))
+_IQ4_XS_SCALES = tuple(_bits(4, 4 * i, 4) + _bits(2, 2 * i, 2) for i in range(8))
+_IQ4_CODEBOOK = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_E2M1 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
 FORMATS = {
     format.name: format
@@ -137,7 +148,7 @@ FORMATS = {
         Format("Q4_1", (BitPlane(4, 4, 16),), _float16(0), _float16(2)),
         Format("Q5_0", (BitPlane(6, 4, 16), BitPlane(2, 1, 1)), _float16(0), quant_coding=Coding(16)),
         Format("Q5_1", (BitPlane(8, 4, 16), BitPlane(4, 1, 1)), _float16(0), _float16(2)),
-        Format("Q8_0", (BitPlane(2, 8, 32),), _float16(0), quant_coding=_INT8),
+        Format("Q8_0", (BitPlane(2, 8, 32),), _float16(0), quant_coding=INT8),
         Format("Q2_K", (BitPlane(16, 2, 32),), _numbers(range(16), 0, 4), _numbers(range(16), 4, 4), _float16(80, 82)),
         Format(
             "Q3_K",
@@ -157,7 +168,17 @@ FORMATS = {
             _numbers(range(192, 208), 0, 8),
             factors=_float16(208),
             quant_coding=Coding(32),
-            scale_coding=_INT8,
+            scale_coding=INT8,
         ),
+        Format("IQ4_NL", (BitPlane(2, 4, 16),), _float16(0), codebook=_IQ4_CODEBOOK),
+        Format(
+            "IQ4_XS",
+            (BitPlane(8, 4, 16),),
+            _IQ4_XS_SCALES,
+            factors=_float16(0),
+            scale_coding=Coding(32),
+            codebook=_IQ4_CODEBOOK,
+        ),
+        Format("MXFP4", (BitPlane(1, 4, 16),), _numbers([0], 0, 8), codebook=_TWICE_E2M1),
     )
 }

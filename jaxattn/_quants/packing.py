@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._quants.formats import CHUNK, Coding, Format
+from jaxattn._quants.formats import CHUNK, INT8, Coding, Format
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -30,7 +30,8 @@ def pack(data: jax.Array, format: Format) -> jax.Array:
     strings = _deposit(_combine(quants), format.quant_bits, CHUNK, np.uint16)
     size, _ = format.section_sizes(blocks.shape[-2] * format.block)
     header = list(itertools.chain(*format.header))
-    headers = _join(_collect(blocks, _in_words(header, 16, format.header_size), np.uint16))
+    width, count = _header_words(format)
+    headers = _deposit(_join(_collect(blocks, _in_words(header, width, count), np.uint16)), width, 1, np.uint16)
     return jnp.concatenate([strings[..., :size], _pad(headers, CHUNK)], axis=-1)
 
 
@@ -53,7 +54,12 @@ def unpack(rows: jax.Array, format: Format, in_features: int) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def dequantize(rows: jax.Array, format: Format, in_features: int, dtype: Any) -> jax.Array:
     """Returns the weights. Every product is exact in float32, so any order of operations gives GGML's values."""
-    quants, headers = _sections(rows, format, in_features)
+    stored, headers = _sections(rows, format, in_features)
+    quants = _look_up(stored, format.codebook) if format.codebook else _integers(stored, format.quant_coding)
+    quants = _split(quants, format.group)
+    if format.has_exponents:
+        return _join(_times_power_of_two(quants, headers)).astype(dtype)
+
     per_group = 2 if format.minimums else 1
     factors_at = len(format.scales) * per_group * format.scale_bits // 16
     numbers = _split(_extract(headers[..., :factors_at], format.scale_bits, 1), per_group)
@@ -65,17 +71,40 @@ def dequantize(rows: jax.Array, format: Format, in_features: int, dtype: Any) ->
     else:
         scales, minimums = _float16(scales), _float16(minimums)
 
-    weights = _join(scales)[..., None] * _split(_integers(quants, format.quant_coding), format.group)
+    weights = _join(scales)[..., None] * quants
     if format.minimums:
         weights += _join(minimums)[..., None]
     return _join(weights).astype(dtype)
 
 
 def _sections(rows: jax.Array, format: Format, in_features: int) -> tuple[jax.Array, jax.Array]:
-    """Returns one quant for each weight, and the headers as `[..., blocks, header_size]`."""
+    """Returns one quant for each weight, and the headers as `[..., blocks, words]`."""
     size, _ = format.section_sizes(in_features)
-    headers = rows[..., size : size + in_features // format.block * format.header_size]
-    return _extract(rows[..., :size], format.quant_bits, CHUNK)[..., :in_features], _split(headers, format.header_size)
+    width, count = _header_words(format)
+    headers = _extract(rows[..., size:], width, 1)[..., : in_features // format.block * count]
+    return _extract(rows[..., :size], format.quant_bits, CHUNK)[..., :in_features], _split(headers, count)
+
+
+def _header_words(format: Format) -> tuple[int, int]:
+    """Returns the bits in each word of a header, which are 16 unless it is a single byte, and the number of words."""
+    return (8, 1) if format.header_bytes == 1 else (16, format.header_bytes // 2)
+
+
+def _look_up(indices: jax.Array, codebook: Sequence[int]) -> jax.Array:
+    """Returns the codebook's entries. Unlike a gather, selects and shifts fuse, and keep any sharding."""
+    words = np.array(codebook, np.int8).view("<u4")
+    low, high = (jnp.where(indices & 4 == 0, *pair) for pair in words.reshape(2, 2))
+    entries = jnp.where(indices & 8 == 0, low, high) >> (indices.astype(np.uint32) & 3) * 8
+    return _integers(entries.astype(np.uint16) & 255, INT8)
+
+
+def _times_power_of_two(quants: jax.Array, exponents: jax.Array) -> jax.Array:
+    """Returns `quants * 2 ** (exponents - 128)`. It works on the bits, because XLA may flush subnormal products."""
+    bits, exponents = lax.bitcast_convert_type(quants, np.int32), exponents.astype(np.int32)
+    biased = (bits >> 23 & 255) + exponents - 128
+    normal = jnp.where(biased < 255, biased << 23 | bits & 0x7FFFFF, 255 << 23)
+    size = jnp.where((biased > 0) & (quants != 0), normal, abs(quants).astype(np.int32) << exponents + 21)
+    return lax.bitcast_convert_type(size | bits & -(2**31), np.float32)
 
 
 def _integers(bits: jax.Array, coding: Coding) -> jax.Array:

@@ -9,6 +9,13 @@ DEVICE u32 and_xor(u32 x, u32 mask, u32 bits) {
   return x;
 }
 
+// Each of the selector's four lowest nibbles picks one of the eight bytes of `low` and `high`. If the nibble's top bit
+// is set, the result has eight copies of that byte's top bit instead.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // Returns a * b + c in both halves, for bf16 or f16, rounded once.
 template <typename T>
 DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {

@@ -6,8 +6,9 @@
 // two, where its lowest bit is worth 1, adds to that power exactly. So one logic operation and one subtraction convert
 // it, or two at once in 16 bits.
 //
-// Constants: Operand (bf16 or f16); QUANT_BITS, QUANT_ZERO, QUANT_FLIP; GROUP, SCALE_BITS, SCALE_ZERO, SCALE_FLIP,
-// HAS_MINIMUMS, HAS_FACTORS; HEADER_BYTES (the size of one step's headers).
+// Constants: MmaType (bf16 or f16); QUANT_BITS, QUANT_ZERO, QUANT_FLIP; GROUP, SCALE_BITS, SCALE_ZERO, SCALE_FLIP,
+// HAS_MINIMUMS, HAS_FACTORS; HEADER_BYTES (the size of one step's headers); CODEBOOK_0 to CODEBOOK_3 (the magnitudes of
+// a codebook's entries, a byte each), CODEBOOK_SIGN (that of its first eight entries, or 0 if there is no codebook).
 #pragma once
 
 #include "constants.cuh"
@@ -17,6 +18,7 @@
 constexpr int STEP = 256;
 constexpr int GROUPS = STEP / GROUP;
 constexpr int GROUP_BITS = SCALE_BITS * (HAS_MINIMUMS ? 2 : 1);
+constexpr bool HAS_CODEBOOK = CODEBOOK_SIGN != 0, HAS_EXPONENTS = !HAS_FACTORS && SCALE_BITS == 8;
 
 constexpr u32 ones(int count) { return (1u << count) - 1; }
 constexpr u32 in_both_halves(u32 x) { return x * 0x10001; }
@@ -25,15 +27,15 @@ DEVICE u32 shift_pair_right(u32 low, u32 high, u32 count) { return (u64(high) <<
 
 // ---------------------------------------------------------------- quants
 
-constexpr int MANTISSA_BITS = is_same<Operand, bf16> ? 7 : 10;
+constexpr int MANTISSA_BITS = is_same<MmaType, bf16> ? 7 : 10;
 // Returns the bits of the power of two in whose mantissa this bit is worth 1.
 constexpr u32 power_with_unit_at(int bit) {
-  return u32((is_same<Operand, bf16> ? 127 : 15) + MANTISSA_BITS - bit) << MANTISSA_BITS;
+  return u32((is_same<MmaType, bf16> ? 127 : 15) + MANTISSA_BITS - bit) << MANTISSA_BITS;
 }
 constexpr u32 PAIR_OF_ONES = in_both_halves(power_with_unit_at(MANTISSA_BITS));
 constexpr u32 PAIR_OF_SIGNS = in_both_halves(0x8000);
 
-DEVICE u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<Operand>(a, PAIR_OF_ONES, b ^ PAIR_OF_SIGNS); }
+DEVICE u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<MmaType>(a, PAIR_OF_ONES, b ^ PAIR_OF_SIGNS); }
 
 static_assert(QUANT_BITS < 8 || (QUANT_FLIP == 128 && QUANT_ZERO == 128), "8-bit quants must be in two's complement");
 
@@ -60,8 +62,22 @@ struct Quants {
     return and_xor(word(row, chunk + 1) << above, in_both_halves(ones(QUANT_BITS - here) << above), bits);
   }
 
+  // Returns the codebook's entries for the lane's two quants of an octet. Each half of the codebook is a table of eight
+  // magnitudes, in which an index of the other half finds zero, so an entry is the difference of two look-ups. Two
+  // neighbouring octets share those.
+  DEVICE u32 entries(int row, int octet) const {
+    const u32 indices = permute_bytes(word(row, octet / 4), 0, octet % 4 < 2 ? 0x20 : 0x31);
+    const auto widen = [=](u32 bytes) {
+      return permute_bytes(bytes, power_with_unit_at(0), octet % 2 ? 0x5351 : 0x5250);
+    };
+    const u32 first = widen(permute_bytes(CODEBOOK_0, CODEBOOK_1, indices));
+    const u32 second = widen(permute_bytes(CODEBOOK_2, CODEBOOK_3, indices ^ 0x8888));
+    return CODEBOOK_SIGN > 0 ? subtract_pairs(first, second) : subtract_pairs(second, first);
+  }
+
   // Returns the lane's two quants of an octet as exact 16-bit floats.
   DEVICE u32 pair(int row, int octet) const {
+    if constexpr (HAS_CODEBOOK) return entries(row, octet);
     if constexpr (QUANT_BITS <= MANTISSA_BITS) return subtract_pairs(offset_pair(row, octet), offsets(octet));
     // The sign bit is worth -128, so it can go in what is subtracted.
     const u32 bytes = word(row, octet / 2) >> octet % 2 * 8, power = in_both_halves(power_with_unit_at(0));
@@ -73,6 +89,8 @@ struct Quants {
 
 // Returns the scale or minimum that starts at bit `from` of `word` and may end in `next`. Its factor is not applied.
 DEVICE float header_number(u32 word, u32 next, int from, u32 zero = 0, u32 flip = 0) {
+  // An exponent in a float32's place gives twice the scale, except that 0 must become a subnormal.
+  if constexpr (HAS_EXPONENTS) return float_of(max(move_bits(word, from, 23) & 0x7f800000, 1u << 22));
   if constexpr (!HAS_FACTORS) return unpack<f16>(word, from / 16);
   const int shift = from + SCALE_BITS > 23 ? 16 : 0, to = from - shift;
   const u32 power = u32(127 + 23 - to) << 23;
@@ -99,7 +117,7 @@ struct Factors {
 
 // The headers of one row's step, in shared memory.
 struct Header {
-  static constexpr int GROUP_WORDS = GROUPS * GROUP_BITS / 32;
+  static constexpr int FACTORS_BIT = GROUPS * GROUP_BITS, GROUP_WORDS = (FACTORS_BIT + 31) / 32;
   u32 address;
 
   DEVICE GroupNumbers<GROUP_WORDS> all_groups() const {
@@ -120,12 +138,13 @@ struct Header {
       return {both.at[0], both.at[1]};
     }
     if constexpr (GROUP_BITS == 8) return {load_shared<u16>(address + bit / 8)};
+    if constexpr (HEADER_BYTES == 8) return {u32(load_shared<u64>(address) >> bit)};
     return {shift_pair_right(load_shared<u32>(from), 16 % GROUP_BITS ? load_shared<u32>(from + 4) : 0, bit)};
   }
 
   DEVICE Factors factors() const {
-    if constexpr (!HAS_FACTORS) return {1.f, 1.f};
-    const u32 word = load_shared<u32>(address + 4 * GROUP_WORDS);
-    return {unpack<f16>(word, 0), -unpack<f16>(word, 1)};
+    if constexpr (!HAS_FACTORS) return {HAS_EXPONENTS ? 0.5f : 1.f, 1.f};
+    const u32 word = load_shared<u32>(address + FACTORS_BIT / 32 * 4);
+    return {unpack<f16>(word, FACTORS_BIT / 16 % 2), -unpack<f16>(word, 1)};
   }
 };

@@ -98,7 +98,7 @@ DEVICE u32 sum_address(int k_warp, int row, int feature) {
   return shared_base() + 4 * ((k_warp * 8 + row) * CTA_FEATURES + feature);
 }
 DEVICE void round_to(float& result, float x) { result = x; }
-DEVICE void round_to(Operand& result, float x) { result.bits = pack<Operand>(x, 0); }
+DEVICE void round_to(MmaType& result, float x) { result.bits = pack<MmaType>(x, 0); }
 
 // Adds up the sums of the K_WARPS warps, and writes the CTA's `features` columns of the output.
 DEVICE void write_out(const Params& p, Element* out, int features) {

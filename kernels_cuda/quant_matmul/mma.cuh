@@ -14,7 +14,7 @@ struct Sums {
   DEVICE void add_mma(const u32 (&a)[4], const XOperands& x, int half) {
 #pragma unroll
     for (int addend = 0; addend < X_ADDENDS; ++addend)
-      mma_m16n8k16<Operand>(at, a, x[addend][2 * half], x[addend][2 * half + 1]);
+      mma_m16n8k16<MmaType>(at, a, x[addend][2 * half], x[addend][2 * half + 1]);
   }
 
   DEVICE void add_scaled(const Sums& x, float upper, float lower) {

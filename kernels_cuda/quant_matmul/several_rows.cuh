@@ -11,7 +11,7 @@ struct GroupSums {
   // Adds 32 columns of x to their groups' sums. Here x is the A operand, and the ones in B select each column's group.
   DEVICE void add_columns(const u32 (&x)[4], int first) {
     const auto selector = [](int column) { return lane_index() / 4 == column / GROUP % 8 ? PAIR_OF_ONES : 0; };
-    mma_m16n8k16<Operand>(group_sets[first / GROUP / 8].at, x, selector(first), selector(first + 16));
+    mma_m16n8k16<MmaType>(group_sets[first / GROUP / 8].at, x, selector(first), selector(first + 16));
   }
 
   DEVICE Sums times_minimums(const Header (&headers)[2]) const {
@@ -53,8 +53,8 @@ class SeveralRows {
     constexpr u32 POWER = in_both_halves(power_with_unit_at(0));
     const u32 fields = and_xor(numbers.words[group / 4] >> group % 2 * 8, in_both_halves(ones(SCALE_BITS)), POWER);
     const u32 scales = subtract_pairs(fields, POWER);
-    const u32 offsets = multiply_add_pairs<Operand>(scales, Quants::offsets(octet) ^ PAIR_OF_SIGNS, PAIR_OF_SIGNS);
-    return multiply_add_pairs<Operand>(quants.offset_pair(row, octet), repeat_half(scales, half),
+    const u32 offsets = multiply_add_pairs<MmaType>(scales, Quants::offsets(octet) ^ PAIR_OF_SIGNS, PAIR_OF_SIGNS);
+    return multiply_add_pairs<MmaType>(quants.offset_pair(row, octet), repeat_half(scales, half),
                                        repeat_half(offsets, half));
   }
 

@@ -8,7 +8,7 @@
 
 using Chunk = Vector<u32, 4>;
 
-constexpr int X_STEP_BYTES = STEP * sizeof(Operand);
+constexpr int X_STEP_BYTES = STEP * sizeof(MmaType);
 
 // The layout of rows of CHUNKS chunks with no padding. It is swizzled so that a column of eight rows covers every bank.
 template <int CHUNKS>

@@ -19,6 +19,9 @@ BLOCKS = {
     "Q4_K": (256, 144, [0, 2]),
     "Q5_K": (256, 176, [0, 2]),
     "Q6_K": (256, 210, [208]),
+    "IQ4_NL": (32, 18, [0]),
+    "IQ4_XS": (256, 136, [0]),
+    "MXFP4": (32, 17, []),
 }
 QTYPES = list(BLOCKS)
 
@@ -34,6 +37,9 @@ def random_bytes(qtype, shape, seed=0, deviation=1.0):
             numbers[~np.isfinite(numbers)] = -0.0
         else:
             numbers[...] = rng.normal(0, deviation / weights, numbers.shape)
+    if qtype == "MXFP4":  # Its first byte is the scale's exponent.
+        lowest, count = (0, 253) if deviation is None else (122 + round(np.log2(deviation)), 4)
+        blocks[..., 0] = lowest + blocks[..., 0] % count
     return blocks.reshape(*shape[:-1], shape[-1] // weights * size)
 
 

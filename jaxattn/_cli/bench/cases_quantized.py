@@ -24,10 +24,10 @@ class _RandomMatrix:
 
     def __call__(self, x: jax.Array) -> dict[str, Any]:
         format = self.format
-        # All bits are random, but for the exponents of the float16 numbers, which are then near 2 ** -7.
+        # All bits are random, but for the exponents of the scales, which are then near 2 ** -7.
         kept, exponents = np.full(format.block_bytes, 0xFF, np.uint8), np.zeros(format.block_bytes, np.uint8)
         high_bytes = [bits[-1] // 8 for bits in format.factors or format.scales + format.minimums]
-        kept[high_bytes], exponents[high_bytes] = 0x83, 0x20
+        kept[high_bytes], exponents[high_bytes] = (0x03, 0x78) if format.has_exponents else (0x83, 0x20)
         shape = (self.out_features, x.shape[-1] // format.block, format.block_bytes)
         blocks = jax.random.bits(jax.random.key(0, impl="rbg"), shape, np.uint8) & kept | exponents
         w = gguf.QuantizedMatrix.from_bytes(blocks.reshape(self.out_features, -1), format.name)

@@ -5,6 +5,15 @@
 
 DEVICE u32 and_xor(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
 
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const u32 byte = (u64(high) << 32 | low) >> selector % 8 * 8 & 255;
+    result |= (selector & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
+  return result;
+}
+
 // Rounds twice, which shows only where float32 cannot hold the result.
 template <typename T>
 DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {

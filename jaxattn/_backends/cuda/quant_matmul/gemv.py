@@ -67,7 +67,7 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
     constants = {
         **_format_constants(format),
         "Element": np.dtype(out.dtype),
-        "Operand": np.dtype(inputs["x"].dtype),
+        "MmaType": np.dtype(inputs["x"].dtype),
         "X_ADDENDS": x_addends,
         "MAX_ROWS": footprint.max_rows,
         "HEADER_BYTES": footprint.header_bytes,
@@ -100,7 +100,10 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
 
 
 def _format_constants(format: Format) -> Constants:
+    sizes = np.abs(np.array(format.codebook or [0] * 16, np.int8)).view("<i4")
     return {
+        **{f"CODEBOOK_{i}": int(word) for i, word in enumerate(sizes)},
+        "CODEBOOK_SIGN": int(np.sign(sum(format.codebook[:8]))),
         "QUANT_BITS": format.quant_bits,
         "QUANT_ZERO": format.quant_coding.zero,
         "QUANT_FLIP": format.quant_coding.flip,

@@ -44,7 +44,7 @@ class Footprint:
 
     @property
     def header_bytes(self) -> int:
-        return 2 * self.format.header_size * STEP // self.format.block
+        return self.format.header_bytes * STEP // self.format.block
 
     def shared_bytes(self, tiles: Tiles) -> int:
         headers = tiles.stage_steps * self.header_bytes
