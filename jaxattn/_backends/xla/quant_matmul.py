@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxattn._backends.common.batch import summed_to
+from jaxattn._backends.common.plain_product import plain_product
 from jaxattn._backends.common.stacking import Stacking
 from jaxattn._backends.common.target import Target
 from jaxattn._backends.xla.matmul_guard import never_a_scalar
@@ -25,7 +26,7 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
     problem = call.problem
     assert isinstance(problem, QuantizedMatmul)
     stacking = Stacking(call, arrays)
-    matrix = _Matrix(problem, stacking.stack_weights(arrays["weights"]), arrays["x"])
+    matrix = Matrix(problem, stacking.stack_weights(arrays["weights"]), arrays["x"])
     if call.mode is Mode.BACKWARD:
         d_x = stacking.unstack(matrix.transposed_times(stacking.stack(never_a_scalar(arrays["d_out"]))))
         return {"d_x": summed_to(d_x, arrays["x"])}
@@ -34,7 +35,7 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
     return {result: stacking.unstack(matrix.times(stacking.stack(never_a_scalar(x))))}
 
 
-class _Matrix:
+class Matrix:
     """A stack of quantised matrices. Its matmuls take and give `[matrices, rows, features]`."""
 
     def __init__(self, problem: QuantizedMatmul, weights: jax.Array, x: jax.Array) -> None:
@@ -61,9 +62,7 @@ class _Matrix:
         return self._over_slices(visit, jnp.zeros_like(y, self._accumulator, (*y.shape[:2], self._in_features)))
 
     def _dot(self, subscripts: str, x: jax.Array, weights: jax.Array) -> jax.Array:
-        precision = self._problem.precision
-        x = x.astype(self._dtype)
-        return jnp.einsum(subscripts, x, weights, precision=precision, preferred_element_type=self._accumulator)
+        return plain_product(subscripts, x.astype(self._dtype), weights, self._problem.precision)
 
     def _over_slices(self, visit: Callable[[Any, jax.Array, jax.Array], jax.Array], result: jax.Array) -> jax.Array:
         """Folds `visit(first row, dequantised rows, result)` over the matrix."""
