@@ -39,6 +39,7 @@ from jaxattn._backends.metal.runtime.entry_point import function_name
 from jaxattn._backends.platforms import HOPPER, METAL, METAL_SCALAR, METAL_VARIANTS, PORTABLE, XLA
 from jaxattn._backends.xla import attention as xla_attention
 from jaxattn._backends.xla import decode as xla_decode
+from jaxattn._backends.xla import expert_matmul as xla_expert_matmul
 from jaxattn._backends.xla import materialized as xla_materialized
 from jaxattn._backends.xla import passes as xla
 from jaxattn._backends.xla import quant_matmul as xla_quant_matmul
@@ -46,7 +47,7 @@ from jaxattn._backends.xla import sparse_mla as xla_sparse_mla
 from jaxattn._problems import MAX_OFFSET, Arrays, Attention, AttentionWithWeights, Call, Mode, Problem, Shapes
 from jaxattn._problems.decode import Decode, MlaDecode, MlaDecodePartials
 from jaxattn._problems.mla import MlaAttention, SparseMla
-from jaxattn._problems.quantized import QuantizedMatmul
+from jaxattn._problems.quantized import ExpertMatmul, PlainExpertMatmul, QuantizedMatmul
 
 # ---------------------------------------------------------------- features, by the names of `Call.features`
 
@@ -73,6 +74,7 @@ DECODE = MLA_DECODE | DENSE_MASKS | SCORE_MOD | {"key_scale", "soft_cap", "sinks
 SPARSE_MLA = QKV | rotary.FEATURES | {"lse", "indices", "key_is_value"}
 MATERIALIZED = QKV | DENSE_MASKS | {"weights"}
 QUANT_MATMUL = frozenset({"x", "weights", "out", "format", "precision"})
+EXPERT_MATMUL = QUANT_MATMUL | {"experts"}
 
 FORWARD, BACKWARD, ALL_PASSES = (Mode.FORWARD,), (Mode.BACKWARD,), tuple(Mode)
 HALVES, FLOATS = ("bfloat16", "float16"), ("bfloat16", "float16", "float32")
@@ -255,6 +257,7 @@ _XLA = [
         takes=MATERIALIZED,
     ),
     _xla(xla_quant_matmul.run, problems=(QuantizedMatmul,), takes=QUANT_MATMUL),
+    _xla(xla_expert_matmul.run, problems=(ExpertMatmul, PlainExpertMatmul), takes=EXPERT_MATMUL),
 ]
 
 KERNELS = [*_CUDA_ATTENTION, *_CUDA_MLA_ATTENTION, *_CUDA_OTHER_OPS, *_metal(METAL), *_metal(METAL_SCALAR), *_XLA]
@@ -270,9 +273,9 @@ _FAMILIES = {
 }
 """The families that each value of `implementation` may use, fastest first."""
 
-_BACKWARD_LEFT_TO_XLA: dict[type[Problem], str] = {
-    QuantizedMatmul: LeftToXla("the gradient is a GEMM with the transposed matrix, which XLA runs")
-}
+_BACKWARD_LEFT_TO_XLA: dict[type[Problem], str] = dict.fromkeys(
+    (QuantizedMatmul, ExpertMatmul), LeftToXla("the gradient is a GEMM with the transposed matrix, which XLA runs")
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,9 +33,10 @@ def cache(*dims):
     return [shaped(1, 2048, 1, dim) for dim in dims]
 
 
-def quantized():
-    w = jax.eval_shape(functools.partial(gguf.QuantizedMatrix.from_bytes, qtype="Q8_0"), shaped(64, 34, dtype="uint8"))
-    return gguf.matmul, [shaped(2, 32), w], {}
+def quantized(*experts):
+    data = shaped(*experts, 64, 34, dtype="uint8")
+    w = jax.eval_shape(functools.partial(gguf.QuantizedMatrix.from_bytes, qtype="Q8_0"), data)
+    return gguf.matmul, [shaped(2, 32), w], {"experts": [0, 1]} if experts else {}
 
 
 def op_calls():
@@ -44,6 +45,7 @@ def op_calls():
         yield attention(head_dim, value_dim)
         yield mla(head_dim - 32, 32, value_dim)
     yield from (attention(64, 64, q_len=1), mla(32, 32, 64, q_len=1), mla(64, 32, 64), mla(128, 64, 128), quantized())
+    yield quantized(4)
     yield jaxattn.attention_with_weights, *attention(64, 64)[1:]
     yield jaxattn.decode_attention, *attention(64, 64, q_len=1)[1:]
     queries = [shaped(1, 1, 64, 512), shaped(1, 1, 64, 64)]

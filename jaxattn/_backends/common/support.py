@@ -16,6 +16,7 @@ Run = Callable[[Call, Arrays, Target], Arrays]
 
 # If any of these axes or a batch axis has size 0, a call has nothing to multiply.
 _WORK_AXES = {"q_len", "heads", "kv_len", "pages", "page_size", "table", "topk", "in_features", "out_features"}
+_WORK_AXES |= {"tokens", "slots", "experts"}
 
 
 @dataclasses.dataclass(frozen=True)

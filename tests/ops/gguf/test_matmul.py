@@ -330,7 +330,7 @@ def test_shard_map(matmul, cpus):
         (lambda w: {"x": np.ones((2, 512), np.float32)}, ValueError, r"K = 256, as w is \(20, 256\).*\(2, 512\)"),
         (lambda w: {"x": np.float32(1)}, ValueError, r"x must be \[..., K\]"),
         (lambda w: {"x": np.ones(256, np.int8)}, TypeError, "x must be float16.*int8"),
-        (lambda w: {"w": np.ones((20, 256))}, TypeError, "w must be a QuantizedMatrix"),
+        (lambda w: {"w": np.ones((20, 256), np.uint8)}, TypeError, "w must be a QuantizedMatrix"),
         (lambda w: {"w": w}, ValueError, r"w must be \[N, K\].*w\[i\]"),
         (lambda w: {"w": jax.tree.map(lambda x: x[0, :, :64], w)}, ValueError, "split along its last axis"),
         (lambda w: {"w": jax.tree.map(lambda x: x[0].astype("bfloat16"), w)}, ValueError, "cannot be cast"),
