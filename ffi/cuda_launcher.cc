@@ -115,9 +115,14 @@ Launcher::Context& Launcher::Find(Handle handle) {
 Handle Launcher::Function(Context& context, const Launch& launch) {
   const std::lock_guard lock(context.mutex);
   if (const auto found = context.functions.find(launch.digest); found != context.functions.end()) return found->second;
-  const std::string image(launch.image);  // The driver needs it aligned, which an attribute's bytes are not.
   Handle module, function;
-  CHECKED(cuModuleLoadData, &module, image.c_str());
+  Result loaded = kNoBinaryForGpu;
+  for (const std::string_view cubin : Cubins(launch.image)) {
+    const std::string copy(cubin);  // The driver needs it aligned, which an attribute's bytes are not.
+    loaded = driver_.cuModuleLoadData(&module, copy.c_str());
+    if (loaded != kNoBinaryForGpu) break;
+  }
+  Check(loaded, "cuModuleLoadData");
   try {
     CHECKED(cuModuleGetFunction, &function, module, std::string(launch.name).c_str());
     CHECKED(cuFuncSetAttribute, function, kMaxDynamicSharedBytes, static_cast<int>(launch.shared_bytes));

@@ -126,6 +126,15 @@ Plan DecodePlan(std::string_view encoded) {
   return plan;
 }
 
+std::vector<std::string_view> Cubins(std::string_view image) {
+  if (image.substr(0, 4) != "JXAB") return {image};
+  Reader reader(image.substr(4));
+  std::vector<std::string_view> cubins;
+  for (uint64_t count = reader.Word(); count > 0; --count) cubins.push_back(reader.Bytes());
+  Require(!cubins.empty(), "a kernel is missing");
+  return cubins;
+}
+
 void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers) {
   if (buffers.size() != plan.buffer_bytes.size()) {
     throw std::invalid_argument("the plan is for " + std::to_string(plan.buffer_bytes.size()) +

@@ -7,7 +7,8 @@
 //           1 (launch), bytes digest, bytes name, bytes image, bytes params,
 //                       blocks, blocks_per_sm, threads, shared_bytes, list of PointerSlot, list of TensorMapSlot
 //
-// An empty image stands for that of an earlier launch with the same digest.
+// An empty image stands for that of an earlier launch with the same digest. For CUDA an image is a cubin, or
+// "JXAB" and a list of bytes, each the same kernel's cubin for another architecture.
 #pragma once
 
 #include <cstdint>
@@ -61,6 +62,9 @@ struct Plan {
 
 // The plan refers to `encoded`. Throws std::invalid_argument unless every offset and buffer number is in range.
 Plan DecodePlan(std::string_view encoded);
+
+// The cubins of a CUDA launch's image, in order of preference. There is at least one.
+std::vector<std::string_view> Cubins(std::string_view image);
 
 struct Buffer {
   void* address;

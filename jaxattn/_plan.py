@@ -16,7 +16,7 @@ from jaxattn._problems import Shapes
 
 VERSION = 1
 
-_MAGIC = b"JXAP"
+_MAGIC, _BUNDLE_MAGIC = b"JXAP", b"JXAB"
 _ZERO, _LAUNCH = range(2)
 _MAX_RANK = 5
 
@@ -115,6 +115,11 @@ class Plan:
             for step in self.steps
         ]
         return _MAGIC + _words(VERSION) + _list([_words(size) for size in sizes]) + _list(steps)
+
+
+def bundle(cubins: Sequence[bytes]) -> bytes:
+    """Makes one image of a kernel's cubins for several architectures. A GPU gets the first that it can load."""
+    return cubins[0] if len(cubins) == 1 else _BUNDLE_MAGIC + _list([_bytes(cubin) for cubin in cubins])
 
 
 def _encode_launch(launch: Launch, image: bytes, numbers: Mapping[str, int], sent: set[bytes]) -> bytes:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     target = machine.target()
-    gpu = f"{target.name}, {target.gpu.sm_count} SMs" if target.gpu else ""
+    gpu = f"planned as {target.name}, {target.gpu.sm_count} SMs" if target.gpu else ""
     kernels = "the Hopper kernels, then the portable ones" if machine.has_hopper_kernels(target) else None
     meanings = {"cuda": kernels or "the portable kernels", "cuda_sm80": "the portable kernels", "xla": "jax.numpy"}
     meanings |= {"metal": "the simdgroup_matrix kernels", "metal_scalar": "their scalar variant"}
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     }
     for title, rows in sections.items():
         print(f"{title}\n{textwrap.indent(console.table(rows), '  ')}")
-    if target.gpu and target.gpu.arch in _TCGEN05_ARCHS:
+    if target.gpu and any(arch in _TCGEN05_ARCHS for arch in target.gpu.compiled_archs):
         print("The kernels cannot use this GPU's newest tensor-core instructions.")
         print("For plain calls, jax.nn.dot_product_attention with implementation='cudnn' is probably much faster.")
     return 0

@@ -19,6 +19,13 @@ class Gpu:
     """The compute capability without its dot: 90 for an H100."""
     sm_count: int
     """The number of SMs, which steers how work is divided. Persistent grids are sized by the device that runs them."""
+    stands_for: tuple[int, ...] = ()
+    """If a process has unlike GPUs, their architectures, newest first. A plan for this GPU suits them all."""
+
+    @property
+    def compiled_archs(self) -> tuple[int, ...]:
+        """The architectures that each kernel is compiled for."""
+        return self.stands_for or (self.arch,)
 
     @property
     def shared_bytes(self) -> int:

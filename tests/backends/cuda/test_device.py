@@ -1,26 +1,28 @@
-"""Which GPU a program is lowered for, and whether this NVRTC can serve that GPU and its driver."""
+"""Which GPUs a program is lowered for, and whether this NVRTC can serve them and their driver."""
 
 import ctypes
 import shutil
 import subprocess
+import warnings
 
 import jax
 import pytest
 
 import jaxattn
 from jaxattn._backends.common.target import Gpu
-from jaxattn._backends.cuda.runtime import device, nvrtc
+from jaxattn._backends.cuda.runtime import compiler, device, nvrtc
 from jaxattn._transforms import dispatch
+from tests.support import compare
 
 pytestmark = pytest.mark.skipif(nvrtc.fault() is not None, reason="needs NVRTC")
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Makes this machine one with a GPU, a driver for a major version of CUDA, and perhaps another NVRTC."""
+    """Makes this machine one with a GPU or several, a driver for a major version of CUDA, and perhaps another NVRTC."""
 
     def pretend(gpu, driver_major=99, nvrtc_version=None, archs=None):
-        monkeypatch.setattr(device, "present_gpu", lambda: gpu)
+        monkeypatch.setattr(device, "local_gpus", lambda: gpu if isinstance(gpu, list) else [gpu])
         monkeypatch.setattr(device, "_driver_major", lambda: driver_major)
         if nvrtc_version:
             monkeypatch.setattr(nvrtc, "version", lambda: nvrtc_version)
@@ -29,6 +31,7 @@ def machine(monkeypatch):
 
     monkeypatch.delenv("JAXATTN_CUDA_ARCH", raising=False)
     dispatch._warn_once.cache_clear()
+    device._warn_of_unlike_gpus.cache_clear()
     jax.clear_caches()
     yield pretend
     jax.clear_caches()
@@ -54,13 +57,59 @@ def test_naming_the_local_architecture_keeps_its_sm_count(machine, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("gpus", "common"),
+    [
+        ([Gpu(90, 132), Gpu(90, 114)], Gpu(90, 114)),
+        ([Gpu(86, 84), Gpu(89, 128), Gpu(86, 82)], Gpu(86, 82, (89, 86))),
+        ([Gpu(80, 108), Gpu(120, 170)], Gpu(86, 108, (120, 80))),
+        ([Gpu(100, 148), Gpu(80, 108)], Gpu(80, 108, (100, 80))),
+    ],
+    ids=str,
+)
+def test_unlike_gpus_share_a_plan_that_fits_them_all(machine, gpus, common):
+    machine(gpus)
+    with warnings.catch_warnings(action="error"):
+        assert device.current_target().gpu == common
+
+
+def test_each_of_unlike_gpus_gets_its_cubin(machine, monkeypatch):
+    machine([Gpu(90, 132), Gpu(120, 170)])
+    monkeypatch.setattr(compiler, "images", lambda kernels, arch: dict.fromkeys(kernels, f"<for {arch}>".encode()))
+    with pytest.warns(RuntimeWarning, match=r"portable kernels on all .*\(sm_90, sm_120\).*CUDA_ARCH, e.g. to sm_90"):
+        text = lowered()
+    assert "jaxattn_attention_sm80_forward" in text
+    assert 0 < text.index("<for 120>") < text.index("<for 90>")
+
+    monkeypatch.setenv("JAXATTN_CUDA_ARCH", "sm_90")
+    assert device.current_target().gpu == Gpu(90, 132)
+
+
+def test_a_gpu_that_has_no_kernels_keeps_them_from_the_others(machine):
+    machine([Gpu(86, 84), Gpu(75, 14)])
+    with pytest.warns(RuntimeWarning, match=r"jax.numpy on all .*\(sm_75, sm_86\).*CUDA_ARCH, e.g. to sm_86"):
+        assert "jaxattn_flash" not in lowered()
+
+
+@pytest.mark.gpu
+def test_the_driver_finds_its_cubin_among_those_for_other_gpus(request, monkeypatch):
+    (own, *_), others = device.local_gpus(), [Gpu(120, 170), Gpu(100, 148), Gpu(86, 84), Gpu(80, 108)]
+    monkeypatch.setattr(device, "local_gpus", lambda: [own, *others])
+    request.addfinalizer(jax.clear_caches)
+    jax.clear_caches()
+    with warnings.catch_warnings(action="ignore"):
+        out = jaxattn.dot_product_attention(*compare.ramp(40, 40, "bfloat16"), implementation="cuda")
+    compare.assert_rounds_to(out, 20.5)
+
+
+@pytest.mark.parametrize(
     ("setup", "message"),
     [
         ((Gpu(90, 132), 12, (13, 0)), "NVRTC 13.0 .* CUDA 12 driver cannot load.*pip install .*nvidia-cuda-nvrtc-cu12"),
         ((Gpu(121, 48), 13, (12, 8), {90, 120}), "NVRTC 12.8 does not know sm_121.*--upgrade nvidia-cuda-nvrtc-cu12"),
         ((Gpu(990, 48),), "does not know sm_990"),
+        (([Gpu(86, 84), Gpu(990, 48)],), "does not know sm_990"),
     ],
-    ids=["old driver", "old NVRTC", "future GPU"],
+    ids=["old driver", "old NVRTC", "future GPU", "future GPU beside another"],
 )
 def test_an_nvrtc_that_cannot_serve_the_gpu_falls_back_and_gives_the_command(machine, setup, message):
     machine(*setup)

@@ -114,6 +114,18 @@ def test_a_module_loads_once_for_each_context_however_many_threads_race():
         assert np.reshape(list(pool.map(loads, contexts)), (4, 3)).sum(0).tolist() == [1, 1, 1]
 
 
+def test_each_gpu_loads_the_first_cubin_of_a_bundle_that_it_can():
+    gpus = [Gpu(120, 3), Gpu(90, 3), Gpu(86, 3)]
+    image = _plan.bundle([runtime.image(probe.library(BODY), gpu) for gpu in gpus])
+    launcher, plan = runtime.Launcher(), probe.plan().encode({probe.KERNEL: image})
+    outcomes = [run(plan, launcher=launcher, context=runtime.Context(gpu), load_only=True)[0] for gpu in gpus]
+    assert [(outcome.error, count(outcome, "cuModuleLoadData")) for outcome in outcomes] == [("", 1), ("", 2), ("", 3)]
+    assert run(plan)[1] == [36, 255, 0, 1, 1]
+    assert "lowered for another kind of GPU" in run(plan, context=runtime.Context(Gpu(80, 3)))[0].error
+    for damaged, cause in ((image[:-1], "it ends early"), (_plan.bundle([]), "a kernel is missing")):
+        assert run(probe.plan().encode({probe.KERNEL: damaged}))[0].error == f"malformed launch plan: {cause}"
+
+
 def test_a_new_context_at_an_old_address_loads_again():
     launcher, context = runtime.Launcher(), runtime.Context(probe.GPU)
     run(launcher=launcher, context=context)

@@ -9,10 +9,17 @@ from collections.abc import Sequence
 
 from absl import logging
 
+from jaxattn._backends.common.target import Gpu
 from jaxattn._backends.cuda.runtime import cache, nvrtc, sources
-from jaxattn._plan import Kernel
+from jaxattn._plan import Kernel, bundle
 
 _locks: dict[tuple[Kernel, int], threading.Lock] = {}
+
+
+def images_for(kernels: Sequence[Kernel], gpu: Gpu) -> dict[Kernel, bytes]:
+    """Returns each kernel's image in a plan: its cubin, or a bundle of cubins if `gpu` stands for unlike ones."""
+    by_arch = [images(kernels, arch) for arch in gpu.compiled_archs]
+    return {kernel: bundle([cubins[kernel] for cubins in by_arch]) for kernel in kernels}
 
 
 def images(kernels: Sequence[Kernel], arch: int) -> dict[Kernel, bytes]:
