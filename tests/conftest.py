@@ -19,7 +19,7 @@ pytest.register_assert_rewrite("tests.support.compare", "tests.support")
 from tests import support  # noqa: E402
 from tests.stress import near_misses  # noqa: E402
 
-pytest_plugins = ["tests.support.selection"]
+pytest_plugins = ["tests.support.selection", "tests.support.other_gpus"]
 
 # Even without a database, hypothesis would keep a cache in the working directory.
 _hypothesis_home = tempfile.TemporaryDirectory()

@@ -17,6 +17,7 @@ class CompileError(Unusable):
 @dataclasses.dataclass(frozen=True)
 class Compiled:
     cubin: bytes
+    ptx: bytes
     log: str
 
 
@@ -100,7 +101,8 @@ def compile_program(main: str, files: Mapping[str, str], options: Sequence[str])
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
         if status:
             raise CompileError(f"NVRTC failed with {status.name}:\n{log}")
-        return Compiled(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(cubin, fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
     finally:
         _checked(nvrtc.nvrtcDestroyProgram(program))
 
