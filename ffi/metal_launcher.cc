@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <map>
@@ -169,6 +170,23 @@ void Encode(MTL::ComputeCommandEncoder* encoder, MTL::ComputePipelineState* pipe
   encoder->dispatchThreadgroups(MTL::Size(launch.blocks, 1, 1), MTL::Size(launch.threads, 1, 1));
 }
 
+// Runs the steps from `first` up to `end` in one command buffer, and waits for it. Returns the GPU's seconds.
+double Submit(Gpu& gpu, const Plan& plan, size_t first, size_t end,
+              const std::vector<MTL::ComputePipelineState*>& pipelines, const std::vector<Binding>& bindings) {
+  const auto pool = NewPool();
+  MTL::CommandBuffer* commands = gpu.queue()->commandBuffer();
+  if (!commands) Fail("Metal cannot make a command buffer");
+  MTL::ComputeCommandEncoder* encoder = commands->computeCommandEncoder();
+  if (!encoder) Fail("Metal cannot make a command encoder");
+  for (size_t i = first; i < end; ++i) Encode(encoder, pipelines[i], std::get<Launch>(plan.steps[i]), bindings);
+  encoder->endEncoding();
+  commands->commit();
+  commands->waitUntilCompleted();
+  if (commands->status() != MTL::CommandBufferStatusCompleted)
+    Fail("the GPU failed a command buffer", commands->error());
+  return std::max(commands->GPUEndTime() - commands->GPUStartTime(), 0.0);
+}
+
 }  // namespace
 
 std::string DeviceName() {
@@ -197,25 +215,19 @@ void Run(const Plan& plan, const std::vector<Buffer>& buffers, size_t first_outp
     }
   }
 
-  MTL::CommandBuffer* commands = gpu.queue()->commandBuffer();
-  if (!commands) Fail("Metal cannot make a command buffer");
-  MTL::ComputeCommandEncoder* encoder = commands->computeCommandEncoder();
-  if (!encoder) Fail("Metal cannot make a command encoder");
-  for (size_t i = 0; i < pipelines.size(); ++i)
-    Encode(encoder, pipelines[i], std::get<Launch>(plan.steps[i]), bindings);
-  encoder->endEncoding();
-  commands->commit();
-  commands->waitUntilCompleted();
-  if (commands->status() != MTL::CommandBufferStatusCompleted)
-    Fail("the GPU failed a command buffer", commands->error());
+  double seconds = 0;
+  for (size_t first = 0, end = 1; end <= pipelines.size(); ++end) {
+    if (end < pipelines.size() && pipelines[end] != pipelines[end - 1]) continue;
+    seconds += Submit(gpu, plan, first, end, pipelines, bindings);
+    first = end;
+  }
 
   for (size_t i = first_output; i < buffers.size(); ++i) {
     if (bindings[i].is_copy && buffers[i].bytes > 0) {
       std::memcpy(buffers[i].address, bindings[i].buffer->contents(), buffers[i].bytes);
     }
   }
-  const double seconds = commands->GPUEndTime() - commands->GPUStartTime();
-  total_nanoseconds += seconds > 0 ? static_cast<uint64_t>(seconds * 1e9) : 0;
+  total_nanoseconds += static_cast<uint64_t>(seconds * 1e9);
   ++total_calls;
 }
 

@@ -3,6 +3,9 @@
 // In a plan for Metal a kernel's image is its source. Its parameters are bound as buffer 0 and the n-th pointer as
 // buffer n + 1, whatever its offset. There are no tensor maps, persistent grids or steps that clear.
 //
+// macOS ends a command buffer that runs for more than a few seconds, so planners launch a large grid in parts. A launch
+// of the same kernel as the one before it is such a part, and starts a new command buffer.
+//
 // Any thread may call these. They throw std::invalid_argument for a bad plan, and std::runtime_error if Metal fails.
 #pragma once
 

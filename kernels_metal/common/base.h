@@ -37,7 +37,7 @@ constant constexpr float LN_2 = 0.6931471805599453f;
 
 // A thread's position in the grid, and its threadgroup's memory.
 struct ThreadContext {
-  u32 threadgroup_index;  // The grid has only one axis.
+  u32 threadgroup_index;  // Counted over all parts of the grid, which has only one axis.
   int simd_group, lane;
   threadgroup float* shared;  // SHARED_BYTES of threadgroup memory, or null if that is 0.
 };

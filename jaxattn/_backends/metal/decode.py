@@ -109,7 +109,8 @@ def plan(g: FlashGeometry) -> Plan:
         threadgroups=g.batch * g.q_len * g.heads,
         threads=32,
     )
-    return Plan("metal_vector", inputs, outputs, [split_kv, combine])
+    work = rows * math.ceil(g.kv_len / splits) * (4 * query_vecs + g.value_dim + score_options.SCORE_WORK)
+    return Plan("metal_vector", inputs, outputs, [*entry_point.in_parts(split_kv, work), combine])
 
 
 def _splits(g: FlashGeometry, work_tiles: int) -> int:

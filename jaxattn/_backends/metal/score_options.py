@@ -21,6 +21,9 @@ from jaxattn._problems import Attention, Shapes
 KIND_BLOCK = 32
 """The queries, and the keys, in a block that has one kind. The flash kernels also stream this many rows at a time."""
 
+SCORE_WORK = 64
+"""What the masks and the softmax cost for one score, counted in multiplications. It is an estimate."""
+
 _PARAMS = (
     *("mask", "bias", "keep", "q_segments", "kv_segments", "scales", "sinks", "dropout_seeds", "batch_index"),
     *("head_index", "captured", "heads", "scale", "soft_cap", "dropout_threshold", "dropout_gain"),
@@ -66,11 +69,10 @@ class BlockKinds:
             return []
         values = {"scores": params(self.options), "kinds": self.params()}
         threadgroups = math.prod(self._shape[:-1])
-        return [
-            entry_point.launch(
-                "attention/classify_blocks", constants(self.options), values, threadgroups=threadgroups, threads=128
-            )
-        ]
+        whole = entry_point.launch(
+            "attention/classify_blocks", constants(self.options), values, threadgroups=threadgroups, threads=128
+        )
+        return entry_point.in_parts(whole, KIND_BLOCK * self.options.kv_len * SCORE_WORK)
 
     def params(self) -> dict[str, Any]:
         """The fields of `BlockKindParams`."""

@@ -2,10 +2,13 @@
 
 Metal binds each buffer to an argument of its own, where CUDA has addresses in the parameter struct. So the `[[kernel]]`
 function is generated: it takes the struct's bytes as buffer 0 and the plan's n-th pointer as buffer n + 1, rebuilds the
-struct from them and calls the source's `run`. The compiler sees which pointers are null, and drops their code.
+struct from them and calls the source's `run`. The compiler sees which pointers are null, and drops their code. One more
+word follows the struct in buffer 0: the index of the launch's first threadgroup, for a grid that is launched in parts.
 """
 
+import dataclasses
 import functools
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +21,12 @@ from jaxattn._plan import Kernel, Launch, Params
 
 MAX_BUFFERS = 30
 """The most buffers that a kernel can take besides its parameters."""
+
+# macOS ends a command buffer after about five seconds. The smallest M1 would take half a second over this many
+# multiplications at a tenth of its peak. No Mac has timed that.
+_MAX_PART_WORK = 2**36
+_MIN_PART_THREADGROUPS = 8  # The smallest GPUs run about this many at once, so fewer would end no sooner.
+_FIRST_THREADGROUP = struct.Struct("<I")
 
 _POSITION_ARGUMENTS = (
     "uint threadgroup_index [[threadgroup_position_in_grid]]",
@@ -47,7 +56,23 @@ def launch(
     definitions = {**constants, "THREADS": threads, "SHARED_BYTES": shared_bytes}
     prelude = '#include "common/base.h"\n' + "".join(_define(*item) for item in definitions.items())
     kernel = Kernel(source, entry, prelude, _kernel_function(entry, layout, packed, threads, shared_bytes > 0))
+    packed = dataclasses.replace(packed, data=packed.data + _FIRST_THREADGROUP.pack(0))
     return Launch(kernel, packed, threadgroups, threads, shared_bytes)
+
+
+def in_parts(whole: Launch, work: int) -> list[Launch]:
+    """Divides a grid into launches of bounded work, which the handler puts into separate command buffers.
+
+    `work` is the most multiplications that one threadgroup does.
+    """
+    size = max(_MAX_PART_WORK // work, _MIN_PART_THREADGROUPS)
+
+    def part(first: int) -> Launch:
+        data = whole.params.data[: -_FIRST_THREADGROUP.size] + _FIRST_THREADGROUP.pack(first)
+        params = dataclasses.replace(whole.params, data=data)
+        return dataclasses.replace(whole, params=params, blocks=min(size, whole.blocks - first))
+
+    return [part(first) for first in range(0, whole.blocks, size)]
 
 
 @functools.cache
@@ -81,6 +106,7 @@ def _kernel_function(name: str, layout: structs.Layout, params: Params, threads:
         statements.append(f"p.{field.path} = {value};")
     arguments += ["threadgroup float* shared [[threadgroup(0)]]"] * has_shared
     shared = "shared" if has_shared else "nullptr"
-    statements.append(f"run(p, ThreadContext{{threadgroup_index, int(simd_group), int(lane), {shared}}});")
+    position = f"words[{len(params.data) // 4}] + threadgroup_index"
+    statements.append(f"run(p, ThreadContext{{{position}, int(simd_group), int(lane), {shared}}});")
     signature = f"void {name}({', '.join((*arguments, *_POSITION_ARGUMENTS))})"
     return f"[[kernel, max_total_threads_per_threadgroup({threads})]] {signature} {{\n" + "\n".join(statements) + "\n}"
