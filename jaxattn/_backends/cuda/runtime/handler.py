@@ -51,7 +51,7 @@ def totals() -> tuple[int, int]:
 
 def run(plan: Plan, arrays: Arrays, gpu: Gpu) -> Arrays:
     """Compiles the plan's kernels, and emits its custom call on the `arrays` that it names. Returns all outputs."""
-    encoded = plan.encode(compiler.images(plan.kernels, gpu.arch))
+    encoded = plan.encode(compiler.images_for(plan.kernels, gpu))
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.outputs.values()]
     call = jax.ffi.ffi_call(f"jaxattn_{plan.name}", results)
     # A barrier keeps XLA from fusing a slice or a write into the call, and costs nothing where there is none. Fused, a
