@@ -22,6 +22,8 @@ __all__ = ["MultiheadAttention"]
 
 _Heads = tuple[jax.Array, jax.Array, jax.Array]
 
+_SET_BY_THE_MODULE = ("dropout_rate", "dropout_rng", "return_residual", "return_max_logit")
+
 
 class MultiheadAttention(eqx.nn.MultiheadAttention):
     """A drop-in `equinox.nn.MultiheadAttention` that runs on FlashAttention kernels.
@@ -124,7 +126,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
         if deterministic is not None:
             warnings.warn("MultiheadAttention: deterministic= is deprecated; use inference=.", stacklevel=2)
             inference = deterministic
-        if taken := [name for name in options if name in ("dropout_rate", "dropout_rng", "return_residual")]:
+        if taken := [name for name in options if name in _SET_BY_THE_MODULE]:
             raise TypeError(f"MultiheadAttention: the module itself sets {' and '.join(taken)}.")
         heads = (
             self._heads("query", self.query_proj, query),

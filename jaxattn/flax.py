@@ -17,7 +17,10 @@ from jaxattn._ops.weights import attention_with_weights
 
 __all__ = ["attention_fn"]
 
-_FROM_THE_MODULE = ("query", "key", "value", "dropout_rate", "dropout_rng", "dropout_broadcast", "return_residual")
+_FROM_THE_MODULE = (
+    *("query", "key", "value", "dropout_rate", "dropout_rng", "dropout_broadcast"),
+    *("return_residual", "return_max_logit"),
+)
 _OPTIONS = tuple(name for name in inspect.signature(dot_product_attention).parameters if name not in _FROM_THE_MODULE)
 _WITH_WEIGHTS = (*inspect.signature(attention_with_weights).parameters, "deterministic_grad")
 
@@ -35,8 +38,8 @@ def attention_fn(**options: Unpack[FlaxOptions]) -> Callable[..., jax.Array]:
     Args:
       **options: Arguments of `jaxattn.dot_product_attention`, by name and with the same meaning: `bias`, `mask`,
         `scale`, `is_causal`, `query_seq_lengths`, `key_value_seq_lengths`, `local_window_size`, `q_offset`,
-        `segment_ids`, `soft_cap`, `sinks`, `score_mod`, `mask_mod`, `deterministic_grad`, `precision` and
-        `implementation`. Set dropout on the module.
+        `segment_ids`, `block_mask`, `block_size`, `soft_cap`, `sinks`, `score_mod`, `mask_mod`, `deterministic_grad`,
+        `precision` and `implementation`. Set dropout on the module.
 
     Returns:
       The function to pass as `attention_fn=`. It raises `ValueError` if the module asks for something that it cannot

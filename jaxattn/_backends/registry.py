@@ -57,12 +57,14 @@ SCORE_MOD = frozenset({"score_mod", "batch_index", "head_index"})
 DROPOUT = frozenset({"dropout_rate", "dropout_seed", "dropout_broadcast"})
 SOFTMAX = frozenset({"lse", "lse_lo", "soft_cap", "sinks", "is_merged", "deterministic_grad"})
 LENGTHS = frozenset({"q_lengths", "kv_lengths"})
-MASKS = DENSE_MASKS | {"mask_mod", "q_segments", "kv_segments"}
+MASKS = DENSE_MASKS | {"mask_mod", "q_segments", "kv_segments", "block_mask", "block_size"}
+POSITIONS = frozenset({"window_sides", "kv_offset"})
+MAX_LOGIT = frozenset({"returns_max_logit", "max_logit"})
 
 # Each back end has its own set for `dot_product_attention`, so that they can gain an option one at a time.
-XLA_ATTENTION = QKV | SOFTMAX | LENGTHS | MASKS | SCORE_MOD | DROPOUT
-CUDA_ATTENTION = QKV | SOFTMAX | LENGTHS | MASKS | SCORE_MOD | DROPOUT
-METAL_ATTENTION = QKV | SOFTMAX | LENGTHS | MASKS | SCORE_MOD | DROPOUT
+XLA_ATTENTION = QKV | SOFTMAX | LENGTHS | POSITIONS | MASKS | SCORE_MOD | DROPOUT | MAX_LOGIT
+CUDA_ATTENTION = QKV | SOFTMAX | LENGTHS | POSITIONS | MASKS | SCORE_MOD | DROPOUT | MAX_LOGIT
+METAL_ATTENTION = QKV | SOFTMAX | LENGTHS | POSITIONS | MASKS | SCORE_MOD | DROPOUT
 # On CUDA, a call with few queries goes to the split-KV kernel. That would read the blocks that a mask empties, and
 # saves too little for the gradient of a bias or a score_mod.
 CUDA_FEW_QUERIES = QKV | SOFTMAX | LENGTHS

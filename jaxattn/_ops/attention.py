@@ -1,5 +1,6 @@
 """`dot_product_attention`: checks its arguments and builds its `Attention` problem."""
 
+import functools
 import types
 from typing import Any, Literal, Unpack, overload
 
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn._ops import arguments, indices, modifiers
+from jaxattn._mods import blockwise
+from jaxattn._ops import arguments, modifiers, traced_options
 from jaxattn._ops.operands import Operands
-from jaxattn._ops.options import AttentionOptions, MaskMod, ScoreMod, SegmentIds, WindowSize
-from jaxattn._problems import Attention, Implementation
+from jaxattn._ops.options import AttentionOptions, MaskMod, ScoreMod, SegmentIds, TracedWindowSize
+from jaxattn._problems import MAX_OFFSET, Attention, Implementation, Modifier, accumulator_dtype
 from jaxattn._transforms import autodiff, debugging
 
 
@@ -30,6 +32,16 @@ def dot_product_attention(
     query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = None, mask: ArrayLike | None = None,
     *, return_residual: bool, **options: Unpack[AttentionOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = None, mask: ArrayLike | None = None,
+    *, return_max_logit: Literal[True], return_residual: bool = False, **options: Unpack[AttentionOptions],
+) -> tuple[jax.Array, ...]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = None, mask: ArrayLike | None = None,
+    *, return_max_logit: bool, return_residual: bool = False, **options: Unpack[AttentionOptions],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 # fmt: on
 @debugging.checked_op(Attention.op, "out", "lse")
 def dot_product_attention(
@@ -40,13 +52,15 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     scale: ArrayLike | None = None,
-    is_causal: bool = False,
+    is_causal: bool | jax.Array = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: WindowSize | None = None,
+    local_window_size: TracedWindowSize | None = None,
     q_offset: ArrayLike | Literal["end"] = 0,
     segment_ids: SegmentIds | None = None,
-    soft_cap: float | None = None,
+    block_mask: ArrayLike | None = None,
+    block_size: int | tuple[int, int] = 128,
+    soft_cap: float | jax.Array | None = None,
     sinks: ArrayLike | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
@@ -57,7 +71,8 @@ def dot_product_attention(
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation | None = None,
     return_residual: bool = False,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+    return_max_logit: bool = False,
+) -> jax.Array | tuple[jax.Array, ...]:
     """FlashAttention for training and prefill, with GQA, causal and sliding-window masks, biases and dropout.
 
     Computes `softmax(scale * Q Kᵀ) V` in memory linear in the sequence length. It accepts the arguments of
@@ -73,8 +88,8 @@ def dot_product_attention(
     5. all the masks, ANDed
 
     The softmax follows, with any `sinks` in its denominator, and then dropout. A query that sees no key gives zeros.
-    Gradients flow from both `out` and `lse` to `query`, `key`, `value`, `bias`, `sinks`, a traced `scale` and the
-    arrays that `score_mod` captures.
+    Gradients flow from both `out` and `lse` to `query`, `key`, `value`, `bias`, `sinks`, a traced `scale` or
+    `soft_cap`, and the arrays that `score_mod` captures.
 
     Args:
       query: `[..., T, H, D]`, in float16, bfloat16, float32 or float64.
@@ -86,17 +101,22 @@ def dot_product_attention(
       mask: A bool or integer array that broadcasts to `[..., H, T, S]`. Nonzero keeps a key. For a float mask, pass
         `mask > 0`.
       scale: The softmax scale, which multiplies `q·k`: a finite number or a traced scalar. By default `D ** -0.5`.
-      is_causal: Whether to keep only the keys `j <= p`. It must be static.
+      is_causal: Whether to keep only the keys `j <= p`. It may be traced.
       query_seq_lengths: `[...]` integers. A query at or past its sequence's length is padding, and sees no key.
       key_value_seq_lengths: `[...]` integers. A key at or past its sequence's length is padding, and is masked. Padding
         may hold anything, NaN too.
-      local_window_size: A static sliding window. `(left, right)` keeps the keys `p - left <= j <= p + right`. An int
-        sets both sides, and None leaves a side unbounded.
+      local_window_size: A sliding window. `(left, right)` keeps the keys `p - left <= j <= p + right`. An int sets
+        both sides, and None leaves a side unbounded. A side may be a traced scalar, which is unbounded if negative.
       q_offset: The position of the first query: an int, an integer array `[...]`, or `"end"`. That is each sequence's
         key length minus its query length, so that the last query lines up with the last key (bottom-right alignment).
       segment_ids: Document ids for packed sequences: `[..., T]`, or a pair `([..., T], [..., S])`. A query sees only
         the keys with its own id. Ids may be any integers, in any order.
-      soft_cap: Logit soft-capping: a positive static number `c` replaces each score by `c * tanh(score / c)`.
+      block_mask: A bool array for block-sparse attention, which broadcasts to `[..., H, ceil(T / rows),
+        ceil(S / columns)]`. Query `i` sees key `j` only where `block_mask[..., i // rows, j // columns]` is true. It
+        may be computed on the device. The time follows the blocks that are kept.
+      block_size: The `(rows, columns)` of a block, or one int for both. Any size is right; multiples of 64 are fast.
+      soft_cap: Logit soft-capping: a positive number `c` replaces each score by `c * tanh(score / c)`. It may be a
+        traced scalar, which is no cap if 0. A static cap is faster.
       sinks: Attention sinks, `[H]`: one logit for each head, which joins the softmax's denominator and has no value.
       score_mod: A function `(score, batch, head, q_pos, kv_pos) -> score` of scalars, as in FlexAttention, for ALiBi
         and the like. It may close over arrays. `batch` is the flat index over `...`, and `q_pos` is `p`.
@@ -118,10 +138,13 @@ def dot_product_attention(
         `"metal_scalar"` (Apple silicon), or `"xla"` (`jax.numpy`, on any platform).
       return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
         denominator.
+      return_max_logit: Whether to also return each head's largest visible score, as QK-clip needs. Sinks do not count,
+        and a head that sees no key gives `-inf`. It has no gradient.
 
     Returns:
-      The output `[..., T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
-        `[..., T, H]` in float32 (float64 for float64). For a query that sees no key it is `-inf`, or the sink.
+      The output `[..., T, H, Dv]` in the query's dtype, or a tuple of it and those of `lse` `[..., T, H]` and
+        `max_logit` `[..., H]` that were asked for. Those two are float32 (float64 for float64). For a query that sees
+        no key, `lse` is `-inf`, or the sink.
 
     Raises:
       ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
@@ -145,38 +168,69 @@ def dot_product_attention(
 
 def attend(
     kind: type[Attention], operands: Operands, options: dict[str, Any], **fields: Any
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """Builds and runs a problem of this kind, from all of `dot_product_attention`'s options and its own `fields`."""
     given = types.SimpleNamespace(**options)
     with arguments.errors_from(kind.op):
         operands.add_bias(given.bias)
         operands.add_mask(given.mask)
+        block_size = operands.add_block_mask(given.block_mask, given.block_size)
         operands.add_lengths(given.query_seq_lengths, given.key_value_seq_lengths)
         operands.add_segments(given.segment_ids)
         operands.add_sinks(given.sinks)
         static_scale = operands.add_scale(given.scale)
         rate = operands.add_dropout(given.dropout_rate, given.dropout_rng)
         shares_dropout_mask = arguments.flag("dropout_broadcast", given.dropout_broadcast) and rate > 0
-        has_modifier = given.score_mod is not None or given.mask_mod is not None
+        soft_cap, score_mod = traced_options.soft_cap(
+            given.soft_cap, given.score_mod, accumulator_dtype(operands.dtype)
+        )
+        has_modifier = score_mod is not None or given.mask_mod is not None
         if has_modifier or (rate > 0 and not shares_dropout_mask):
             operands.add_batch_and_head_indices()
-        window = indices.window(given.local_window_size, arguments.flag("is_causal", given.is_causal))
-        static_offset, window = operands.add_positions(given.q_offset, window, are_read=has_modifier or rate > 0)
-        traced = modifiers.add(operands, score_mod=given.score_mod, mask_mod=given.mask_mod)
+        sides = traced_options.window(given.local_window_size, given.is_causal)
+        static_offset, window = operands.add_positions(given.q_offset, sides, are_read=has_modifier or rate > 0)
+        traced = modifiers.add(operands, score_mod=score_mod, mask_mod=given.mask_mod)
+        mask_mod = traced.get("mask_mod")
+        if mask_mod is not None and block_size is None and static_offset is not None:
+            mask_mod, block_size = _tabulate_blocks(operands, mask_mod, static_offset)
         problem = kind(
             implementation=arguments.implementation(given.implementation),
             precision=arguments.precision(given.precision, operands.dtype),
             scale=static_scale,
             q_offset=static_offset,
             window=window,
-            soft_cap=arguments.soft_cap(given.soft_cap),
+            soft_cap=soft_cap,
+            block_size=block_size,
             score_mod=traced.get("score_mod"),
-            mask_mod=traced.get("mask_mod"),
+            mask_mod=mask_mod,
             dropout_rate=rate,
             dropout_broadcast=shares_dropout_mask,
             deterministic_grad=arguments.flag("deterministic_grad", given.deterministic_grad),
+            returns_max_logit=arguments.flag("return_max_logit", given.return_max_logit),
             **fields,
         )
         return_residual = arguments.flag("return_residual", given.return_residual)
     results = autodiff.apply(problem, operands.arrays)
-    return (results["out"], jnp.swapaxes(results["lse"], -1, -2)) if return_residual else results["out"]
+    extras = [jnp.swapaxes(results["lse"], -1, -2)] if return_residual else []
+    extras += [_largest_of_rows(results["max_logit"])] if problem.returns_max_logit else []
+    return (results["out"], *extras) if extras else results["out"]
+
+
+@functools.partial(jax.jit, inline=True)
+def _largest_of_rows(x: jax.Array) -> jax.Array:
+    # On a CPU, a maximum may pass over NaN.
+    return jnp.where(jnp.isnan(x).any(-1), jnp.nan, x.max(-1, initial=-jnp.inf))
+
+
+def _tabulate_blocks(
+    operands: Operands, mask_mod: Modifier, q_offset: int
+) -> tuple[Modifier | None, tuple[int, int] | None]:
+    """Makes a block mask of what is constant on blocks in a `mask_mod`. Returns the rest of it, and the block size."""
+    scores = (*operands.batch, operands.heads, operands.q_len, operands.kv_len)
+    if not all(isinstance(size, int) and size for size in scores) or not (parts := blockwise.split(mask_mod, q_offset)):
+        return mask_mod, None
+    captured = [jnp.squeeze(operands.arrays[name], range(len(operands.batch))) for name in mask_mod.captured]
+    if parts.rest is None:
+        operands.arrays = {name: x for name, x in operands.arrays.items() if name not in mask_mod.captured}
+    table = blockwise.tabulate(parts.per_block, parts.grain, q_offset, scores, *captured)
+    return parts.rest, operands.add_block_mask(table, tuple(size or MAX_OFFSET for size in parts.grain))

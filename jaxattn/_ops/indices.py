@@ -17,10 +17,10 @@ from jaxattn._problems import MAX_OFFSET
 Window = tuple[int | None, int | None]
 Offset = int | Array
 
-_FAR = MAX_OFFSET // 4
+FAR = MAX_OFFSET // 4
 """If no sequence is longer than this, all window bounds that lie farther from the diagonal mask the same keys."""
 
-MAX_POSITION = 2 * _FAR
+MAX_POSITION = 2 * FAR
 """The largest `q_offset` that modifiers and dropout see."""
 
 
@@ -60,9 +60,14 @@ def _without_wrapping(x: Any) -> Any:
     return x.__array_namespace__().where((x >= 0) & (x < np.iinfo(np.int32).max), x.astype(np.int32), -1)
 
 
+def both_sides(size: Any) -> tuple[Any, ...]:
+    """Unpacks a `local_window_size`, unchecked."""
+    return tuple(size) if isinstance(size, tuple | list) or getattr(size, "ndim", 0) == 1 else (size, size)
+
+
 def window(size: Any, is_causal: bool) -> Window:
     """Returns the sides `(left, right)` of the sliding window. Causality is a right side of 0."""
-    sides = tuple(size) if isinstance(size, tuple | list) or getattr(size, "ndim", 0) == 1 else (size, size)
+    sides = both_sides(size)
     if len(sides) != 2 or any(side is not None and arguments.static_int(side) is None for side in sides):
         raise BadType(
             "local_window_size must be an int or a pair (left, right) of ints or None, known while tracing, "
@@ -82,7 +87,7 @@ def within_range(offset: Offset, sides: Window, longest: int, positions_are_read
         return 0, sides
     if isinstance(offset, int) and abs(offset) <= MAX_POSITION and widest <= MAX_OFFSET:
         return offset, sides
-    if isinstance(longest, int) and longest > _FAR:
+    if isinstance(longest, int) and longest > FAR:
         raise BadValue(
             f"with a sequence of {longest} tokens, q_offset must be an int within {MAX_POSITION} of zero and "
             f"local_window_size at most {MAX_OFFSET}, but they are {describe(offset)} and {sides}."
@@ -94,13 +99,13 @@ def within_range(offset: Offset, sides: Window, longest: int, positions_are_read
             )
         left, right = (side and min(side, MAX_OFFSET) for side in sides)
         return clamp(offset, -MAX_POSITION, MAX_POSITION), (left, right)
-    if widest <= _FAR:
+    if widest <= FAR:
         return clamp(offset, -MAX_OFFSET, MAX_OFFSET), sides
     # Only the window's two bounds matter, so the offset moves to one of them.
-    first, last = clamp(offset, -_FAR, _FAR, -(left or 0)), clamp(offset, -_FAR, _FAR, right or 0)
+    first, last = clamp(offset, -FAR, FAR, -(left or 0)), clamp(offset, -FAR, FAR, right or 0)
     if left is None or right is None:
         return (last, (None, 0)) if left is None else (first, (0, None))
-    width = min(left + right, 2 * _FAR)
+    width = min(left + right, 2 * FAR)
     move = jax.jit(_right_bound, static_argnums=2, inline=True) if isinstance(first, jax.Array) else _right_bound
     return move(first, last, width), (width, 0)
 
@@ -108,8 +113,8 @@ def within_range(offset: Offset, sides: Window, longest: int, positions_are_read
 def _right_bound(first: Any, last: Any, width: int) -> Any:
     """Returns the right bound of a window of `width` that starts at `first`, or `last` if `first` is out of reach."""
     if isinstance(first, int):
-        return first + width if first > -_FAR else last
-    return first.__array_namespace__().where(first > -_FAR, first + width, last)
+        return first + width if first > -FAR else last
+    return first.__array_namespace__().where(first > -FAR, first + width, last)
 
 
 def segments(q_ids: Array, kv_ids: Array) -> tuple[jax.Array, jax.Array]:

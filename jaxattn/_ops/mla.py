@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxattn._ops import arguments, attention
+from jaxattn._ops import arguments, attention, traced_options
 from jaxattn._ops.arguments import BadType, BadValue
 from jaxattn._ops.indices import key_indices
 from jaxattn._ops.operands import Operands
@@ -39,6 +39,16 @@ def mla_attention(
     query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike,
     *, return_residual: bool, **options: Unpack[MlaOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+@overload
+def mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike,
+    *, return_max_logit: Literal[True], return_residual: bool = False, **options: Unpack[MlaOptions],
+) -> tuple[jax.Array, ...]: ...
+@overload
+def mla_attention(
+    query: ArrayLike, query_pe: ArrayLike, key: ArrayLike, key_pe: ArrayLike, value: ArrayLike,
+    *, return_max_logit: bool, return_residual: bool = False, **options: Unpack[MlaOptions],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 # fmt: on
 @debugging.checked_op(MlaAttention.op, "out", "lse")
 def mla_attention(
@@ -49,11 +59,12 @@ def mla_attention(
     value: ArrayLike,
     *,
     scale: ArrayLike,
-    is_causal: bool = True,
+    is_causal: bool | jax.Array = True,
     q_offset: ArrayLike | Literal["end"] | None = None,
     return_residual: bool = False,
+    return_max_logit: bool = False,
     **options: Unpack[MlaExtraOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """Multi-head latent attention (MLA, as in DeepSeek) for training and prefill, with decoupled RoPE.
 
     This is FlashAttention whose queries and keys have their rotary part in separate arrays, so a score is
@@ -69,19 +80,20 @@ def mla_attention(
       value: `[B, S, G, Dv]`.
       scale: The softmax scale: a finite number or a traced scalar, such as `(D + P) ** -0.5`.
       is_causal: Whether query `i` sees only the keys up to `q_offset + i`. It is on by default, unlike in
-        `dot_product_attention`.
+        `dot_product_attention`. It may be traced.
       q_offset: The position of the first query: an int, an integer array `[B]`, or `"end"` if the queries are the last
         tokens, as in chunked prefill. A causal call with `T != S` must give it. Otherwise it is 0 by default.
       return_residual: Whether to also return `lse`, the log-sum-exp: the natural logarithm of the softmax's
         denominator.
+      return_max_logit: Whether to also return each head's largest visible score, as QK-clip needs. It has no gradient.
       **options: Any other argument of `dot_product_attention`, by name and with the same meaning: `bias`, `mask`,
-        `query_seq_lengths`, `key_value_seq_lengths`, `local_window_size`, `segment_ids`, `soft_cap`, `sinks`,
-        `score_mod`, `mask_mod`, `dropout_rate`, `dropout_rng`, `dropout_broadcast`, `deterministic_grad`, `precision`
-        and `implementation`. This op has no Metal kernel.
+        `query_seq_lengths`, `key_value_seq_lengths`, `local_window_size`, `segment_ids`, `block_mask`, `block_size`,
+        `soft_cap`, `sinks`, `score_mod`, `mask_mod`, `dropout_rate`, `dropout_rng`, `dropout_broadcast`,
+        `deterministic_grad`, `precision` and `implementation`. This op has no Metal kernel.
 
     Returns:
-      The output `[B, T, H, Dv]` in the query's dtype, or with `return_residual` the pair `(out, lse)`. `lse` is
-        `[B, T, H]` in float32 (float64 for float64).
+      The output `[B, T, H, Dv]` in the query's dtype, or a tuple of it and those of `lse` `[B, T, H]` and `max_logit`
+        `[B, H]` that were asked for. Those two are float32 (float64 for float64).
 
     Raises:
       ValueError: If a shape or a static value is invalid, or if the named implementation cannot run the call.
@@ -100,9 +112,15 @@ def mla_attention(
             raise BadType(f"{unknown[0]!r} is no option; they are {', '.join(_DEFAULTS)}.")
         operands = Operands(query, key, value)
         shares_rotary_key = _add_rotary(operands, query_pe, key_pe)
-        q_offset = _offset(operands, q_offset, arguments.flag("is_causal", is_causal))
+        q_offset = _offset(operands, q_offset, traced_options.flag("is_causal", is_causal) is not False)
         own = {"scale": require_scale(scale), "is_causal": is_causal, "q_offset": q_offset}
-    all_options = {**_DEFAULTS, **options, **own, "return_residual": return_residual}
+    all_options = {
+        **_DEFAULTS,
+        **options,
+        **own,
+        "return_residual": return_residual,
+        "return_max_logit": return_max_logit,
+    }
     return attention.attend(MlaAttention, operands, all_options, shares_rotary_key=shares_rotary_key)
 
 

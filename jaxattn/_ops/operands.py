@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._ops import arguments, indices, layouts
+from jaxattn._ops import arguments, indices, layouts, traced_options
 from jaxattn._ops.arguments import Array, BadType, BadValue, describe
-from jaxattn._problems import MAX_LENGTH, Arrays, accumulator_dtype
+from jaxattn._problems import MAX_LENGTH, MAX_OFFSET, Arrays, accumulator_dtype
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -64,6 +64,22 @@ class Operands:
             )
         self._add_per_score("mask", mask if mask.dtype == bool else mask.astype(bool))
 
+    def add_block_mask(self, block_mask: Any, block_size: Any) -> tuple[int, int] | None:
+        """Returns the queries and the keys in a block, or None if there is no block mask."""
+        sizes = indices.both_sides(block_size)
+        if len(sizes) != 2:
+            raise BadValue(f"block_size must be an int or a pair (rows, columns), but is {describe(block_size)}.")
+        rows, columns = (min(arguments.positive_int("block_size", size), MAX_OFFSET) for size in sizes)
+        if block_mask is None:
+            return None
+        block_mask = arguments.array("block_mask", block_mask)
+        if block_mask.dtype != bool and not jnp.issubdtype(block_mask.dtype, jnp.integer):
+            raise BadType(f"block_mask must be bool or integer, but is {block_mask.dtype}.")
+        blocks = (self.heads, (self.q_len + rows - 1) // rows, (self.kv_len + columns - 1) // columns)
+        axes = f"[..., H, ceil(T / {rows}), ceil(S / {columns})]"
+        self._add("block_mask", block_mask if block_mask.dtype == bool else block_mask.astype(bool), blocks, axes)
+        return rows, columns
+
     def add_scale(self, scale: Any) -> float | None:
         """Returns the softmax scale, or None if it is traced and so becomes an operand."""
         accumulator = accumulator_dtype(self.dtype)
@@ -88,7 +104,7 @@ class Operands:
                 self.arrays[operand] = indices.lengths(x, limit)
 
     def add_positions(
-        self, q_offset: Any, window: indices.Window, *, are_read: bool = False
+        self, q_offset: Any, sides: tuple[traced_options.Side, traced_options.Side], *, are_read: bool = False
     ) -> tuple[int | None, indices.Window]:
         """Returns the query offset, or None if it becomes an operand, and the window. Add the lengths first.
 
@@ -110,7 +126,12 @@ class Operands:
                 "q_offset", jnp.asarray(q_offset) if jax.export.is_symbolic_dim(q_offset) else q_offset
             )
         longest = max((size for size in (self.q_len, self.kv_len) if isinstance(size, int)), default=0)
-        offset, window = indices.within_range(offset, window, longest, are_read)
+        left, right = sides
+        if isinstance(left, jax.Array) or isinstance(right, jax.Array):
+            offset, window, traced = traced_options.within_range(offset, sides, longest, are_read)
+            self.arrays["window_sides"] = jnp.expand_dims(traced, range(len(self.batch) + 1 - traced.ndim))
+        else:
+            offset, window = indices.within_range(offset, (left, right), longest, are_read)
         if isinstance(offset, int):
             return offset, window
         self.arrays["q_offset"] = arguments.on_device(offset, np.int32)

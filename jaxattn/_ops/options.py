@@ -1,6 +1,6 @@
 """The types of the public functions' keyword arguments.
 
-A function with `return_residual` has three overloads, which take its other keywords as `**options` of a type from here
+A function with `return_residual` has overloads, which take its other keywords as `**options` of a type from here
 so as not to repeat them. tests/integration/test_types.py checks that each type agrees with the real signature.
 """
 
@@ -14,6 +14,8 @@ from jaxattn._problems import Implementation
 
 WindowSize = int | Sequence[int | None]
 """Both sides of a sliding window, or the pair `(left, right)`."""
+TracedWindowSize = int | jax.Array | Sequence[int | jax.Array | None]
+"""A `WindowSize` whose sides may be traced."""
 SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike]
 """The ids of both queries and keys, or a pair with the ids of each."""
 ScoreMod = Callable[..., ArrayLike]
@@ -35,7 +37,12 @@ class _WindowAndSoftmax(_Common, total=False):
     sinks: ArrayLike | None
 
 
-class _Training(_WindowAndSoftmax, total=False):
+class _Training(_Common, total=False):
+    local_window_size: TracedWindowSize | None
+    block_mask: ArrayLike | None
+    block_size: int | tuple[int, int]
+    soft_cap: float | jax.Array | None
+    sinks: ArrayLike | None
     query_seq_lengths: ArrayLike | None
     key_value_seq_lengths: ArrayLike | None
     segment_ids: SegmentIds | None
@@ -46,7 +53,7 @@ class _Training(_WindowAndSoftmax, total=False):
 
 class _ScaleAndPositions(TypedDict, total=False):
     scale: ArrayLike | None
-    is_causal: bool
+    is_causal: bool | jax.Array
     q_offset: ArrayLike | Literal["end"]
 
 
@@ -95,8 +102,12 @@ class MlaExtraOptions(_Training, _DenseMasks, DropoutOptions, total=False):
     dropout_broadcast: bool
 
 
-class MlaOptions(MlaExtraOptions, SparseMlaOptions):
+class MlaOptions(MlaExtraOptions, total=False):
     """All the keywords of `mla_attention`."""
+
+    scale: Required[ArrayLike]
+    is_causal: bool | jax.Array
+    q_offset: ArrayLike | Literal["end"] | None
 
 
 class MlaDecodeOptions(_Common, total=False):

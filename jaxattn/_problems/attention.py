@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Self
 
 import numpy as np
 from jax.extend.core import Jaxpr
@@ -31,8 +32,10 @@ _ATTENTION_AXES: dict[str, Axes] = {
     "value": ("kv_len", "kv_heads", "value_dim"),
     "bias": ("heads", "q_len", "kv_len"),  # Each of the three axes may have size 1.
     "mask": ("heads", "q_len", "kv_len"),  # It is bool, and broadcasts like the bias.
+    "block_mask": ("heads", "q_blocks", "kv_blocks"),  # Likewise.
     "scale": (),  # It is an operand only when traced, in the accumulator's dtype.
     "q_offset": (),  # It is an operand only when it is not a Python int, as int32.
+    "window_sides": ("sides",),  # A traced window: two int32 within MAX_OFFSET of zero, which may be negative.
     "q_lengths": (),  # int32, clamped to 0 .. q_len.
     "kv_lengths": (),  # int32, clamped to 0 .. kv_len.
     "q_segments": ("q_len",),
@@ -41,10 +44,13 @@ _ATTENTION_AXES: dict[str, Axes] = {
     # Modifiers and dropout read these two, because a kernel's own indices would be wrong in a shard or under vmap.
     "batch_index": (),
     "head_index": ("heads",),
+    # Modifiers and dropout see this int32 added to the positions of both queries and keys. Nothing else does.
+    "kv_offset": (),
     "dropout_seed": ("seed",),  # Two uint32.
     "out": ("q_len", "heads", "value_dim"),
     "lse": ("heads", "q_len"),
     "lse_lo": ("heads", "q_len"),
+    "max_logit": ("heads", "q_len"),  # Each row's largest visible score.
     "weights": ("heads", "q_len", "kv_len"),
 }
 
@@ -65,7 +71,7 @@ class Scores(Problem):
     window: tuple[int | None, int | None]
     """The sliding window: position `p` sees keys `p - left .. p + right`.
 
-    None is unbounded, and causality is `right == 0`.
+    None is unbounded, and causality is `right == 0`. With the operand `window_sides`, these are its upper limits.
     """
 
     def axes(self, name: str) -> Axes:
@@ -85,6 +91,8 @@ class Attention(Scores):
     differentiable_results = ("out", "lse")
 
     soft_cap: float | None = None
+    block_size: tuple[int, int] | None = None
+    """The queries and the keys that an entry of the operand `block_mask` stands for."""
     score_mod: Modifier | None = None
     mask_mod: Modifier | None = None
     dropout_rate: float = 0.0
@@ -92,6 +100,8 @@ class Attention(Scores):
     deterministic_grad: bool = True
     is_merged: bool = False
     """Whether the results will be merged with those over other keys."""
+    returns_max_logit: bool = False
+    """Whether there is a last result, `max_logit`. Only the forward pass sees this flag."""
 
     @property
     def captured(self) -> tuple[str, ...]:
@@ -106,7 +116,11 @@ class Attention(Scores):
 
     def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
         dtype = np.dtype(operands["query"].dtype)
-        return {"out": dtype, **dict.fromkeys(("lse", "lse_lo"), accumulator_dtype(dtype))}
+        per_row = ["lse", "lse_lo", *["max_logit"] * self.returns_max_logit]
+        return {"out": dtype, **dict.fromkeys(per_row, accumulator_dtype(dtype))}
+
+    def without_statistics(self) -> Self:
+        return dataclasses.replace(self, returns_max_logit=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Protocol, get_args
+from typing import Any, ClassVar, Literal, Protocol, Self, get_args
 
 import jax
 import numpy as np
@@ -65,6 +65,10 @@ class Problem:
     def result_dtypes(self, operands: Shapes) -> dict[str, np.dtype]:
         """Returns the forward pass's results, in order, with their dtypes."""
         raise NotImplementedError
+
+    def without_statistics(self) -> Self:
+        """Returns the problem that derivatives see. It lacks any results that only report on the forward pass."""
+        return self
 
 
 class Mode(enum.Enum):

@@ -13,7 +13,7 @@ from jaxattn._transforms import debugging, primitive, sharding
 
 
 def apply(problem: Problem, operands: Arrays) -> Arrays:
-    """Runs `problem` and returns its differentiable results.
+    """Runs `problem` and returns its differentiable results and its statistics.
 
     The operands must follow the rules in `jaxattn._problems`.
     """
@@ -62,7 +62,8 @@ def _named_for_remat(results: dict[str, Any]) -> dict[str, Any]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _forward(call: Call, finite_residuals: bool, operands: Arrays) -> Arrays:
-    return _differentiable(call, primitive.bind(call, operands))
+    results = primitive.bind(call, operands)
+    return _differentiable(call, results) | _statistics(call, operands, results)
 
 
 def _jvp(
@@ -73,18 +74,27 @@ def _jvp(
     The tangent call runs on `jax.numpy`; reverse mode transposes that call into the backward pass and never runs it.
     """
     (operands,), (moves,) = primals, tangents
-    names = call.problem.differentiable_results
+    names, results = call.problem.differentiable_results, primitive.bind(call, operands)
+    statistics = _statistics(call, operands, results)
+    call = forward_call(call.problem.without_statistics(), operands)
 
     def linear(arrays: Arrays) -> Arrays:
         inputs = (*call.inputs, *call.outputs, *(name for name in arrays if name != primal(name)))
         moved = primitive.bind(Call(call.problem, Mode.TANGENT, inputs, tuple(map(derivative, names))), arrays)
         return {name: moved[derivative(name)] for name in names}
 
-    results, moved = with_tangents(linear, operands, primitive.bind(call, operands), moves, finite_residuals)
-    return _differentiable(call, results), moved
+    results, moved = with_tangents(linear, operands, {x: results[x] for x in call.outputs}, moves, finite_residuals)
+    still: dict[str, Any] = {name: SymbolicZero(jax.typeof(x).to_tangent_aval()) for name, x in statistics.items()}
+    return _differentiable(call, results) | statistics, moved | still
 
 
 _forward.defjvp(_jvp, symbolic_zeros=True)
+
+
+def _statistics(call: Call, operands: Arrays, results: Arrays) -> Arrays:
+    """The results that only report on the forward pass, and have no derivative."""
+    others = call.problem.without_statistics().result_dtypes(operands)
+    return {name: x for name, x in results.items() if name not in others}
 
 
 def _differentiable(call: Call, results: Arrays) -> Arrays:

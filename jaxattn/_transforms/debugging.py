@@ -19,7 +19,7 @@ from jaxattn._problems import Arrays
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_MAY_BE_INFINITE = ("lse", "lse_lo", "bias", "sinks")
+_MAY_BE_INFINITE = ("lse", "lse_lo", "max_logit", "bias", "sinks")
 _suspended_debug_infs = contextvars.ContextVar("suspended_debug_infs", default=False)
 
 

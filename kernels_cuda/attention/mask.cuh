@@ -5,7 +5,7 @@
 // adds the second layer, which skips empty blocks (block_list.cuh), and the third, which tests each pair (scores.cuh).
 //
 // Constants: HAS_LEFT_BOUND and HAS_RIGHT_BOUND (the window is bounded on that side; causality is a right bound of 0),
-// HAS_LENGTHS.
+// HAS_TRACED_WINDOW (those bounds are read for each sequence), HAS_LENGTHS.
 #pragma once
 
 #include "common/math.cuh"
@@ -14,6 +14,7 @@
 // Each pointer is to one value for each sequence. Where it is null, the matching scalar applies to all of them.
 struct MaskParams {
   const int *q_offsets, *q_lengths, *kv_lengths;
+  const int* window_sides;      // [batch, 2], in place of `left` and `right`. These may be negative.
   int q_offset, q_len, kv_len;  // q_len and kv_len are also the sizes of the arrays.
   int left, right;              // The query at position p sees keys p - left to p + right.
 };
@@ -29,12 +30,35 @@ struct Span {
   }
 };
 
-// One sequence's query offset and lengths. The lengths are read only with HAS_LENGTHS.
+// One sequence's sliding window. A static one stays in the MaskParams, where it takes no registers.
+template <bool IS_TRACED>
+struct SeqWindow {
+  int sides[2];
+
+  static DEVICE SeqWindow of(const MaskParams& p, int batch) {
+    return {{p.window_sides[2 * batch], p.window_sides[2 * batch + 1]}};
+  }
+  DEVICE SeqWindow uniform() const { return {{warp_uniform(sides[0]), warp_uniform(sides[1])}}; }
+  DEVICE int left(const MaskParams&) const { return sides[0]; }
+  DEVICE int right(const MaskParams&) const { return sides[1]; }
+};
+
+template <>
+struct SeqWindow<false> {
+  static DEVICE SeqWindow of(const MaskParams&, int) { return {}; }
+  DEVICE SeqWindow uniform() const { return {}; }
+  DEVICE int left(const MaskParams& p) const { return p.left; }
+  DEVICE int right(const MaskParams& p) const { return p.right; }
+};
+
+// One sequence's query offset, lengths and window. The lengths are read only with HAS_LENGTHS.
 struct SeqInfo {
   int q_offset, q_len, kv_len;
+  SeqWindow<HAS_TRACED_WINDOW> window;
 
   DEVICE SeqInfo uniform() const {
-    return {warp_uniform(q_offset), HAS_LENGTHS ? warp_uniform(q_len) : 0, HAS_LENGTHS ? warp_uniform(kv_len) : 0};
+    return {warp_uniform(q_offset), HAS_LENGTHS ? warp_uniform(q_len) : 0, HAS_LENGTHS ? warp_uniform(kv_len) : 0,
+            window.uniform()};
   }
 };
 
@@ -44,7 +68,7 @@ struct Mask {
   SeqInfo seq;
 
   static DEVICE Mask of(const MaskParams& p, int batch) {
-    SeqInfo seq = {p.q_offsets ? p.q_offsets[batch] : p.q_offset, 0, 0};
+    SeqInfo seq = {p.q_offsets ? p.q_offsets[batch] : p.q_offset, 0, 0, SeqWindow<HAS_TRACED_WINDOW>::of(p, batch)};
     if constexpr (HAS_LENGTHS) {
       seq.q_len = p.q_lengths ? p.q_lengths[batch] : p.q_len;
       seq.kv_len = p.kv_lengths ? p.kv_lengths[batch] : p.kv_len;
@@ -106,10 +130,12 @@ struct Mask {
   }
 
  private:
-  DEVICE int first_key(int query) const { return HAS_LEFT_BOUND ? position(query) - p.left : 0; }
-  DEVICE int end_key(int query) const { return HAS_RIGHT_BOUND ? position(query) + p.right + 1 : kv_len(); }
-  DEVICE int first_query(int key) const { return HAS_RIGHT_BOUND ? key - seq.q_offset - p.right : 0; }
-  DEVICE int end_query(int key) const { return HAS_LEFT_BOUND ? key - seq.q_offset + p.left + 1 : q_len(); }
+  DEVICE int left() const { return seq.window.left(p); }
+  DEVICE int right() const { return seq.window.right(p); }
+  DEVICE int first_key(int query) const { return HAS_LEFT_BOUND ? position(query) - left() : 0; }
+  DEVICE int end_key(int query) const { return HAS_RIGHT_BOUND ? position(query) + right() + 1 : kv_len(); }
+  DEVICE int first_query(int key) const { return HAS_RIGHT_BOUND ? key - seq.q_offset - right() : 0; }
+  DEVICE int end_query(int key) const { return HAS_LEFT_BOUND ? key - seq.q_offset + left() + 1 : q_len(); }
 
   // The bounds are relative to the thread's first column, so that each test compares a register with a constant.
   template <bool TEST_BEGIN, bool TEST_END, int N>

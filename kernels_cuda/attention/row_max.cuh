@@ -1,6 +1,6 @@
 // The online softmax's running maximum of one row. scores.cuh defines the transformed score x and its unit.
 //
-// Constants: Element, HAS_UNBOUNDED_SCORES, HAS_SOFT_CAP.
+// Constants: Element, HAS_UNBOUNDED_SCORES, HAS_SOFT_CAP, WRITES_MAX_LOGIT.
 #pragma once
 
 #include "attention/row_stats.cuh"
@@ -26,8 +26,16 @@ class RowMax {
     return HAS_UNBOUNDED_SCORES ? exponent(x) > headroom : x * unit_ > offset_ + headroom;
   }
 
+  // Notes a score for `max_logit`, which unlike `row_max` must not lag.
+  DEVICE void observe(float x) {
+    if constexpr (WRITES_MAX_LOGIT) largest_ = fmaxf(largest_, x);
+  }
+  // The largest true score that this lane has observed.
+  DEVICE float max_logit(const ScoreParams& p) const { return largest_ * p.unit; }
+
   // Raises the maximum to x if that is higher. Returns the factor that rescales what the row has accumulated so far.
   DEVICE float raise_to(float x, const ScoreParams& p) {
+    observe(x);
     const float before = offset_;
     if constexpr (HAS_UNBOUNDED_SCORES) {
       offset_ = fmaxf(before, x);
@@ -63,4 +71,5 @@ class RowMax {
 
   float offset_ = NO_MAX;
   float unit_ = 0x1p-100f;  // It starts so small that any score rises above the offset.
+  float largest_ = minus_infinity();
 };

@@ -13,8 +13,10 @@
 #pragma once
 
 #include "attention/block_list.cuh"
+#include "attention/block_table.cuh"
 #include "attention/dropout.cuh"
 #include "attention/fragment.cuh"
+#include "attention/per_key.cuh"
 #include "attention/repair/flag.cuh"
 #include "attention/row_max.cuh"
 #include "attention/row_stats.cuh"
@@ -36,17 +38,22 @@ constexpr bool IS_PLAIN_SOFTMAX = !TRANSFORMS_QK && !HAS_DROPOUT;
 // Whether the factor that turns dP - delta into dS is P itself, so that a backward kernel need not keep both.
 constexpr bool DS_FACTOR_IS_P = !HAS_SLOPE && !HAS_DROPOUT;
 // Whether a partial block needs a test of each pair, the third layer of masking; see mask.cuh.
-constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
+constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_TABLE;
+// Whether that includes a mask for which `hide` has no quicker test than one of each pair by itself.
+constexpr bool HAS_PAIR_MASK = (HAS_MASK && !MASK_IS_PER_KEY) || HAS_SEGMENTS || HAS_MASK_MOD;
 
 // The result of the online softmax for one row, which the forward pass's epilogue applies.
 struct RowResult {
   float factor;  // Normalizes the accumulated output. It is 0 if the row saw no key.
   float lse;
-  float lse_lo;  // The rounding error of lse.
+  float lse_lo;     // The rounding error of lse.
+  float max_logit;  // The largest score that the RowMax observed, with WRITES_MAX_LOGIT.
 };
 
+template <int N, bool TRANSPOSED, bool IS_PER_KEY = BIAS_IS_PER_KEY>
+struct BiasFragment : MatrixFragment<Bias, N, TRANSPOSED> {};
 template <int N, bool TRANSPOSED>
-using BiasFragment = MatrixFragment<Bias, N, TRANSPOSED>;
+struct BiasFragment<N, TRANSPOSED, true> : PerKeyFragment<Bias, N, TRANSPOSED> {};
 
 // Applies the score options for one head of one sequence. The constructor starts a few loads, so call it ahead of a
 // wait. Queries and keys are named by their rows in the arrays, which must not be negative.
@@ -66,6 +73,7 @@ class Scores {
       if (!BROADCASTS_DROPOUT) dropout_.absorb(batch_index_);
       if (!BROADCASTS_DROPOUT) dropout_.absorb(head_index_);
     }
+    if constexpr (HAS_KV_OFFSET) kv_offset_ = load_constant(p.kv_offsets + batch);
     scale_ = scale_of(p, batch);
   }
   DEVICE Scores(const ScoreParams& p, int batch, int head) : Scores(p, Mask::of(p.mask, batch).seq, batch, head) {}
@@ -81,15 +89,23 @@ class Scores {
   DEVICE int batch_index() const { return batch_index_; }
   DEVICE int head_index() const { return head_index_; }
 
+  // The positions that modifiers and dropout see.
+  DEVICE int q_pos(int query) const { return mask.position(query) + kv_offset_; }
+  DEVICE int kv_pos(int key) const { return key + kv_offset_; }
+
+  DEVICE BlockTable block_table() const { return {head_matrix_of<u8>(p.block_table, batch_, head_)}; }
+  DEVICE HeadMatrix<u8> dense_mask() const { return head_matrix_of<u8>(p.keep, batch_, head_); }
   DEVICE HeadMatrix<Bias> bias() const { return head_matrix_of<Bias>(p.bias, batch_, head_); }
 
-  // Whether the dense mask, the segment ids and the mask_mod all keep a pair. The Mask's range and the bias are not
-  // tested. Rows past the end of the arrays are safe to ask about.
+  // Whether the block table, the dense mask, the segment ids and the mask_mod all keep a pair. The Mask's range and the
+  // bias are not tested. Rows past the end of the arrays are safe to ask about.
+  template <bool TESTS_TABLE = true, bool TESTS_MASK = true>
   DEVICE bool keeps_pair(int query, int key) const {
     bool kept = true;
-    if constexpr (HAS_MASK) kept &= head_matrix_of<u8>(p.keep, batch_, head_).at(query, key) != 0;
+    if constexpr (HAS_BLOCK_TABLE && TESTS_TABLE) kept &= block_table().keeps(query, key);
+    if constexpr (HAS_MASK && TESTS_MASK) kept &= dense_mask().at(query, key) != 0;
     if constexpr (HAS_SEGMENTS) kept &= q_segment(query) == kv_segment(key);
-    if constexpr (HAS_MASK_MOD) kept &= mask_mod(*this, batch_index_, head_index_, mask.position(query), key);
+    if constexpr (HAS_MASK_MOD) kept &= mask_mod(*this, batch_index_, head_index_, q_pos(query), kv_pos(key));
     return kept;
   }
   DEVICE Segment q_segment(int query) const {
@@ -100,7 +116,7 @@ class Scores {
   }
 
   DEVICE bool dropout_keeps(int query, int key) const {
-    return !HAS_DROPOUT || dropout_.draw(mask.position(query), key) >= p.dropout_threshold;
+    return !HAS_DROPOUT || dropout_.draw(q_pos(query), kv_pos(key)) >= p.dropout_threshold;
   }
   // Applies dropout and its gain to an element of P or dP in the backward pass. The forward pass leaves the gain to
   // `finish`.
@@ -122,8 +138,8 @@ class Scores {
     }
     if constexpr (HAS_SCORE_MOD) {
       float mod_slope = 1.f;
-      x = WANTS_SLOPE ? score_mod_with_slope(*this, x, batch_index_, head_index_, mask.position(query), key, mod_slope)
-                      : score_mod(*this, x, batch_index_, head_index_, mask.position(query), key);
+      x = WANTS_SLOPE ? score_mod_with_slope(*this, x, batch_index_, head_index_, q_pos(query), kv_pos(key), mod_slope)
+                      : score_mod(*this, x, batch_index_, head_index_, q_pos(query), kv_pos(key));
       slope *= mod_slope;
     }
     // A bias of minus infinity hides a score even where the modifier is undefined.
@@ -137,6 +153,7 @@ class Scores {
   // Ends a row's online softmax, and adds its sink. `row_sum` is the sum of its unnormalized P before dropout.
   DEVICE RowResult finish(const RowMax& row_max, float row_sum) const {
     const float sink_logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
+    const float max_logit = row_sum == row_sum ? row_max.max_logit(p) : row_sum;  // A maximum passes over NaN.
     const bool is_empty = row_sum == 0.f;  // A branch here would hold up the scaling of the output.
     float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = row_max.score(p);
     if constexpr (HAS_SINKS) {
@@ -149,7 +166,7 @@ class Scores {
     const float log_sum = fast_log2(row_sum), lse = fmaf(log_sum, LN_2, peak);
     factor *= fast_reciprocal(row_sum);
     const float lse_lo = fmaf(log_sum, LN_2, peak - lse), lse_with_sink = HAS_SINKS ? max_or_nan(lse, sink_logit) : lse;
-    return {is_empty ? 0.f : factor, is_empty ? sink_logit : lse_with_sink, is_empty ? 0.f : lse_lo};
+    return {is_empty ? 0.f : factor, is_empty ? sink_logit : lse_with_sink, is_empty ? 0.f : lse_lo, max_logit};
   }
 
   // The base-2 exponent of P in the backward pass. An unbounded score may come out an ulp higher than it did in the
@@ -211,12 +228,15 @@ class Scores {
         mask.apply<HIDES_PADDED_QUERIES>(s, origin.row(), origin.column());
       }
     }
-    if (HAS_ELEMENT_MASK && kind.is_partial()) {
+    if (HAS_BLOCK_TABLE && kind.is_partial()) block_table().hide(s, origin);
+    if (HAS_MASK && MASK_IS_PER_KEY && kind.is_partial()) hide_keys(s, dense_mask(), origin);
+    if (HAS_PAIR_MASK && kind.is_partial()) {
+      const auto keeps = [&](int query, int key) { return keeps_pair<false, !MASK_IS_PER_KEY>(query, key); };
       // With all the tests unrolled, their loads would take as many registers as the scores.
       constexpr int AT_ONCE = N > 32 && N <= 64 && N % 16 == 0 ? 16 : N;
       if constexpr (AT_ONCE == N) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) s[i] = keeps_pair(origin.query(i), origin.key(i)) ? s[i] : minus_infinity();
+        for (int i = 0; i < N; ++i) s[i] = keeps(origin.query(i), origin.key(i)) ? s[i] : minus_infinity();
       } else {
         u64 kept = 0;
 #pragma unroll 1
@@ -224,7 +244,7 @@ class Scores {
           const FragmentOrigin<TRANSPOSED> moved = {origin.warp_row, origin.warp_column + 2 * first};
           u32 bits = 0;
 #pragma unroll
-          for (int i = 0; i < AT_ONCE; ++i) bits |= keeps_pair(moved.query(i), moved.key(i)) ? 1 << i : 0;
+          for (int i = 0; i < AT_ONCE; ++i) bits |= keeps(moved.query(i), moved.key(i)) ? 1 << i : 0;
           kept |= u64(bits) << first;
         }
 #pragma unroll
@@ -245,7 +265,7 @@ class Scores {
   DEVICE i64 flat_head() const { return i64(batch_) * p.heads + head_; }
 
   int batch_, head_;
-  int batch_index_ = 0, head_index_ = 0;
+  int batch_index_ = 0, head_index_ = 0, kv_offset_ = 0;
   float scale_;
   DropoutHash dropout_;
 };

@@ -4,8 +4,8 @@
 // large as the largest float loses nothing.
 //
 // Constants: Bias, Segment, HAS_BIAS, HAS_MASK, HAS_SEGMENTS, HAS_MASK_MOD, HAS_SCORE_MOD, HAS_SOFT_CAP, HAS_SINKS,
-// HAS_DROPOUT, BROADCASTS_DROPOUT, and the modifiers' code. They and the parameters are a subset of CUDA's, which
-// jaxattn/_backends/metal/score_options.py selects.
+// HAS_DROPOUT, BROADCASTS_DROPOUT, HAS_BLOCK_TABLE, TABLE_Q, TABLE_KV, and the modifiers' code. They and the parameters
+// are a subset of CUDA's, which jaxattn/_backends/metal/score_options.py selects.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -17,8 +17,9 @@ struct MaskParams {
   const device int* q_offsets;
   const device int* q_lengths;
   const device int* kv_lengths;
-  int q_offset, q_len, kv_len;  // q_len and kv_len are also the sizes of the arrays.
-  int left, right;              // The query at position p sees keys p - left to p + right.
+  const device int* window_sides;  // [batch, 2], in place of `left` and `right`
+  int q_offset, q_len, kv_len;     // q_len and kv_len are also the sizes of the arrays.
+  int left, right;                 // The query at position p sees keys p - left to p + right.
 };
 
 // A bias or dense mask, [batch slices, heads, rows, columns]. An axis of size 1 is broadcast.
@@ -31,6 +32,7 @@ struct BroadcastTensor {
 struct ScoreParams {
   MaskParams mask;
   BroadcastTensor bias, keep;           // `keep` is the dense mask.
+  BroadcastTensor block_table;          // The caller's block_mask, with one entry for TABLE_Q queries by TABLE_KV keys.
   const device Segment* q_segments;     // [batch, q_len]
   const device Segment* kv_segments;    // [batch, kv_len]
   const device float* scales;           // [batch], in place of `scale`
@@ -38,6 +40,7 @@ struct ScoreParams {
   const device u32* dropout_seeds;      // [batch, 2]
   const device int* batch_index;        // [batch]: the batch index that modifiers and dropout see.
   const device int* head_index;         // [batch, heads]: the head index that they see.
+  const device int* kv_offsets;         // [batch]: what they see added to all positions.
   BatchedArray captured[16];            // The arrays that the modifiers capture.
   int has_left_bound, has_right_bound;  // Whether the window has that side. Causality is a right bound of 0.
   int heads;
@@ -47,7 +50,7 @@ struct ScoreParams {
 };
 
 constant constexpr float LARGEST_FLOAT = 3.4028234663852886e38f;
-constant constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
+constant constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_TABLE;
 
 // The half-open range of rows [begin, end). An empty range is {0, 0}.
 struct Range {
@@ -92,6 +95,9 @@ class Scores {
     kv_len = p_->mask.kv_lengths != nullptr ? p_->mask.kv_lengths[batch] : p_->mask.kv_len;
     scale = p_->scales != nullptr ? p_->scales[batch] : p_->scale;
     q_offset_ = p_->mask.q_offsets != nullptr ? p_->mask.q_offsets[batch] : p_->mask.q_offset;
+    kv_offset_ = p_->kv_offsets != nullptr ? p_->kv_offsets[batch] : 0;
+    left_ = p_->mask.window_sides != nullptr ? p_->mask.window_sides[2 * batch] : p_->mask.left;
+    right_ = p_->mask.window_sides != nullptr ? p_->mask.window_sides[2 * batch + 1] : p_->mask.right;
     batch_index_ = p_->batch_index != nullptr ? p_->batch_index[batch] : 0;
     head_index_ = p_->head_index != nullptr ? p_->head_index[flat_head()] : 0;
     if (HAS_DROPOUT) {
@@ -106,30 +112,32 @@ class Scores {
   // The keys that any of `count` queries sees.
   DEVICE Range keys_seen_by(int first_query, int count) const {
     const int last = metal::min(first_query + count, q_len) - 1;
-    const int begin = p_->has_left_bound != 0 ? metal::max(first_query + q_offset_ - p_->mask.left, 0) : 0;
-    const int end = p_->has_right_bound != 0 ? metal::min(last + q_offset_ + p_->mask.right + 1, kv_len) : kv_len;
+    const int begin = p_->has_left_bound != 0 ? metal::max(first_query + q_offset_ - left_, 0) : 0;
+    const int end = p_->has_right_bound != 0 ? metal::min(last + q_offset_ + right_ + 1, kv_len) : kv_len;
     return range_of(begin, last < first_query ? 0 : end);
   }
 
   // The queries that see any of `count` keys.
   DEVICE Range queries_seeing(int first_key, int count) const {
     const int last = metal::min(first_key + count, kv_len) - 1;
-    const int begin = p_->has_right_bound != 0 ? metal::max(first_key - q_offset_ - p_->mask.right, 0) : 0;
-    const int end = p_->has_left_bound != 0 ? metal::min(last - q_offset_ + p_->mask.left + 1, q_len) : q_len;
+    const int begin = p_->has_right_bound != 0 ? metal::max(first_key - q_offset_ - right_, 0) : 0;
+    const int end = p_->has_left_bound != 0 ? metal::min(last - q_offset_ + left_ + 1, q_len) : q_len;
     return range_of(begin, last < first_key ? 0 : end);
   }
 
   // ---------------------------------------------------------------- one score
 
-  // Whether the dense mask, the segment ids and the mask_mod all keep a score. `bias_keeps` checks the bias.
+  // Whether the block table, the dense mask, the segment ids and the mask_mod all keep a score. `bias_keeps` checks the
+  // bias.
   DEVICE bool keeps_pair(int query, int key) const {
+    if (HAS_BLOCK_TABLE && element<u8>(p_->block_table, query / TABLE_Q, key / TABLE_KV) == 0) return false;
     if (HAS_MASK && element<u8>(p_->keep, query, key) == 0) return false;
     if (HAS_SEGMENTS &&
         p_->q_segments[i64(batch_) * p_->mask.q_len + query] != p_->kv_segments[i64(batch_) * p_->mask.kv_len + key]) {
       return false;
     }
 #if HAS_MASK_MOD
-    return mask_mod(*this, batch_index_, head_index_, query + q_offset_, key);
+    return mask_mod(*this, batch_index_, head_index_, q_pos(query), kv_pos(key));
 #else
     return true;
 #endif
@@ -150,7 +158,7 @@ class Scores {
     }
 #if HAS_SCORE_MOD
     float mod_slope;
-    x.score = score_mod_with_slope(*this, x.score, batch_index_, head_index_, query + q_offset_, key, mod_slope);
+    x.score = score_mod_with_slope(*this, x.score, batch_index_, head_index_, q_pos(query), kv_pos(key), mod_slope);
     x.slope *= mod_slope;
 #endif
     if (HAS_BIAS) x.score += bias(query, key);
@@ -160,7 +168,7 @@ class Scores {
   // Applies dropout to an element of P or dP.
   DEVICE float apply_dropout(float x, int query, int key) const {
     if (!HAS_DROPOUT) return x;
-    return dropout_.draw(u32(query + q_offset_), u32(key)) >= p_->dropout_threshold ? x * p_->dropout_gain : 0.0f;
+    return dropout_.draw(u32(q_pos(query)), u32(kv_pos(key))) >= p_->dropout_threshold ? x * p_->dropout_gain : 0.0f;
   }
 
   // ---------------------------------------------------------------- one row
@@ -186,6 +194,10 @@ class Scores {
   }
 
  private:
+  // The positions that modifiers and dropout see.
+  DEVICE int q_pos(int query) const { return query + q_offset_ + kv_offset_; }
+  DEVICE int kv_pos(int key) const { return key + kv_offset_; }
+
   // Clamping broadcasts an axis of size 1.
   template <typename T>
   DEVICE T element(BroadcastTensor tensor, int query, int key) const {
@@ -195,6 +207,6 @@ class Scores {
 
   const thread ScoreParams* p_;
   int batch_, head_;
-  int q_offset_, batch_index_, head_index_;
+  int q_offset_, kv_offset_, left_, right_, batch_index_, head_index_;
   DropoutHash dropout_;
 };

@@ -32,6 +32,7 @@ def results(x: jax.Array, w: gguf.QuantizedMatrix, flag: bool) -> None:
     assert_type(jaxattn.dot_product_attention(x, x, x, x, mask=x, return_residual=False), jax.Array)
     assert_type(jaxattn.dot_product_attention(x, x, x, implementation="cuda", return_residual=True), Pair)
     assert_type(jaxattn.dot_product_attention(x, x, x, q_offset="end", return_residual=flag), jax.Array | Pair)
+    assert_type(jaxattn.dot_product_attention(x, x, x, is_causal=x, return_max_logit=True), tuple[jax.Array, ...])
     assert_type(jaxattn.decode_attention(x, x, x, x, local_window_size=(8, None)), jax.Array)
     assert_type(jaxattn.decode_attention(x, x, x, page_table=x, return_residual=True), Pair)
     assert_type(jaxattn.mla_attention(x, x, x, x, x, scale=0.1, segment_ids=(x, x)), jax.Array)
@@ -111,11 +112,15 @@ def test_mypy_checks_a_users_program(tmp_path):
 def test_overloads_agree_with_the_signature(function):
     positional, named = parameters(function)
     flags = [(typing.Literal[False], False), (typing.Literal[True], True), (bool, True)]
+    with_max_logit = [named | {"return_max_logit": x} for x in flags[1:] if "return_max_logit" in named]
+    named.pop("return_max_logit", None)
     overloads = typing.get_overloads(function)
-    assert list(map(parameters, overloads)) == [(positional, named | {"return_residual": x}) for x in flags]
-    alone, pair, either = (inspect.signature(x).return_annotation for x in overloads)
-    assert pair == tuple[alone, alone]
-    assert either == alone | pair == inspect.signature(function).return_annotation
+    expected = [*(named | {"return_residual": x} for x in flags), *with_max_logit]
+    assert list(map(parameters, overloads)) == [(positional, x) for x in expected]
+    results = [inspect.signature(x).return_annotation for x in overloads]
+    alone, pair, either = results[:3]
+    assert (pair, either) == (tuple[alone, alone], alone | pair)
+    assert results[-1] == inspect.signature(function).return_annotation
 
 
 @pytest.mark.parametrize(
@@ -128,7 +133,8 @@ def test_overloads_agree_with_the_signature(function):
 )
 def test_forwarded_options_are_those_of_dot_product_attention(typed_dict, left_out):
     optional = [x for x in inspect.signature(jaxattn.dot_product_attention).parameters.values() if x.default != x.empty]
-    expected = {x.name: (x.annotation, False) for x in optional if x.name not in {*left_out, "return_residual"}}
+    left_out = {*left_out, "return_residual", "return_max_logit"}
+    expected = {x.name: (x.annotation, False) for x in optional if x.name not in left_out}
     assert keywords(typed_dict) == expected
 
 

@@ -127,17 +127,17 @@ class Expected:
         )
 
     def check_results(self, **results):
-        """Takes any of `out`, `lse` and `weights`."""
+        """Takes any of `out`, `lse`, `max_logit` and `weights`."""
         for name, actual in results.items():
             exact = getattr(self.exact, name)
-            if name == "lse":
+            if name in ("lse", "max_logit"):
                 assert actual.dtype == ("float64" if self.dtype == np.float64 else "float32")
                 # It is the sum of a score and a logarithm, each rounded on its way to base 2 and back.
                 rounding = 8 * np.finfo(actual.dtype).eps * max(largest(_finite(exact)), 1)
             else:
                 assert actual.dtype == self.dtype
                 rounding = self._rounding(exact, actual.dtype)
-            plain = getattr(self._plain_for_lse if name == "lse" else self._plain, name)
+            plain = getattr(self._plain_for_lse if name in ("lse", "max_logit") else self._plain, name)
             allowed = 2 * largest(_finite(plain) - _finite(exact)) + rounding
             self._judge(actual, exact, allowed, name, size=self._largest_value if name == "out" else 1)
 
@@ -193,21 +193,33 @@ def cotangents_for(query, key, value, *names):
     kinds = {
         "out": ((*batch, q_len, heads, value.shape[-1]), query.dtype),
         "lse": ((*batch, q_len, heads), "float64" if query.dtype == np.float64 else "float32"),
+        "max_logit": ((*batch, heads), "float64" if query.dtype == np.float64 else "float32"),
         "weights": ((*batch, heads, q_len, key.shape[-3]), query.dtype),
     }
     return {name: normal(*kinds[name], seed=100 + i) for i, name in enumerate(names)}
 
 
-def check(implementation, query, key, value, *, for_oracle=None, cotangents=None, return_residual=True, **options):
+def check(
+    implementation,
+    query,
+    key,
+    value,
+    *,
+    for_oracle=None,
+    cotangents=None,
+    return_residual=True,
+    return_max_logit=False,
+    **options,
+):
     """Checks one `dot_product_attention` call: its results, and the gradients of all its float arrays.
 
     Arrays among the options are traced; all else is static. `for_oracle` adds or replaces options for the oracle.
     """
-    names = ("out", "lse") if return_residual else ("out",)
+    names = ("out", *["lse"] * return_residual, *["max_logit"] * return_max_logit)
+    flags = {"return_residual": return_residual, "return_max_logit": return_max_logit}
 
     def call(**arguments):
-        results = support.bind(implementation)(**arguments, return_residual=return_residual)
-        return dict(zip(names, results if return_residual else [results], strict=True))
+        return dict(zip(names, jax.tree.leaves(support.bind(implementation)(**arguments, **flags)), strict=True))
 
     cotangents = cotangents or cotangents_for(query, key, value, *names)
     return _check(call, implementation, {"query": query, "key": key, "value": value, **options}, cotangents, for_oracle)
@@ -229,5 +241,6 @@ def _check(call, implementation, arguments, cotangents, for_oracle=None):
     expected = Expected(**arguments | (for_oracle or {}), implementation=implementation)
     expected.check_results(**results)
     assert {name: x.dtype for name, x in gradients.items()} == {name: arguments[name].dtype for name in gradients}
-    expected.check_gradients(gradients, {"out": np.zeros_like(expected.exact.out)} | cotangents)
+    moving = {name: x for name, x in cotangents.items() if name != "max_logit"}
+    expected.check_gradients(gradients, {"out": np.zeros_like(expected.exact.out)} | moving)
     return results, gradients

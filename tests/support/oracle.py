@@ -42,7 +42,7 @@ def _sum_to(x, shape):
 
 
 class Attention:
-    """Takes `dot_product_attention`'s arguments, and holds `out`, `lse` and `weights`.
+    """Takes `dot_product_attention`'s arguments, and holds `out`, `lse`, `max_logit` and `weights`.
 
     Modifiers get whole arrays. `score_mod_slope` is the derivative of `score_mod` in the score, with the same
     arguments. `dropout_keeps` is the dropout mask, which only the implementation can choose.
@@ -63,6 +63,8 @@ class Attention:
         local_window_size=None,
         q_offset=0,
         segment_ids=None,
+        block_mask=None,
+        block_size=128,
         soft_cap=None,
         sinks=None,
         score_mod=None,
@@ -90,8 +92,12 @@ class Attention:
         tests = [self._real_rows, j < kv_lengths]
         left, right = local_window_size if isinstance(local_window_size, tuple) else (local_window_size,) * 2
         tests += [j <= p] if is_causal else []
-        tests += [] if left is None else [j >= p - left]
-        tests += [] if right is None else [j <= p + right]
+        tests += [] if left is None or left < 0 else [j >= p - int(left)]
+        tests += [] if right is None or right < 0 else [j <= p + int(right)]
+        if block_mask is not None:
+            rows, columns = block_size if isinstance(block_size, tuple) else (block_size,) * 2
+            table = np.array(block_mask, ndmin=2) != 0
+            tests.append(table[..., i // rows % table.shape[-2], j // columns % table.shape[-1]])
         tests += [] if mask is None else [np.asarray(mask) != 0]
         tests += [] if mask_mod is None else [mask_mod(*counters)]
         if segment_ids is not None:
@@ -107,15 +113,19 @@ class Attention:
         self._scale = head_dim**-0.5 if scale is None else float(scale)
         self._qk = math.matmul(self._q, _transpose(self._k))
         scores, self._slope = math.store(self._scale * self._qk), 1.0
-        if soft_cap is not None:
+        self._by_cap = 0.0
+        if soft_cap := float(soft_cap or 0):
             squashed = np.tanh(scores / soft_cap)
+            self._by_cap = squashed - scores / soft_cap * (1 - squashed**2)
             scores, self._slope = math.store(soft_cap * squashed), 1 - squashed**2
         if score_mod is not None:
-            self._slope = self._slope * math.widen(score_mod_slope(scores, *counters))
+            slope = math.widen(score_mod_slope(scores, *counters))
+            self._slope, self._by_cap = self._slope * slope, self._by_cap * slope
             scores = math.store(score_mod(scores, *counters))
         if bias is not None:
             scores = scores + math.widen(bias)
         scores = np.where(visible, scores, -np.inf)
+        self.max_logit = scores.max((-1, -2), initial=-np.inf)
 
         sink = math.widen(-np.inf if sinks is None else sinks)[..., None, None]
         row_max = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
@@ -168,6 +178,7 @@ class Attention:
             "key": by_kv_head(math.matmul(_transpose(d_qk), signed(self._q))),
             "value": by_kv_head(math.matmul(_transpose(math.store(self.weights * self._kept)), signed(d_out))),
             "scale": (d_scaled * signed(self._qk)).sum(),
+            "soft_cap": (d_scores * signed(self._by_cap)).sum(),
             "scores": d_scores,
         }
         addends = {"bias": d_scores, "sinks": (self._sink_weight * shared).sum((-1, -2))}

@@ -101,7 +101,8 @@ class FlashGeometry(Geometry):
         """The forward pass's outputs. `lse_lo` is the rounding error of the log-sum-exp."""
         out = jax.ShapeDtypeStruct((self.batch, self.q_len, self.heads, self.value_dim), self.dtype)
         has_lse_lo = always_with_lse_lo or self.options.writes_lse_lo
-        return {"out": out, "lse": self._per_row()} | ({"lse_lo": self._per_row()} if has_lse_lo else {})
+        per_row = ["lse", *["lse_lo"] * has_lse_lo, *["max_logit"] * self.problem.returns_max_logit]
+        return {"out": out, **dict.fromkeys(per_row, self._per_row())}
 
     def gradients(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The backward pass's outputs. `deltas` is `d_out·out - d_lse` of each query, and 0 for padding."""

@@ -21,7 +21,7 @@ _LARGEST_FOLDED_CAP = 2**16
 
 def broadcast_operands(problem: Attention) -> tuple[str, ...]:
     """The operands that may be large, and so are never broadcast over the batch."""
-    return ("bias", "mask", *problem.captured)
+    return ("bias", "mask", "block_mask", *problem.captured)
 
 
 def has_unbounded_scores(problem: Attention, inputs: Shapes) -> bool:
@@ -51,11 +51,12 @@ def _modifier_code(problem: Attention, name: str) -> emit.Code | None:
 def mask_constants(problem: Scores, inputs: Shapes) -> Constants:
     left, right = problem.window
     has_lengths = "q_lengths" in inputs or "kv_lengths" in inputs
-    return {"HAS_LEFT_BOUND": left is not None, "HAS_RIGHT_BOUND": right is not None, "HAS_LENGTHS": has_lengths}
+    bounds = {"HAS_LEFT_BOUND": left is not None, "HAS_RIGHT_BOUND": right is not None}
+    return bounds | {"HAS_TRACED_WINDOW": "window_sides" in inputs, "HAS_LENGTHS": has_lengths}
 
 
 def mask_params(problem: Scores, q_len: int, kv_len: int, per_sequence: Mapping[str, Pointer | None]) -> dict[str, Any]:
-    """The fields of `MaskParams`. `per_sequence` may hold `q_offsets`, `q_lengths` and `kv_lengths`."""
+    """The fields of `MaskParams`. `per_sequence` may hold any of its pointers."""
     left, right = problem.window
     sizes = {
         "q_offset": problem.q_offset or 0,
@@ -64,7 +65,7 @@ def mask_params(problem: Scores, q_len: int, kv_len: int, per_sequence: Mapping[
         "left": left or 0,
         "right": right or 0,
     }
-    return {"q_offsets": None, "q_lengths": None, "kv_lengths": None, **per_sequence, **sizes}
+    return {**dict.fromkeys(("q_offsets", "q_lengths", "kv_lengths", "window_sides")), **per_sequence, **sizes}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,17 @@ class ScoreOptions:
     @property
     def has_element_mask(self) -> bool:
         """Whether the kernels must test each pair in a partial block."""
-        return "mask" in self.inputs or "q_segments" in self.inputs or self.problem.mask_mod is not None
+        return not {"mask", "block_mask", "q_segments"}.isdisjoint(self.inputs) or self.problem.mask_mod is not None
+
+    @property
+    def mask_is_per_key(self) -> bool:
+        """Whether the call has a dense mask that is the same for all queries."""
+        return "mask" in self.inputs and self.inputs["mask"].shape[2] == 1
+
+    @property
+    def bias_is_per_key(self) -> bool:
+        """Whether the call has a bias that is the same for all queries."""
+        return "bias" in self.inputs and self.inputs["bias"].shape[2] == 1
 
     @property
     def has_block_mask(self) -> bool:
@@ -133,12 +144,13 @@ class ScoreOptions:
     @property
     def mask_varies_by_batch(self) -> bool:
         mod = self.problem.mask_mod
-        arrays = ["bias", "mask", "q_segments", "q_offset", "q_lengths", "kv_lengths", *(mod.captured if mod else ())]
+        arrays = ["bias", "mask", "block_mask", "q_segments", "q_offset", "window_sides", "q_lengths", "kv_lengths"]
+        arrays += ["kv_offset", *mod.captured] if mod else []
         return self._mask_mod_reads("batch") or any(self.inputs[n].shape[0] > 1 for n in arrays if n in self.inputs)
 
     @property
     def mask_varies_by_head(self) -> bool:
-        tensors = [self.inputs[name] for name in ("bias", "mask") if name in self.inputs]
+        tensors = [self.inputs[name] for name in ("bias", "mask", "block_mask") if name in self.inputs]
         return self._mask_mod_reads("head") or any(x.shape[1] > 1 for x in tensors)
 
     @property
@@ -150,12 +162,19 @@ class ScoreOptions:
     def constants(self) -> Constants:
         problem, inputs = self.problem, self.inputs
         is_batched = sum((inputs[name].shape[0] > 1) << slot for slot, name in enumerate(problem.captured))
+        table_q, table_kv = problem.block_size or (1, 1)
         return {
             **mask_constants(problem, inputs),
             "HAS_BLOCK_MASK": self.has_block_mask,
             "HAS_BIAS": "bias" in inputs,
             "Bias": np.dtype(inputs["bias"].dtype if "bias" in inputs else np.float32),
+            "BIAS_IS_PER_KEY": self.bias_is_per_key,
             "HAS_MASK": "mask" in inputs,
+            "MASK_IS_PER_KEY": self.mask_is_per_key,
+            "HAS_BLOCK_TABLE": "block_mask" in inputs,
+            "TABLE_Q": table_q,
+            "TABLE_KV": table_kv,
+            "HAS_KV_OFFSET": "kv_offset" in inputs,
             "HAS_SEGMENTS": "q_segments" in inputs,
             "Segment": np.dtype(inputs["q_segments"].dtype if "q_segments" in inputs else np.int32),
             "TRANSFORMS_QK": self.transforms_qk,
@@ -163,6 +182,7 @@ class ScoreOptions:
             "SCALES_FIRST": self.scales_first,
             "HAS_UNBOUNDED_SCORES": self.has_unbounded_scores,
             "WRITES_LSE_LO": self.writes_lse_lo,
+            "WRITES_MAX_LOGIT": problem.returns_max_logit,
             "HAS_SOFT_CAP": problem.soft_cap is not None,
             "HAS_SINKS": "sinks" in inputs,
             "HAS_DROPOUT": problem.dropout_rate > 0,
@@ -179,8 +199,8 @@ class ScoreOptions:
         return {"mask_mod_bounds": code.bounds} if code else {}
 
     def mask_params(self) -> dict[str, Any]:
-        lengths = {name: self._pointer(name) for name in ("q_lengths", "kv_lengths")}
-        return mask_params(self.problem, self.q_len, self.kv_len, {"q_offsets": self._pointer("q_offset"), **lengths})
+        others = {name: self._pointer(name) for name in ("q_lengths", "kv_lengths", "window_sides")}
+        return mask_params(self.problem, self.q_len, self.kv_len, {"q_offsets": self._pointer("q_offset"), **others})
 
     def params(self) -> dict[str, Any]:
         """The fields of `ScoreParams`, in attention/score_params.cuh."""
@@ -192,16 +212,20 @@ class ScoreOptions:
             "mask": self.mask_params(),
             "bias": self._broadcast_tensor("bias"),
             "keep": self._broadcast_tensor("mask"),
+            "block_table": self._broadcast_tensor("block_mask"),
             **{name: self._pointer(name) for name in ("q_segments", "kv_segments", "sinks")},
             **{name: self._pointer(name) for name in ("batch_index", "head_index")},
+            "kv_offsets": self._pointer("kv_offset"),
             "scales": self._pointer("scale"),
             "dropout_seeds": self._pointer("dropout_seed"),
             "captured": [self.batched_array(name) for name in slots],
             "repair_flag": Pointer("repair_flag") if self.has_repair_flag and self.has_block_mask else None,
+            "max_logits": Pointer("max_logit") if problem.returns_max_logit else None,
             "heads": self.heads,
             "scale": scale,
             "soft_cap": cap or 0.0,
             "inverse_soft_cap": 1 / cap if cap else 0.0,
+            "unit": unit,
             "unit_log2": unit * math.log2(math.e),
             "dropout_threshold": min(round(rate * 2**32), 2**32 - 1),
             "dropout_gain": 1 / (1 - rate),

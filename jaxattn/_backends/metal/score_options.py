@@ -27,6 +27,7 @@ SCORE_WORK = 64
 _PARAMS = (
     *("mask", "bias", "keep", "q_segments", "kv_segments", "scales", "sinks", "dropout_seeds", "batch_index"),
     *("head_index", "captured", "heads", "scale", "soft_cap", "dropout_threshold", "dropout_gain"),
+    *("block_table", "kv_offsets"),
 )
 
 

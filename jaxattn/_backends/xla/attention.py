@@ -11,8 +11,11 @@ from jaxattn._backends.xla import dropout, gradients, masks, modifiers, scores
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._problems import Arrays, Attention, derivative
 
-_SoftmaxState = tuple[jax.Array, jax.Array, jax.Array]
-"""The online softmax's state for each row: the largest score so far, the sum of P, and the unnormalised output."""
+_SoftmaxState = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
+"""The online softmax's state for each row: the largest score so far, the sum of P, and the unnormalised output.
+
+Last, if the call returns it, comes the largest score without the sink.
+"""
 
 
 def forward(problem: Attention, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
@@ -44,7 +47,7 @@ def forward_on(grid: Grid) -> Arrays:
 
     out = grid.zeros(grid.q_len, grid.heads, grid.value_dim, dtype=grid.dtype)
     lse = grid.zeros(grid.heads, grid.q_len)
-    empty = {"out": out, "lse": lse, "lse_lo": lse}
+    empty = {"out": out, "lse": lse, "lse_lo": lse, "max_logit": lse}
     return grid.over_query_blocks(visit, {name: empty[name] for name in grid.problem.result_dtypes(grid.arrays)})
 
 
@@ -74,27 +77,29 @@ def _initial_state(rows: Tile) -> _SoftmaxState:
     grid = rows.grid
     row_sum = grid.zeros(grid.heads, rows.size("q_len"))
     acc = grid.zeros(grid.heads, rows.size("q_len"), grid.value_dim)
+    max_logit = row_sum - jnp.inf if getattr(grid.problem, "returns_max_logit", False) else None
     if "sinks" not in grid.arrays:
-        return row_sum - jnp.inf, row_sum, acc
+        return row_sum - jnp.inf, row_sum, acc, max_logit
     sinks = row_sum + grid.arrays["sinks"][..., None]
     sinks = jnp.where(jnp.isposinf(sinks), jnp.finfo(sinks.dtype).max, sinks)
     row_max = lax.stop_gradient(sinks)
     if (is_valid := rows.is_unpadded("q_len")) is not None:
         sinks = jnp.where(is_valid[..., None, :], sinks, row_max)  # No derivative passes through a padded row.
-    return row_max, jnp.exp(sinks - _finite(row_max)), acc
+    return row_max, jnp.exp(sinks - _finite(row_max)), acc, max_logit
 
 
 def _online_softmax(tile: Tile, state: _SoftmaxState) -> _SoftmaxState:
-    old_max, row_sum, acc = state
+    old_max, row_sum, acc, max_logit = state
     s = scores.scores(tile, scores.load(tile, scores.score_operands(tile.grid)))
-    row_max = jnp.maximum(old_max, lax.stop_gradient(s).max(-1))
+    tile_max = lax.stop_gradient(s).max(-1)
+    row_max, max_logit = jnp.maximum(old_max, tile_max), None if max_logit is None else jnp.maximum(max_logit, tile_max)
     probs, rescale = jnp.exp(s - _finite(row_max)[..., None]), jnp.exp(old_max - _finite(row_max))
     pv = scores.pv_matmul(tile, _apply_dropout(tile, probs), _value(tile))
-    return row_max, rescale * row_sum + probs.sum(-1), rescale[..., None] * acc + pv
+    return row_max, rescale * row_sum + probs.sum(-1), rescale[..., None] * acc + pv, max_logit
 
 
 def _epilogue(grid: Grid, state: _SoftmaxState) -> Arrays:
-    row_max, row_sum, acc = state
+    row_max, row_sum, acc, max_logit = state
     no_keys = row_sum == 0  # row_max cannot tell: on a CPU, a maximum may pass over NaN.
     row_sum = jnp.where(no_keys, 1, row_sum)
     lse = row_max + jnp.log(row_sum)
@@ -106,7 +111,7 @@ def _epilogue(grid: Grid, state: _SoftmaxState) -> Arrays:
         "out": jnp.swapaxes(jnp.where(no_keys[..., None], 0, acc / row_sum[..., None]), -3, -2),
         "lse": lse,
         "lse_lo": lse_lo,
-    }
+    } | ({} if max_logit is None else {"max_logit": jnp.where(jnp.isnan(row_sum), jnp.nan, max_logit)})
 
 
 def _cotangent(tile: Tile, name: str) -> jax.Array:

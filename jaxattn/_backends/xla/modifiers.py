@@ -15,11 +15,13 @@ def coordinates(tile: Tile) -> list[Any]:
     """The batch index, head, query position and key position, each with the scores' rank. The first two may be None."""
     grid = tile.grid
     offset = grid.per_sequence("q_offset", grid.problem.q_offset, trailing=3)
+    positions = [tile.as_queries(tile.indices("q_len")) + offset, tile.as_keys(tile.indices("kv_len"))]
+    if "kv_offset" in grid.arrays:
+        positions = [x + grid.per_sequence("kv_offset", None, trailing=3) for x in positions]
     return [
         grid.per_sequence("batch_index", None, trailing=3),
         grid.per_sequence("head_index", None, trailing=2),
-        tile.as_queries(tile.indices("q_len")) + offset,
-        tile.as_keys(tile.indices("kv_len")),
+        *positions,
     ]
 
 

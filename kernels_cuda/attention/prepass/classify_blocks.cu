@@ -1,10 +1,13 @@
 // The first half of the block-mask pre-pass: classifies each block of queries by keys as empty, full or partial.
 //
 // A warp takes one block, and stops as soon as it knows the kind. So it reads all of a mask's empty and full blocks,
-// but only the first rows of an ordinary bias. A block that is in doubt counts as partial.
+// but only the first rows of an ordinary bias. A block that is in doubt counts as partial. With a block table a warp
+// takes 32 blocks: each lane looks one up, and the whole warp then applies any other masks to those that are left.
 //
-// Constants: BLOCK_Q, BLOCK_KV, ROWS_ARE_KEYS, and those of attention/scores.cuh and attention/packed_mask.cuh.
+// Constants: BLOCK_Q, BLOCK_KV, ROWS_ARE_KEYS, SKIPS_NEGLIGIBLE_KEYS, and those of attention/scores.cuh and
+// attention/packed_mask.cuh.
 #include "attention/packed_mask.cuh"
+#include "attention/prepass/negligible_keys.cuh"
 #include "attention/scores.cuh"
 #include "modifiers/bounds.cuh"
 
@@ -15,7 +18,8 @@ Bounds mask_mod_bounds(const Captured& captured, Bounds batch, Bounds head, Boun
 struct Params {
   ScoreParams scores;
   BroadcastTensor packed_mask;
-  BlockKind* kinds;  // [batch or 1, lists, q_blocks, kv_blocks]
+  BlockKind* kinds;     // [batch or 1, lists, q_blocks, kv_blocks]
+  const u64* verdicts;  // Those of check_negligible_keys.cu, or null if negligible keys need not be finite.
   u32 block_count, lists, q_blocks, kv_blocks;
   int heads_per_list;  // The heads that share a list, if the block mask differs between them; otherwise 1.
 };
@@ -24,7 +28,11 @@ struct Params {
 // since they share whatever depends on the query alone.
 constexpr int KEY_LANES = HAS_MASK || HAS_BIAS ? 32 : 8, QUERY_LANES = 32 / KEY_LANES;
 constexpr int KEYS_PER_LANE = ceil_div(BLOCK_KV, KEY_LANES);
-constexpr int QUERIES_PER_LANE = KEY_LANES == 32 ? 8 : 4;  // In one iteration; their loads are in flight together.
+constexpr bool VARIES_BY_QUERY = HAS_PAIR_MASK || (HAS_BIAS && !BIAS_IS_PER_KEY);
+// A lane takes this many queries in one iteration, so that their loads are in flight together.
+constexpr int QUERIES_PER_LANE = !VARIES_BY_QUERY ? 1 : KEY_LANES == 32 ? 8 : 4;
+// Whether a mask other than the block table may make a block partial.
+constexpr bool MAY_HIDE = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 
 // What is known of a block so far: whether it has a visible pair, and whether it has a hidden one.
 struct Findings {
@@ -33,37 +41,51 @@ struct Findings {
   DEVICE bool is_settled(bool may_hide) const { return any_seen && (any_hidden || !may_hide); }
 };
 
-// The lowest and highest segment id among some rows. All lanes of a warp compute it together.
-struct SegmentRange {
+// The segment ids of up to MAX_ROWS rows, spread over the lanes of a warp. The last row fills any places left.
+template <int MAX_ROWS>
+struct SegmentIds {
+  static constexpr int PER_LANE = ceil_div(MAX_ROWS, 32);
+
+  Segment own[PER_LANE];
   Segment lowest, highest;
 
-  template <int MAX_ROWS, typename Id>
-  static DEVICE SegmentRange of(Span rows, Id id) {
-    const auto own = [&](int first) { return id(min(rows.begin + first + lane_index(), rows.end - 1)); };
-    SegmentRange range = {own(0), own(0)};
-    auto include = [&](Segment low, Segment high) {
-      range = {low < range.lowest ? low : range.lowest, high > range.highest ? high : range.highest};
-    };
+  template <typename Id>
+  DEVICE SegmentIds(Span rows, Id id) {
 #pragma unroll
-    for (int first = 32; first < MAX_ROWS; first += 32) include(own(first), own(first));
+    for (int i = 0; i < PER_LANE; ++i) own[i] = id(min(rows.begin + 32 * i + lane_index(), rows.end - 1));
+    lowest = highest = own[0];
 #pragma unroll
-    for (int mask = 16; mask > 0; mask /= 2) include(shuffle_xor(range.lowest, mask), shuffle_xor(range.highest, mask));
-    return range;
+    for (Segment x : own) lowest = min(lowest, x), highest = max(highest, x);
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2) {
+      lowest = min(lowest, shuffle_xor(lowest, mask)), highest = max(highest, shuffle_xor(highest, mask));
+    }
+  }
+
+  // The lowest id that is at least `bound`, which must not exceed `highest`.
+  DEVICE Segment at_least(Segment bound) const {
+    Segment found = highest;
+#pragma unroll
+    for (Segment x : own) found = x >= bound ? min(found, x) : found;
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2) found = min(found, shuffle_xor(found, mask));
+    return found;
   }
 };
 
 // Tests a block's pairs one by one. Pairs outside the Mask's range are tested too, which at worst makes an empty block
 // visited or a full one partial.
 DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Findings& found) {
+  if constexpr (!VARIES_BY_QUERY) queries.end = queries.begin + 1;
 #pragma unroll 1
   for (int first = queries.begin; first < queries.end; first += QUERIES_PER_LANE * QUERY_LANES) {
-    if (found.is_settled(HAS_ELEMENT_MASK)) return;
+    if (found.is_settled(MAY_HIDE)) return;
     bool seen = false, hidden = false;
 #pragma unroll
     for (int i = 0; i < QUERIES_PER_LANE * KEYS_PER_LANE; ++i) {
       const int query = min(first + i / KEYS_PER_LANE * QUERY_LANES + lane_index() / KEY_LANES, queries.end - 1);
       const int key = min(keys.begin + i % KEYS_PER_LANE * KEY_LANES + lane_index() % KEY_LANES, keys.end - 1);
-      const bool kept = scores.keeps_pair(query, key);
+      const bool kept = scores.keeps_pair<false>(query, key);
       hidden |= !kept;
       seen |= kept & (!HAS_BIAS || found.any_seen || to_float(scores.bias().at(query, key)) != minus_infinity());
     }
@@ -71,12 +93,41 @@ DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Finding
   }
 }
 
-// Compares the ranges of the queries' and the keys' segment ids, which is enough to tell packed documents apart.
+// Looks for an id that a query and a key share. Each side in turn jumps to its first id that is not below the other's,
+// so sorted ids take one turn or none, and ids in any order at most one for each distinct id.
 DEVICE Findings examine_segments(const Scores& scores, Span queries, Span keys) {
-  const auto q_ids = SegmentRange::of<BLOCK_Q>(queries, [&](int query) { return scores.q_segment(query); });
-  const auto kv_ids = SegmentRange::of<BLOCK_KV>(keys, [&](int key) { return scores.kv_segment(key); });
-  return {q_ids.lowest <= kv_ids.highest && kv_ids.lowest <= q_ids.highest,
-          q_ids.lowest != kv_ids.highest || q_ids.highest != kv_ids.lowest};
+  const SegmentIds<BLOCK_Q> q_ids(queries, [&](int query) { return scores.q_segment(query); });
+  const SegmentIds<BLOCK_KV> kv_ids(keys, [&](int key) { return scores.kv_segment(key); });
+  const bool any_hidden = q_ids.lowest != kv_ids.highest || q_ids.highest != kv_ids.lowest;
+  Segment q_id = q_ids.lowest, kv_id = kv_ids.lowest;
+#pragma unroll 1
+  while (q_id != kv_id && q_id <= kv_ids.highest && kv_id <= q_ids.highest) {
+    if (q_id < kv_id) {
+      q_id = q_ids.at_least(kv_id);
+    } else {
+      kv_id = kv_ids.at_least(q_id);
+    }
+  }
+  return {q_id == kv_id, any_hidden};
+}
+
+// Whether all of a block's probabilities are zero because of a bias per key; see negligible_keys.cuh.
+DEVICE bool has_no_weight(const Params& p, const Scores& scores, int batch, Span queries, Span keys) {
+  const auto bias_of = [&](int key) { return to_float(scores.bias().at(0, key)); };
+  // These are the keys that all the queries see. A sample of them finds one at the end that is not padded.
+  const Span shared = {scores.mask.keys_seen_by({queries.end - 1, queries.end}).begin,
+                       scores.mask.keys_seen_by({queries.begin, queries.begin + 1}).end};
+  if (shared.empty()) return false;
+  const bool has_anchor = is_ordinary(bias_of(shared.begin + i64(shared.end - 1 - shared.begin) * lane_index() / 31));
+  const u64* verdicts = p.verdicts ? p.verdicts + i64(batch) * ceil_div(p.scores.mask.kv_len, CHECKED_KEYS) : nullptr;
+  bool matters = false;
+#pragma unroll
+  for (int first = 0; first < BLOCK_KV; first += 32) {
+    const int key = min(keys.begin + first + lane_index(), keys.end - 1);
+    matters |= !is_negligible(bias_of(key));
+    if (verdicts) matters |= verdicts[floor_div(key, CHECKED_KEYS)] != 0x0101010101010101;
+  }
+  return any_in_warp(has_anchor) && !any_in_warp(matters);
 }
 
 // Examines a block of a packed mask. The columns must lie in one MaskGroup, and up to seven more on either side are
@@ -100,15 +151,17 @@ DEVICE void examine(const Params& p, const Scores& scores, int batch, int head, 
     quick = {quick.any_seen && more.any_seen, quick.any_hidden || more.any_hidden};
   };
   bool is_undecided = HAS_MASK || HAS_BIAS;
+  if (SKIPS_NEGLIGIBLE_KEYS && has_no_weight(p, scores, batch, queries, keys)) return;
   if constexpr (HAS_SEGMENTS) include(examine_segments(scores, queries, keys));
   if constexpr (PACKS_MASK) {
     const HeadMatrix<MaskGroup> matrix = head_matrix_of<MaskGroup>(p.packed_mask, batch, head);
     if (quick.any_seen) include(examine_bits(matrix, ROWS_ARE_KEYS ? keys : queries, ROWS_ARE_KEYS ? queries : keys));
   }
   if constexpr (HAS_MASK_MOD) {
-    const Bounds kept = mask_mod_bounds(
-        scores, {scores.batch_index(), scores.batch_index()}, {scores.head_index(), scores.head_index()},
-        {scores.mask.position(queries.begin), scores.mask.position(queries.end - 1)}, {keys.begin, keys.end - 1});
+    const Bounds kept = mask_mod_bounds(scores, {scores.batch_index(), scores.batch_index()},
+                                        {scores.head_index(), scores.head_index()},
+                                        {scores.q_pos(queries.begin), scores.q_pos(queries.end - 1)},
+                                        {scores.kv_pos(keys.begin), scores.kv_pos(keys.end - 1)});
     include({kept.high != 0, kept.high == 0});
     is_undecided |= !kept.is_single();
   }
@@ -120,22 +173,66 @@ DEVICE void examine(const Params& p, const Scores& scores, int batch, int head, 
   }
 }
 
-KERNEL(THREADS, 4) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
-  const u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
-  if (index >= p.block_count) return;
-  if (index == 0 && lane_index() == 0) *p.scores.repair_flag = 0;
-  const int first_key = index % p.kv_blocks * BLOCK_KV, first_query = index / p.kv_blocks % p.q_blocks * BLOCK_Q;
-  const u32 list = index / p.kv_blocks / p.q_blocks;
-  const int batch = list / p.lists, first_head = list % p.lists * p.heads_per_list;
+// The part of a block that lies within the Mask's range, and the heads that share its kind.
+struct Block {
+  int batch;
+  Span heads;
+  SeqInfo seq;
+  Span queries, keys;
 
-  const Mask mask = Mask::of(p.scores.mask, batch);
-  const Span queries = {first_query, min(first_query + BLOCK_Q, mask.q_len())}, range = mask.keys_seen_by(queries);
-  const Span keys = {max(first_key, range.begin), min(first_key + BLOCK_KV, range.end)};
-  Findings found = {};
-  for (int head = first_head; head < first_head + p.heads_per_list && !keys.empty(); ++head) {
-    if (found.is_settled(HAS_ELEMENT_MASK || PACKS_MASK)) break;
-    examine(p, Scores(p.scores, mask.seq, batch, head), batch, head, queries, keys, found);
+  static DEVICE Block at(const Params& p, u32 index) {
+    const int first_key = index % p.kv_blocks * BLOCK_KV, first_query = index / p.kv_blocks % p.q_blocks * BLOCK_Q;
+    const u32 list = index / p.kv_blocks / p.q_blocks;
+    const int batch = list / p.lists, first_head = list % p.lists * p.heads_per_list;
+    const Mask mask = Mask::of(p.scores.mask, batch);
+    const Span queries = {first_query, min(first_query + BLOCK_Q, mask.q_len())}, range = mask.keys_seen_by(queries);
+    const Span keys = {max(first_key, range.begin), min(first_key + BLOCK_KV, range.end)};
+    return {batch, {first_head, keys.empty() ? first_head : first_head + p.heads_per_list}, mask.seq, queries, keys};
   }
-  if (lane_index() == 0)
-    p.kinds[index] = {found.any_seen ? BlockKind::VISITED | found.any_hidden * BlockKind::PARTIAL : 0};
+};
+
+// Applies all masks but the block table. All lanes of a warp take part.
+DEVICE Findings examine_block(const Params& p, const Block& block) {
+  Findings found = {};
+  for (int head = block.heads.begin; head < block.heads.end && !found.is_settled(MAY_HIDE || PACKS_MASK); ++head) {
+    examine(p, Scores(p.scores, block.seq, block.batch, head), block.batch, head, block.queries, block.keys, found);
+  }
+  return found;
+}
+
+// Applies the block table, in one lane.
+DEVICE Findings look_up(const Params& p, const Block& block) {
+  Findings found = {};
+  for (int head = block.heads.begin; head < block.heads.end && !found.is_settled(true); ++head) {
+    const BlockTable table = {head_matrix_of<u8>(p.scores.block_table, block.batch, head)};
+    table.for_each_entry(block.queries, block.keys, [&](bool keeps) {
+      found = {found.any_seen || keeps, found.any_hidden || !keeps};
+      return !found.is_settled(true);
+    });
+  }
+  return found;
+}
+
+KERNEL(THREADS, 4) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
+  constexpr int BLOCKS_PER_WARP = HAS_BLOCK_TABLE ? 32 : 1;
+  const u32 first = (block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32)) * BLOCKS_PER_WARP;
+  if (first >= p.block_count) return;
+  if (first == 0 && lane_index() == 0) *p.scores.repair_flag = 0;
+  const u32 own = first + lane_index();
+  const bool has_block = lane_index() < BLOCKS_PER_WARP && own < p.block_count;
+
+  Findings found = {};
+  if constexpr (!HAS_BLOCK_TABLE) {
+    found = examine_block(p, Block::at(p, first));
+  } else {
+    if (has_block) found = look_up(p, Block::at(p, own));
+    u32 left = MAY_HIDE || PACKS_MASK || HAS_BIAS ? warp_votes(found.any_seen) : 0;
+#pragma unroll 1
+    for (u32 index = first; left; ++index, left >>= 1) {
+      if (!(left & 1)) continue;
+      const Findings more = examine_block(p, Block::at(p, index));
+      if (index == own) found = {more.any_seen, found.any_hidden || more.any_hidden};
+    }
+  }
+  if (has_block) p.kinds[own] = {found.any_seen ? BlockKind::VISITED | found.any_hidden * BlockKind::PARTIAL : 0};
 }

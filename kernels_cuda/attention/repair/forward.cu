@@ -30,6 +30,7 @@ DEVICE void repair(const Params& p, Token own) {
   out.store(p.out, own, result.factor);
   if (lane_index() == 0) p.lse[own.stats_index(p.scores)] = result.lse;
   if (WRITES_LSE_LO && lane_index() == 0) p.lse_lo[own.stats_index(p.scores)] = result.lse_lo;
+  if (WRITES_MAX_LOGIT && lane_index() == 0) p.scores.max_logits[own.stats_index(p.scores)] = result.max_logit;
 }
 
 KERNEL(THREADS, 1) jaxattn_attention_repair_forward(PARAMS(Params) p) {

@@ -32,7 +32,10 @@ class OnlineSoftmax {
     reduce_(largest, [](float a, float b) { return fmaxf(a, b); });
     bool needs_rescale = false;
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) needs_rescale |= row_max_[r].is_below(largest[r], HEADROOM);
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      row_max_[r].observe(largest[r]);
+      needs_rescale |= row_max_[r].is_below(largest[r], HEADROOM);
+    }
 
     if (any_in_warp(needs_rescale)) {
       float factor[LANE_ROWS];
@@ -62,10 +65,12 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
       const RowResult result = scores.finish(row_max_[r], quad_sum(row_sum_[r]));
+      const float max_logit = WRITES_MAX_LOGIT ? quad_max(result.max_logit) : 0.f;
       factor[r] = result.factor;
       if (!writes_lse || lane_column() != 0 || 8 * r >= lse.count) continue;
       *lse.row(8 * r) = result.lse;
       if (WRITES_LSE_LO) p.lse_lo[lse.row(8 * r) - p.lse] = result.lse_lo;
+      if (WRITES_MAX_LOGIT) scores.p.max_logits[lse.row(8 * r) - p.lse] = max_logit;
     }
     out.for_each([&](float& x, int r, int) { x *= factor[r]; });
   }

@@ -69,7 +69,7 @@ DEVICE Work work_at(const Params& p, u32 tile_index) {
   const int row = p.q_end - (coord.rank + 1) * tile_rows(p);
   const Mask mask = Mask::of(p.scores.mask, coord.batch);
   const Span range = mask.keys_seen_by({max(row, 0), row + tile_rows(p)}).blocks(BLOCK_KV);
-  BlockList block_list = BlockList::of(p.block_lists, coord.batch, coord.head, row / BLOCK_Q, range);
+  BlockList block_list = BlockList::of(p.block_lists, coord.batch, coord.head, row / tile_rows(p), range);
   // A tile that sees no key still has zeros to write. It visits one block, all of which is masked.
   block_list.indices.end = max(block_list.indices.end, 1);
   return {row, coord.head, coord.batch, mask.seq, block_list};
@@ -279,7 +279,8 @@ struct Consumer {
     const float factors[2] = {rows[0].factor, rows[1].factor};
     staging.store(p.out, row, tile.head, tile.batch, out, factors);
     check_for_repair(p.scores.repair_flag, out, factors);
-    write_lse(p.lse, p.lse_lo, u64(tile.batch * p.schedule.heads + tile.head) * q_len, row, q_len, rows);
+    write_lse(p.lse, p.lse_lo, p.scores.max_logits, u64(tile.batch * p.schedule.heads + tile.head) * q_len, row, q_len,
+              rows);
   }
 
   DEVICE void run() {

@@ -15,9 +15,9 @@ struct Softmax {
   static constexpr float SUM_LIMIT = 0x1p14f;
 
   RowMax row_max[2];
-  float sum[2] = {};        // Each row's sum of probabilities, over this thread's columns only.
-  bool tracks_max = false;  // Whether a block had to be redone.
-  bool needs_max = true;    // Whether the next block needs the max: `tracks_max`, or a row has seen no key yet.
+  float sum[2] = {};                   // Each row's sum of probabilities, over this thread's columns only.
+  bool tracks_max = WRITES_MAX_LOGIT;  // Whether a block had to be redone, or the caller wants the true maximum.
+  bool needs_max = true;  // Whether the next block needs the max: `tracks_max`, or a row has seen no key yet.
 
   // Raises `row_max` to cover `s`, and sets `factor` to what rescales the output accumulated so far.
   template <int N>
@@ -69,12 +69,14 @@ DEVICE void drop(u32 (&packed)[N], const Scores& scores, FragmentOrigin<false> o
   }
 }
 
-// Writes the log-sum-exp of a warp's rows, from `first_row` on. Row 0 of the head is at `head_start`.
-DEVICE void write_lse(float* lse, float* lse_lo, u64 head_start, int first_row, int q_len, const RowResult (&rows)[2]) {
+// Writes the log-sum-exp and any max_logit of a warp's rows, from `first_row` on. Row 0 of the head is at `head_start`.
+DEVICE void write_lse(float* lse, float* lse_lo, float* max_logits, u64 head_start, int first_row, int q_len,
+                      const RowResult (&rows)[2]) {
   const int lane = lane_index(), query = first_row + lane / 4 + lane % 2 * 8;
   if (lane % 4 < 2 && query < q_len) {
     lse[head_start + query] = lane % 2 ? rows[1].lse : rows[0].lse;
     if (WRITES_LSE_LO) lse_lo[head_start + query] = lane % 2 ? rows[1].lse_lo : rows[0].lse_lo;
+    if (WRITES_MAX_LOGIT) max_logits[head_start + query] = lane % 2 ? rows[1].max_logit : rows[0].max_logit;
   }
   sync_warp();
 }

@@ -138,7 +138,8 @@ struct ScorePolicy {
   DEVICE void finish_tile(const Softmax& softmax, float (&factors)[2]) const {
     const RowResult rows[2] = {softmax.finish(0, scores), softmax.finish(1, scores)};
     const int q_len = p.scores.mask.q_len;
-    write_lse(p.lse, p.lse_lo, u64(work.batch * p.schedule.heads + work.head) * q_len, first_query, q_len, rows);
+    write_lse(p.lse, p.lse_lo, p.scores.max_logits, u64(work.batch * p.schedule.heads + work.head) * q_len, first_query,
+              q_len, rows);
     factors[0] = rows[0].factor;
     factors[1] = rows[1].factor;
   }

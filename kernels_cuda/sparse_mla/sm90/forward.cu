@@ -108,7 +108,7 @@ struct ScorePolicy {
   DEVICE void finish_tile(const Softmax& softmax, float (&factors)[2]) const {
     const RowResult rows[2] = {softmax.finish(0, scores), softmax.finish(1, scores)};
     const HeadTile tile = HeadTile::at(p.lists, index);
-    write_lse(p.lse, nullptr, tile.first_head, opaque(WARP_ROWS * warp), tile.heads, rows);
+    write_lse(p.lse, nullptr, nullptr, tile.first_head, opaque(WARP_ROWS * warp), tile.heads, rows);
     factors[0] = rows[0].factor;
     factors[1] = rows[1].factor;
   }

@@ -92,9 +92,7 @@ def test_bad_argument(op, changes, error, text):
         jax.eval_shape(lambda: getattr(jaxattn, op)(**GOOD | changes))
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("is_causal", True), ("soft_cap", 1.0), ("dropout_rate", 0.1), ("local_window_size", 3)]
-)
+@pytest.mark.parametrize(("name", "value"), [("return_max_logit", True), ("dropout_rate", 0.1), ("block_size", 3)])
 def test_static_argument_that_is_traced(name, value):
     with pytest.raises(TypeError, match=f"^dot_product_attention: {name} .* known while tracing, but is a traced"):
         jax.jit(lambda x: jaxattn.dot_product_attention(**GOOD, **{name: x}))(value)

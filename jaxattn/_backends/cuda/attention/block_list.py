@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.cuda.attention.negligible_keys import NegligibleKeys
 from jaxattn._backends.cuda.attention.packed_mask import PackedMask
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Launch, Pointer
@@ -37,7 +38,12 @@ class BlockLists:
 
     @property
     def packed_mask(self) -> PackedMask:
-        return PackedMask(self.geometry, self.kv_is_resident, self.packs_mask and "mask" in self.geometry.inputs)
+        has_matrix = "mask" in self.geometry.inputs and not self.geometry.options.mask_is_per_key
+        return PackedMask(self.geometry, self.kv_is_resident, self.packs_mask and has_matrix)
+
+    @property
+    def _negligible_keys(self) -> NegligibleKeys:
+        return NegligibleKeys(self.geometry, self.block_kv)
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The buffers that the pre-pass adds to the plan's outputs."""
@@ -52,13 +58,13 @@ class BlockLists:
             scratch[self._buffer_name("lists")] = jax.ShapeDtypeStruct(
                 (self._matrices, tiles, 1 + blocks, 2), np.uint32
             )
-        return scratch | self.packed_mask.scratch()
+        return scratch | self.packed_mask.scratch() | self._negligible_keys.scratch()
 
     def steps(self) -> list[Launch]:
         """The pre-pass's launches. They clear the repair flag, so they must precede every kernel that may raise it."""
         if not self.geometry.options.has_block_mask:
             return []
-        first = [*self.packed_mask.steps(), self._classify()]
+        first = [*self.packed_mask.steps(), *self._negligible_keys.steps(), self._classify()]
         if not self.has_lists:
             return first
         numbering = [self._list(kv_is_resident=False, lists=None, turns=self.turns)] if self.turns else []
@@ -93,7 +99,8 @@ class BlockLists:
     @property
     def _mask_batch(self) -> int:
         """The batch size, or 1 if all sequences have the same block mask."""
-        return self.geometry.batch if self.geometry.options.mask_varies_by_batch else 1
+        varies = self.geometry.options.mask_varies_by_batch or self._negligible_keys.verdicts is not None
+        return self.geometry.batch if varies else 1
 
     @property
     def heads_per_list(self) -> int:
@@ -126,6 +133,7 @@ class BlockLists:
             "scores": g.options.params(),
             "packed_mask": self.packed_mask.params(),
             "kinds": Pointer(self._buffer_name("kinds")),
+            "verdicts": self._negligible_keys.verdicts,
             "block_count": kinds,
             "lists": self._head_groups,
             "q_blocks": q_blocks,
@@ -139,8 +147,10 @@ class BlockLists:
             **self.packed_mask.constants(),
             "BLOCK_Q": self.block_q,
             "BLOCK_KV": self.block_kv,
+            "SKIPS_NEGLIGIBLE_KEYS": self._negligible_keys.are_skipped,
         }
-        return _CLASSIFY.launch(constants, params, blocks=math.ceil(kinds / _WARPS), threads=32 * _WARPS)
+        warps = math.ceil(kinds / 32) if "block_mask" in g.inputs else kinds
+        return _CLASSIFY.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)
 
     def _list(self, kv_is_resident: bool, lists: Pointer | None, turns: int) -> Launch:
         tiles, blocks = self._tiles_and_blocks(kv_is_resident)

@@ -96,6 +96,7 @@ class SplitKvScheduler:
             "BLOCK_KV": self.block_kv,
             "HAS_LEFT_BOUND": left is not None,
             "HAS_RIGHT_BOUND": right is not None,
+            "HAS_TRACED_WINDOW": False,
             "HAS_LENGTHS": False,
             "Out": self._outputs()["out"].dtype,
             "PartialSum": self._outputs()["partial_out"].dtype,

@@ -154,7 +154,8 @@ def register_pressure(g: FlashGeometry) -> int:
     problem, inputs = g.problem, g.inputs
     light = ("q_segments" in inputs, g.options.scales_first, problem.soft_cap, problem.score_mod, problem.mask_mod)
     heavy = ("bias" in inputs, "mask" in inputs, problem.dropout_rate)
-    return g.options.has_lengths + 2 * sum(map(bool, light)) + 4 * sum(map(bool, heavy))
+    slight = (g.options.has_lengths, "window_sides" in inputs, "block_mask" in inputs, problem.returns_max_logit)
+    return sum(slight) + 2 * sum(map(bool, light)) + 4 * sum(map(bool, heavy))
 
 
 def choose(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles | None:

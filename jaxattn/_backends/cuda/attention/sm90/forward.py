@@ -23,9 +23,9 @@ _STEP_TIMES = {192: 1.0, 128: 0.82}
 
 def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     t = tiles.forward_tiles(g)
-    block_lists = BlockLists(g, t.block_q, t.block_kv, packs_mask=True)
-    outputs = g.results() | block_lists.scratch()
     rows = _tile_rows(g, t, gpu)
+    block_lists = BlockLists(g, rows, t.block_kv, packs_mask=True)
+    outputs = g.results() | block_lists.scratch()
     schedule = _schedule(g, rows)
     # Tiles stay aligned with the key blocks where they can, or each would have two on the diagonal. Options that read
     # arrays by the query's row cannot have the first tile start before row 0.

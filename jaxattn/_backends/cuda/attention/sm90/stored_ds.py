@@ -9,6 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxattn._backends.common import score_options
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.cuda.arch import sm90
 from jaxattn._backends.cuda.attention.block_list import BlockLists
@@ -89,5 +90,5 @@ def zero_unvisited(block_lists: BlockLists) -> Launch:
         **{name: getattr(g, name) for name in ("heads", "q_len", "kv_len")},
         **{name: getattr(block_lists, name) for name in ("heads_per_list", "block_q", "block_kv")},
     }
-    constants = {**dict.fromkeys(("HAS_LEFT_BOUND", "HAS_RIGHT_BOUND", "HAS_LENGTHS"), False), "HAS_BLOCK_MASK": True}
+    constants = {**dict.fromkeys(score_options.mask_constants(g.problem, g.inputs), False), "HAS_BLOCK_MASK": True}
     return _ZERO.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)

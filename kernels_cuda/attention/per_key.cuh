@@ -1,0 +1,71 @@
+// A mask or a bias that is the same for all queries, as one that hides padding is. It needs far fewer loads than
+// a whole matrix does.
+#pragma once
+
+#include "attention/fragment.cuh"
+#include "ptx/scatter.cuh"
+
+// Sets the scores of a fragment's hidden keys to minus infinity. All lanes of a warp take part.
+template <int N, bool TRANSPOSED>
+DEVICE void hide_keys(float (&s)[N], const HeadMatrix<u8>& mask, FragmentOrigin<TRANSPOSED> origin) {
+  if constexpr (TRANSPOSED) {
+    const bool kept[2] = {mask.at(0, origin.key(0)) != 0, mask.at(0, origin.key(2)) != 0};
+#pragma unroll
+    for (int i = 0; i < N; ++i) s[i] = kept[i / 2 % 2] ? s[i] : minus_infinity();
+  } else {
+    constexpr int WORDS = ceil_div(2 * N, 32);
+    u32 kept[WORDS];
+#pragma unroll
+    for (int w = 0; w < WORDS; ++w) kept[w] = mask.at(0, origin.warp_column + 32 * w + lane_index());
+#pragma unroll
+    for (int w = 0; w < WORDS; ++w) kept[w] = warp_votes(kept[w] != 0) >> lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < N; ++i) s[i] = kept[i / 16] & 1u << (i / 4 % 4 * 8 + i % 2) ? s[i] : minus_infinity();
+  }
+}
+
+// Takes the place of a MatrixFragment for a matrix of one row.
+template <typename T, int N, bool TRANSPOSED>
+class PerKeyFragment {
+  static constexpr int PAIRS = TRANSPOSED ? 1 : N / 4;
+  using Pair = Vector<T, 2>;
+
+ public:
+  DEVICE void load(const HeadMatrix<T>& matrix, FragmentOrigin<TRANSPOSED> origin) {
+    if (!TRANSPOSED && matrix.columns % 2 == 0 && origin.warp_column + 2 * N <= matrix.columns) {
+      const Pair* first = reinterpret_cast<const Pair*>(matrix.first + origin.key(0));
+#pragma unroll
+      for (int j = 0; j < PAIRS; ++j) pairs_[j] = load_constant(reinterpret_cast<const Words*>(first + 4 * j));
+    } else {
+#pragma unroll
+      for (int j = 0; j < PAIRS; ++j) {
+        pairs_[j] = joined(matrix.at(0, origin.key(4 * j)), matrix.at(0, origin.key(4 * j + (TRANSPOSED ? 2 : 1))));
+      }
+    }
+  }
+
+  DEVICE void arrange() {}
+
+  DEVICE float at(int i) const {
+    const Words& pair = pairs_[TRANSPOSED ? 0 : i / 4];
+    const int half = TRANSPOSED ? i / 2 % 2 : i % 2;
+    if constexpr (is_same<T, float>) {
+      return float_of(pair.at[half]);
+    } else {
+      return unpack<T>(pair.at[0], half);
+    }
+  }
+
+ private:
+  using Words = Vector<u32, sizeof(Pair) / 4>;
+
+  static DEVICE Words joined(T low, T high) {
+    if constexpr (is_same<T, float>) {
+      return {{bits_of(low), bits_of(high)}};
+    } else {
+      return {{low.bits | u32(high.bits) << 16}};
+    }
+  }
+
+  Words pairs_[PAIRS];
+};
