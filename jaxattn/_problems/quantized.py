@@ -15,6 +15,7 @@ _AXES: dict[str, Axes] = {
 _EXPERT_AXES: dict[str, Axes] = {
     "x": ("tokens", "slots", "in_features"),  # It may have one slot, which then serves all.
     "experts": ("tokens", "slots"),  # int32, with any values.
+    "expert_index": ("experts",),  # 0, 1, 2, ..., from which a shard of the stack learns its first id.
     "weights": ("experts", *_AXES["weights"]),
     "out": ("tokens", "slots", "out_features"),
 }
@@ -45,9 +46,12 @@ class QuantizedMatmul(Matmul):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertMatmul(QuantizedMatmul):
-    """Each slot of each token times the quantised matrix that `experts` names. An id out of range gives zeros."""
+    """Each slot of each token times the quantised matrix that `experts` names. An id out of range gives zeros.
 
-    independent_axes = ("tokens", "slots", "out_features")
+    So the experts can be sharded too: each shard gives zeros for the others' rows, and their results are summed.
+    """
+
+    independent_axes = ("tokens", "slots", "experts", "out_features")
     xla_can_partition = False
 
     def axes(self, name: str) -> Axes:

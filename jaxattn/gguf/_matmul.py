@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxattn._backends.common.plain_product import plain_product
@@ -125,7 +126,12 @@ def _apply_experts(problem: Matmul, x: jax.Array, weights: jax.Array, ids: jax.A
     rows = jnp.broadcast_shapes(x.shape[:-1], ids.shape)
     *batch, tokens, slots = (1,) * (2 - len(rows)) + rows
     x, ids = jax.lax.broadcast_to_rank(x, len(batch) + 3), jax.lax.broadcast_to_rank(ids, len(batch) + 2)
+    # Of operands that are sharded differently, this one decides. So tokens move between devices, and never experts.
+    index, layout = jnp.asarray(np.arange(weights.shape[0], dtype=np.int32)), jax.typeof(weights).sharding
+    if layout.spec[0]:
+        index = jax.reshard(index, NamedSharding(layout.mesh, PartitionSpec(layout.spec[0])))
     operands = {
+        "expert_index": jnp.expand_dims(index, range(len(batch))),
         "x": jnp.broadcast_to(x, (*x.shape[:-3], tokens, *x.shape[-2:])),
         "experts": jnp.broadcast_to(ids, (*ids.shape[:-2], tokens, slots)),
         "weights": jnp.expand_dims(weights, range(len(batch))),

@@ -10,10 +10,13 @@ from jaxattn._problems import Arrays, Call
 
 
 def fold(call: Call, arrays: Arrays) -> Arrays:
-    """Returns the call's inputs without batch axes. The weights are only reshaped."""
+    """Returns the call's inputs without batch axes, with ids that count from the first expert that is here.
+
+    The weights are only reshaped, and `expert_index` is left out.
+    """
     batch = call.batch_shape(arrays)
-    ids, weights = arrays["experts"], arrays["weights"]
-    stacks, count = weights.shape[:-3], weights.shape[-3]
+    stacks, count = arrays["weights"].shape[:-3], arrays["weights"].shape[-3]
+    ids = arrays["experts"] - arrays["expert_index"][..., :1, None] if count else arrays["experts"]
     if math.prod(stacks) != 1:
         first = count * jnp.arange(math.prod(stacks), dtype=np.int32).reshape(*stacks, 1, 1)
         ids = jnp.where((ids >= 0) & (ids < count), ids + first, -1)
@@ -23,7 +26,8 @@ def fold(call: Call, arrays: Arrays) -> Arrays:
         leading = stacks if call.axes(name)[0] == "experts" else batch
         return jnp.broadcast_to(x, leading + own).reshape(math.prod(leading) * own[0], *own[1:])
 
-    return {name: folded(name, ids if name == "experts" else arrays[name]) for name in call.inputs}
+    inputs = arrays | {"experts": ids}
+    return {name: folded(name, inputs[name]) for name in call.inputs if name != "expert_index"}
 
 
 def unfold(call: Call, arrays: Arrays, x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """`gguf.matmul` with experts or plain weights: its arguments, its transformations and its `jax.numpy` form."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -144,14 +145,26 @@ def sharded_step(x, w, ids, cotangent):
 
 
 @meshes.each_axis_type
-def test_sharded_tokens_and_rows_are_not_gathered(axis_type):
+@pytest.mark.parametrize("stack_spec", [P(None, "y"), P("y")], ids=["rows", "experts"])
+def test_sharded_tokens_and_weights_are_not_gathered(axis_type, stack_spec):
     (w, weights), ids = stack("quantised"), routes(8, 3)
     x, cotangent = random_rows((8, 1, K), "float32"), random_rows((8, 3, N), "float32")
-    specs = P("x"), P(None, "y"), P("x"), P("x", None, "y")
+    specs = P("x"), stack_spec, P("x"), P("x", None, "y" if stack_spec[0] is None else None)
     (out, gradient), moves = meshes.run_sharded(sharded_step, meshes.mesh_of(axis_type), (x, w, ids, cotangent), specs)
     assert not moves
     assert_close(out, product(x, weights, ids))
     assert_close(gradient, product(cotangent, weights.swapaxes(1, 2), ids).sum(1, keepdims=True))
+
+
+@meshes.each_axis_type
+def test_tokens_go_to_experts_on_the_same_mesh_axis(axis_type):
+    (w, weights), ids, x = stack("quantised"), routes(8, 3), random_rows((8, 1, K), "float32")
+    mesh = meshes.mesh_of(axis_type)
+    args = meshes.place(mesh, (x, w, ids), [P("x")] * 3)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(lambda x, w, ids: matmul(x, w, experts=ids)).lower(*args).compile()
+    assert not re.search(r"u16\S* all-gather", compiled.as_text())
+    assert_close(compiled(*args), product(x, weights, ids))
 
 
 def test_expert_parallelism_in_shard_map():
