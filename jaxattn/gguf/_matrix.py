@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn._ops import arguments
@@ -45,8 +46,9 @@ class QuantizedMatrix:
 
         Args:
           data: A uint8 array `[N, row_bytes]`, or `[E, N, row_bytes]` for `E` stacked experts.
-          qtype: The format: `"Q4_0"`, `"Q4_1"`, `"Q5_0"`, `"Q5_1"`, `"Q8_0"`, `"Q2_K"`, `"Q3_K"`, `"Q4_K"`, `"Q5_K"` or
-            `"Q6_K"`, in any letter case, or the `gguf` package's `GGMLQuantizationType`.
+          qtype: The format: `"Q4_0"`, `"Q4_1"`, `"Q5_0"`, `"Q5_1"`, `"Q8_0"`, `"Q2_K"`, `"Q3_K"`, `"Q4_K"`, `"Q5_K"`,
+            `"Q6_K"`, `"IQ4_NL"`, `"IQ4_XS"` or `"MXFP4"`, in any letter case, or the `gguf` package's
+            `GGMLQuantizationType`.
 
         Returns:
           The matrix, `[N, K]` or `[E, N, K]`.
@@ -111,6 +113,8 @@ class QuantizedMatrix:
     def __getitem__(self, index: Any) -> "QuantizedMatrix":
         """Picks experts or embedding rows, as in `w[i]` or `embedding[tokens]`, and keeps them quantised.
 
+        The matrix and the index may be sharded. Only the picked rows move between devices.
+
         Args:
           index: Integers, slices or arrays, traced or not, for the axes before `K`.
 
@@ -140,7 +144,7 @@ class QuantizedMatrix:
                 raise IndexError(f"index {outside[0]} is out of range for {self}.")
         # Outside jit, JAX sends even a constant index to the device by an implicit transfer.
         with jax.transfer_guard_host_to_device("allow"):
-            return dataclasses.replace(self, packed=jnp.asarray(self.packed)[index])
+            return dataclasses.replace(self, packed=_picked(jnp.asarray(self.packed), index))
 
     def __iter__(self) -> Iterator["QuantizedMatrix"]:
         """Iterates over the first axis: the experts of a stack, or the rows of a matrix."""
@@ -195,6 +199,24 @@ def checked_format(w: Any) -> Format:
             f"but is {arguments.describe(w.packed)}. It cannot be cast, or split along its last axis."
         )
     return format
+
+
+def _picked(packed: jax.Array, index: tuple[Any, ...]) -> jax.Array:
+    """Returns `packed[index]`. On Explicit axes, JAX wants to be told how the result of a lookup is sharded."""
+    own = jax.typeof(packed).sharding
+    arrays = [x for x in index if not isinstance(x, slice)]
+    layouts = [jax.typeof(x).sharding for x in arrays if isinstance(x, jax.Array)]
+    sharded = next((layout for layout in (own, *layouts) if any(layout.spec)), None)
+    if sharded is None or not arrays:
+        return packed[index]
+    # A mask stands for one axis of the result, and takes as many of the matrix as it has.
+    masks = [np.ndim(x) for x in arrays if np.result_type(x) == np.bool_]
+    rank = max(1 if np.result_type(x) == np.bool_ else np.ndim(x) for x in arrays) + len(index) - len(arrays)
+    kept = own.spec[len(index) + sum(masks) - len(masks) :]
+    # The result of one index is sharded like it, over those mesh axes that the matrix's other axes leave free.
+    leading = layouts[0].spec if len(index) == len(layouts) == 1 and not masks else [None] * rank
+    leading = [None if set(jax.tree.leaves(axes)) & set(jax.tree.leaves(kept)) else axes for axes in leading]
+    return packed.at[index].get(mode="clip", out_sharding=NamedSharding(sharded.mesh, PartitionSpec(*leading, *kept)))
 
 
 def _format(qtype: Any) -> Format:

@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import tracemalloc
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -146,9 +147,39 @@ def test_a_quantised_vector_is_one_row(tmp_path):
     assert w.shape == (1, 64)
 
 
-def test_unsupported_types(tmp_path):
-    path = write(tmp_path / "model.gguf", {f"blk.{i}": (np.zeros((2, 18), np.uint8), "IQ4_NL") for i in range(5)})
-    with pytest.raises(ValueError, match=r"blk.0 \(IQ4_NL\), .* and 2 more.*skip_unsupported=True"):
+def foreign(qtype, *shape):
+    """Random blocks of a type that only the gguf package decodes. Every float16 in them is finite."""
+    return np.random.default_rng(0).integers(0x78, size=gguf.quant_shape_to_byte_shape(shape, Type[qtype]), dtype="u1")
+
+
+EXPANDED = ["IQ1_M", "IQ1_S", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ3_S", "IQ3_XXS", "NVFP4", "TQ1_0", "TQ2_0"]
+
+
+def test_other_types_are_expanded_with_one_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxattn.gguf._tensors._DECODED_WEIGHTS", 4 * 512)
+    extra = {qtype: (foreign(qtype, 2, 5, 512), qtype) for qtype in EXPANDED}
+    extra["vector"] = foreign("TQ2_0", 256), "TQ2_0"
+    path = write(tmp_path / "model.gguf", extra)
+    with pytest.warns(UserWarning, match="model.gguf") as caught, jax.transfer_guard("disallow"):
+        tensors = load(path)
+    (warning,) = caught
+    more = sum(tensors[name].nbytes - data.nbytes for name, (data, _) in extra.items())
+    assert f"({', '.join(EXPANDED)})" in str(warning.message)
+    assert f" {more / 1000:.1f} kB more" in str(warning.message)
+    assert warning.filename == __file__
+    for name, (data, qtype) in extra.items():
+        expected = gguf.dequantize(data, Type[qtype]).astype(jnp.bfloat16)
+        assert np.asarray(tensors[name]).dtype == expected.dtype
+        np.testing.assert_array_equal(np.float32(tensors.pop(name)), np.float32(expected), strict=True)
+    assert_is_whole(tensors)
+    with warnings.catch_warnings(action="error"):
+        assert_is_whole(load(path, skip_unsupported=True))
+        assert_is_whole(load(path, names=tensors))
+
+
+def test_types_that_the_package_cannot_decode(tmp_path):
+    path = write(tmp_path / "model.gguf", {f"blk.{i}": (foreign("Q8_K", 2, 256), "Q8_K") for i in range(5)})
+    with pytest.raises(ValueError, match=r"cannot decode: blk.0 \(Q8_K\), .* and 2 more.*skip_unsupported=True"):
         load(path)
     assert_is_whole(load(path, skip_unsupported=True))
     assert metadata(path)["count"] == 7
@@ -216,7 +247,7 @@ def test_a_damaged_offset(path, read, offsets, message):
 
 
 def test_an_offset_into_a_tensor_that_is_skipped(tmp_path):
-    path = write(tmp_path / "model.gguf", {"other": (np.zeros((64, 18), np.uint8), "IQ4_NL")})
+    path = write(tmp_path / "model.gguf", {"other": (foreign("IQ2_XS", 64, 256), "IQ2_XS")})
     set_offsets(path, norm=64)
     with pytest.raises(ValueError, match="the tensors other and norm overlap"):
         load(path, skip_unsupported=True)
@@ -285,9 +316,13 @@ def test_any_damage_to_the_header_loads_or_names_the_file(path):
     ("change", "message"),
     [
         (lambda data: b"", "not a GGUF file: it is empty"),
-        (lambda data: b"<!DOCTYPE html>", "not a GGUF file: it starts with b'<!DOCTYPE html>'"),
+        (lambda data: b"\n<!DOCTYPE html>", "not a GGUF file: it is a web page"),
+        (lambda data: b"Entry not found", "not a GGUF file: it starts with b'Entry not found'"),
+        (lambda data: bytes(len(data)), "not a GGUF file: it starts with zeros"),
+        (lambda data: struct.pack("<Q", 10) + b'{"w": {} }', "not a GGUF file: it is a safetensors file"),
+        (lambda data: b"tjgg" + data[4:], "not a GGUF file: it has one of the GGML formats"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "not a GGUF file: it is a Git LFS pointer"),
-        (gzip.compress, "not a GGUF file"),
+        (gzip.compress, "not a GGUF file: it is a gzip"),
         (lambda data: data[:4] + struct.pack("<I", 1) + data[8:], "not a valid GGUF file: .*version 1"),
     ],
 )
@@ -295,6 +330,20 @@ def test_other_files(path, read, change, message):
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(ValueError, match=f"model.gguf is {message}"):
         read(path)
+
+
+def test_a_download_that_has_its_full_size_from_the_start(path):
+    path.with_name("model.gguf.aria2").touch()
+    with pytest.raises(ValueError, match=r"model.gguf is an unfinished download, as model.gguf.aria2"):
+        load(path)
+
+
+def test_a_file_that_was_cut_into_pieces(path):
+    data = path.read_bytes()
+    for name, piece in {"model.gguf.part1of2": data[:2000], "model.gguf-split-b": data[2000:]}.items():
+        path.with_name(name).write_bytes(piece)
+        with pytest.raises(ValueError, match=f"{name} is .*join the pieces with cat"):
+            load(path.with_name(name))
 
 
 def test_big_endian(tmp_path):

@@ -1,13 +1,16 @@
 """`QuantizedMatrix` and `dequantize`."""
 
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 from jaxattn.gguf import QuantizedMatrix, dequantize
+from tests.support import meshes
 from tests.support.quants import BLOCKS, QTYPES, random_bytes, random_matrix
 
 
@@ -57,6 +60,31 @@ def test_indexing():
             w[index]
 
 
+@meshes.each_axis_type
+@pytest.mark.parametrize("specs", [(P("y"), P()), (P("y"), P("x")), (P(("x", "y")), P("x")), (P(), P("x"))], ids=str)
+def test_a_sharded_embedding_is_not_gathered(axis_type, specs):
+    w, weights = random_matrix("Q8_0", 400, 32)
+    tokens, mesh = np.array([[0, 399, 200], [199, -1, 1000]], np.int32), meshes.mesh_of(axis_type)
+    w, placed = meshes.place(mesh, (w, tokens), specs)
+    np.testing.assert_array_equal(dequantize(w[tokens % 400]), weights[tokens % 400])
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(lambda w, tokens: dequantize(w[tokens])).lower(w, placed).compile()
+        np.testing.assert_array_equal(compiled(w, placed), weights[tokens.clip(max=399)])
+    assert not re.search(r"u16\[\d{3}\S* all-gather", compiled.as_text())
+    if axis_type is meshes.EXPLICIT:
+        assert compiled.output_shardings.is_equivalent_to(placed.sharding, 3)
+
+
+@pytest.mark.parametrize("spec", [P("x"), P("x", "y")], ids=str)
+def test_indexing_a_stack_on_explicit_axes(spec):
+    w, weights = random_matrix("Q4_K", 2, 20, 256)
+    (w,) = meshes.place(meshes.mesh_of(meshes.EXPLICIT), [w], [spec])
+    rows = np.array([[4, 0], [19, 4]])
+    for index in (1, (0, slice(3, 9)), (1, rows), (slice(None), rows), np.array([False, True]), weights[..., 0] > 0):
+        np.testing.assert_array_equal(w[index].packed, np.asarray(w.packed)[index], strict=True)
+    assert w[1].packed.sharding.spec[0] == (*spec, None)[1]
+
+
 def test_is_a_pytree_and_pickles():
     w, weights = random_matrix("Q4_K", 2, 20, 256)
     stacked = jax.tree.map(lambda *rows: jnp.stack(rows), w[1], w[0])
@@ -70,7 +98,7 @@ def test_is_a_pytree_and_pickles():
         (np.zeros(144, np.uint8), "Q4_K", ValueError, r"\[N, row_bytes\].*\(144,\)"),
         (np.zeros((2, 144), np.int8), "Q4_K", TypeError, "uint8, but is int8"),
         (bytes(144), "Q4_K", TypeError, "np.frombuffer"),
-        (np.zeros((2, 144), np.uint8), "IQ4_NL", ValueError, "one of Q4_0, .*Q6_K, but is 'IQ4_NL'"),
+        (np.zeros((2, 144), np.uint8), "IQ2_XS", ValueError, "one of Q4_0, .*, but is 'IQ2_XS'"),
         (np.zeros((2, 144), np.uint8), "Q4_K_M", ValueError, "mixture of types"),
         (np.zeros((2, 144), np.uint8), 12, TypeError, "a name or a gguf.GGMLQuantizationType"),
     ],
