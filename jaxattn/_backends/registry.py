@@ -76,7 +76,7 @@ DECODE = MLA_DECODE | DENSE_MASKS | SCORE_MOD | {"key_scale", "soft_cap", "sinks
 SPARSE_MLA = QKV | rotary.FEATURES | {"lse", "indices", "key_is_value"}
 MATERIALIZED = QKV | DENSE_MASKS | {"weights"}
 QUANT_MATMUL = frozenset({"x", "weights", "out", "format", "precision"})
-EXPERT_MATMUL = QUANT_MATMUL | {"experts"}
+EXPERT_MATMUL = QUANT_MATMUL | {"experts", "expert_index"}
 
 FORWARD, BACKWARD, ALL_PASSES = (Mode.FORWARD,), (Mode.BACKWARD,), tuple(Mode)
 HALVES, FLOATS = ("bfloat16", "float16"), ("bfloat16", "float16", "float32")
