@@ -8,18 +8,20 @@ captured array through `captured.template read<T>(first_slot + n, index)`, where
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxattn._mods import emit_arrays, emit_bounds, emit_jaxpr, emit_scalars, retyping
+from jaxattn._mods import emit_arrays, emit_bounds, emit_jaxpr, emit_reads, emit_scalars, jaxprs, retyping
+from jaxattn._mods.emit_elementwise import convert
 from jaxattn._mods.emit_scalars import FLOAT32, INT32, Scalar, Unsupported
 from jaxattn._problems import Modifier
 
-__all__ = ["Code", "Unsupported", "mask_mod_code", "score_mod_code"]
+__all__ = ["Code", "GradientCode", "Unsupported", "captured_gradient_code", "mask_mod_code", "score_mod_code"]
 
 _INDICES = tuple(Scalar(INT32, name) for name in ("batch", "head", "q_pos", "kv_pos"))
 _SCORE_AND_INDICES = (Scalar(FLOAT32, "score"), *_INDICES)
@@ -34,6 +36,17 @@ class Code:
     """The parameters that the results depend on, out of score, batch, head, q_pos and kv_pos."""
     bounds: str = ""
     """For a `mask_mod`, the source of `mask_mod_bounds`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientCode:
+    """The C source for the gradients of a `score_mod`'s captured arrays."""
+
+    text: str
+    reads: int
+    """How many reads of those arrays the result varies with."""
+    indexes_by_score: bool
+    """Whether the index of any read depends on the score."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,10 +69,44 @@ def mask_mod_code(modifier: Modifier, first_slot: int) -> Code:
     return Code(text, _reads(_INDICES, result), emit_bounds.function("mask_mod_bounds", _INDICES, result))
 
 
-def _result(program: core.Jaxpr | core.ClosedJaxpr, first_slot: int, parameters: Sequence[Scalar]) -> Scalar:
-    avals: list[Any] = [x.aval for x in getattr(program, "jaxpr", program).invars[: -len(parameters)]]
+@functools.lru_cache(maxsize=256)
+def captured_gradient_code(modifier: Modifier, slots: tuple[int, ...]) -> GradientCode:
+    """Emits a struct for each read of the arrays in these slots, and `for_each_read`, which passes each to a function.
+
+    A struct's `index` and `slope` take the arguments of `score_mod`. They give the element that is read, and the
+    derivative of the result by it. Its constants say along which lines of the scores the index stays the same.
+    """
+    parameters = score, _, _, q_pos, kv_pos = _SCORE_AND_INDICES
+    tangent = _tangent(modifier, slots)
+    reads = emit_reads.reads_in(tangent)
+    strict = _strict_steps(_result(modifier.jaxpr, 0, parameters), tangent)
+    lines = {"SAME_IN_ROW": (0, 1), "SAME_IN_COLUMN": (1, 0), "SAME_ON_DIAGONAL": (1, 1)}
+    text = ""
+    for number, read in enumerate(reads):
+        facts = {
+            x: emit_reads.is_unmoved(read.index, {score: None, q_pos: i, kv_pos: j}) for x, (i, j) in lines.items()
+        }
+        facts["HAS_CONSTANT_SLOPE"] = emit_reads.is_constant(read.slope)
+        body = f"static constexpr int NUMBER = {number}, SLOT = {read.slot};\n"
+        body += "".join(f"static constexpr bool {name} = {str(x).lower()};\n" for name, x in facts.items())
+        body += _function("index", parameters, strict, read.index)
+        body += _function("slope", parameters, strict, convert(read.slope, FLOAT32))
+        text += f"\nstruct Read{number} {{\n{textwrap.indent(body, '  ')}}};\n"
+    calls = "".join(f"  fn(Read{number}{{}});\n" for number in range(len(reads)))
+    text += f"\nconstexpr int READS = {len(reads)};\ntemplate <typename Fn>\nDEVICE void for_each_read(Fn fn) {{\n{calls}}}\n"
+    return GradientCode(_with_header(text), len(reads), bool(_reads([score], *(read.index for read in reads))))
+
+
+def _result(
+    program: core.Jaxpr | core.ClosedJaxpr,
+    first_slot: int,
+    parameters: Sequence[Scalar],
+    leading: Sequence[emit_arrays.Array] = (),
+) -> Scalar:
+    """Evaluates a program that takes any `leading` arrays, then the captured ones, and then the parameters."""
+    avals = jaxprs.avals(jaxprs.opened(program)[0].invars[len(leading) : -len(parameters)])
     arrays = [emit_arrays.captured(slot, aval.shape, aval.dtype) for slot, aval in enumerate(avals, first_slot)]
-    (result,) = emit_jaxpr.evaluate(program, [*arrays, *map(emit_arrays.single, parameters)])
+    (result,) = emit_jaxpr.evaluate(program, [*leading, *arrays, *map(emit_arrays.single, parameters)])
     return result.at(())
 
 
@@ -72,12 +119,33 @@ def _slope_jaxpr(modifier: Modifier) -> core.ClosedJaxpr:
 
         return jax.jvp(of_score, (args[count],), (jnp.ones_like(args[count]),))[1]
 
+    return _trace_derivative(slope, jaxprs.avals(modifier.jaxpr.invars))
+
+
+def _tangent(modifier: Modifier, slots: Sequence[int]) -> Scalar:
+    """Returns the tangent of a `score_mod`'s result, in terms of the tangents of the arrays in these slots."""
+
+    def tangent(*args: jax.Array) -> jax.Array:
+        tangents, primals = args[: len(slots)], args[len(slots) :]
+
+        def of_arrays(*moved: jax.Array) -> jax.Array:
+            given = dict(enumerate(primals)) | dict(zip(slots, moved, strict=True))
+            return retyping.evaluate(modifier.jaxpr, list(given.values()), frozenset())[0]
+
+        return jax.jvp(of_arrays, tuple(primals[slot] for slot in slots), tangents)[1]
+
+    avals = jaxprs.avals(modifier.jaxpr.invars)
+    program = _trace_derivative(tangent, [*(avals[slot] for slot in slots), *avals])
+    tangents = [emit_arrays.tangent(slot, avals[slot].shape, avals[slot].dtype) for slot in slots]
+    return _result(program, 0, _SCORE_AND_INDICES, tangents)
+
+
+def _trace_derivative(fn: Callable[..., jax.Array], avals: Sequence[Any]) -> core.ClosedJaxpr:
     # A modifier that was traced inside `shard_map` may be emitted outside it.
-    avals: list[Any] = [x.aval for x in modifier.jaxpr.invars]
-    mesh, shapes = avals[count].sharding.mesh, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
+    mesh, shapes = avals[-1].sharding.mesh, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
     try:
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.make_jaxpr(slope, axis_env=[(name, mesh.shape[name]) for name in mesh.manual_axes])(*shapes)
+            return jax.make_jaxpr(fn, axis_env=[(name, mesh.shape[name]) for name in mesh.manual_axes])(*shapes)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise Unsupported(f"a function that jax.jvp refuses ({error})") from error
 

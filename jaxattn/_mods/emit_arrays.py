@@ -22,6 +22,7 @@ from jaxattn._mods.emit_scalars import (
     Scalar,
     Unsupported,
     constant,
+    in_order,
     is_float,
     is_half,
     operation,
@@ -55,6 +56,16 @@ def captured(slot: int, shape: Shape, dtype: np.dtype) -> Array:
         template = f"scalar::widen({read})" if is_half(dtype) else f"{read} != 0" if dtype == BOOL else read
         flat = _scalar(_flatten(index, shape), _index_dtype(math.prod(shape)))
         return operation(dtype, template, flat, meaning=("read", slot, math.prod(shape)))
+
+    return Array(shape, dtype, at)
+
+
+def tangent(slot: int, shape: Shape, dtype: np.dtype) -> Array:
+    """Returns the tangent of a captured array, for its gradient. Its elements are placeholders; see emit_reads.py."""
+
+    def at(index: Index) -> Scalar:
+        flat = _scalar(_flatten(index, shape), _index_dtype(math.prod(shape)))
+        return operation(dtype, "", flat, meaning=("tangent", slot))
 
     return Array(shape, dtype, at)
 
@@ -213,10 +224,15 @@ def _gather(
     dropped = (*axes.collapsed_slice_dims, *axes.operand_batching_dims)
     offsets = _placed(rank, dropped, [0] * len(dropped), (index[axis] for axis in axes.offset_dims))
     element = _slice(out, offsets, x, start_indices=starts)
-    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP or not in_bounds:
+    fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    # In its default mode JAX clamps an index that is out of range, but gives no gradient to the element that it reads.
+    drops = params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS and any(
+        "tangent" in step.meaning for step in in_order([element])
+    )
+    if not (fills or drops) or not in_bounds:
         return element
     found = functools.reduce(functools.partial(apply, "and"), in_bounds)
-    return select(found, element, constant(params["fill_value"], out.dtype))
+    return select(found, element, constant(params["fill_value"] if fills else 0, out.dtype))
 
 
 def _concatenate(out: Array, index: Index, *parts: Array, dimension: int) -> Scalar:

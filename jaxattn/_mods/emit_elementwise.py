@@ -89,7 +89,7 @@ def apply(name: str, *xs: Scalar) -> Scalar:
     elif name == "pow" and last.value == 0.5:
         return apply("sqrt", xs[0])  # XLA does the same.
     elif templates := _rounding_templates(name, xs):
-        return rounded(dtype, templates[0], *xs, strict=templates[1])
+        return rounded(dtype, templates[0], *xs, meaning=(name,), strict=templates[1])
     raise Unsupported(f"the primitive {name} on {dtype.name}")
 
 

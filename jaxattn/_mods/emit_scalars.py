@@ -105,11 +105,11 @@ def operation(dtype: np.dtype, template: str, *operands: Scalar, meaning: Meanin
     return _existing.setdefault((dtype, template, operands, meaning, strict), new)
 
 
-def rounded(dtype: np.dtype, template: str, *operands: Scalar, strict: str = "") -> Scalar:
+def rounded(dtype: np.dtype, template: str, *operands: Scalar, meaning: Meaning = (), strict: str = "") -> Scalar:
     """Returns an operation whose result is rounded to `dtype`, if that is a 16-bit float and so computed as `float`."""
     if is_half(dtype):
         template, strict = (x and f"scalar::round_to<{storage_type(dtype)}>({x})" for x in (template, strict))
-    return operation(dtype, template, *operands, strict=strict)
+    return operation(dtype, template, *operands, meaning=meaning, strict=strict)
 
 
 def in_order(results: Sequence[Scalar], follows: Callable[[Scalar], bool] = lambda _: True) -> Iterator[Scalar]:

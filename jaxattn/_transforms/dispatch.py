@@ -13,17 +13,17 @@ from jaxattn._problems import Arrays, Call, Shapes, primal
 def parts(call: Call, shapes: Shapes, target: Target) -> list[tuple[Call, Decision]]:
     """Returns the call with the registry's decision for it.
 
-    A backward call becomes two if a kernel runs it but leaves the gradients of a modifier's captured arrays to
-    `jax.numpy`.
+    A backward call that runs on a kernel becomes two if it wants the gradients of a modifier's captured arrays, because
+    those have an entry of their own.
     """
-    left = tuple(name for name in call.outputs if primal(name) in call.problem.captured)
-    rest = dataclasses.replace(call, outputs=tuple(name for name in call.outputs if name not in left))
+    captured = tuple(name for name in call.outputs if primal(name) in call.problem.captured)
+    rest = dataclasses.replace(call, outputs=tuple(name for name in call.outputs if name not in captured))
     decision = registry.choose(rest, shapes, target)
-    if decision.entry.kernel is None or not left:
+    if decision.entry.kernel is None or not captured:
         return [(call, decision)]
-    declined = {str(decision.entry.family.name): "the gradients of arrays that a modifier captures have no kernel"}
-    handed_over = dataclasses.replace(call, outputs=left), Decision(registry.fallback(call, shapes), declined)
-    return [(rest, decision), handed_over] if rest.outputs else [handed_over]
+    apart = dataclasses.replace(call, outputs=captured)
+    last = apart, registry.choose(apart, shapes, target)
+    return [(rest, decision), last] if rest.outputs else [last]
 
 
 def run(target: Target, call: Call, arrays: Arrays) -> Arrays:

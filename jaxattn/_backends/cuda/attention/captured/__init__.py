@@ -1,0 +1,1 @@
+"""The gradients of the arrays that a `score_mod` captures."""
