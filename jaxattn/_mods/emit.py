@@ -47,6 +47,8 @@ class GradientCode:
     """How many reads of those arrays the result varies with."""
     indexes_by_score: bool
     """Whether the index of any read depends on the score."""
+    slopes_read_score: bool
+    """Whether the derivative by any read does."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,8 +95,10 @@ def captured_gradient_code(modifier: Modifier, slots: tuple[int, ...]) -> Gradie
         body += _function("slope", parameters, strict, convert(read.slope, FLOAT32))
         text += f"\nstruct Read{number} {{\n{textwrap.indent(body, '  ')}}};\n"
     calls = "".join(f"  fn(Read{number}{{}});\n" for number in range(len(reads)))
-    text += f"\nconstexpr int READS = {len(reads)};\ntemplate <typename Fn>\nDEVICE void for_each_read(Fn fn) {{\n{calls}}}\n"
-    return GradientCode(_with_header(text), len(reads), bool(_reads([score], *(read.index for read in reads))))
+    text += f"\nconstexpr int READS = {len(reads)};\n"
+    text += f"template <typename Fn>\nDEVICE void for_each_read(Fn fn) {{\n{calls}}}\n"
+    by_score = (bool(_reads([score], *xs)) for xs in ([x.index for x in reads], [x.slope for x in reads]))
+    return GradientCode(_with_header(text), len(reads), *by_score)
 
 
 def _result(

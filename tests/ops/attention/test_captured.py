@@ -78,6 +78,8 @@ def every_option(query, key):
         "key_value_seq_lengths": np.int32([100, scores[3]]),
         "local_window_size": (90, 70),
         "segment_ids": (np.arange(q_len) // 100, np.arange(scores[3]) // 90),
+        "block_mask": np.array([[1, 1, 0, 1, 1]] * -(-q_len // 80), bool)[:, : -(-scores[3] // 80)],
+        "block_size": 80,
         "soft_cap": 3.0,
         "sinks": normal(heads),
         "dropout_rate": 0.2,

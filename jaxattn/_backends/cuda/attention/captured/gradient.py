@@ -112,9 +112,11 @@ def _plan(g: FlashGeometry, gpu: Gpu, code: emit.GradientCode, firsts: dict[str,
 
 
 def _choose_tiles(g: FlashGeometry, gpu: Gpu, code: emit.GradientCode) -> Tiles:
+    pressure = register_pressure(g) + code.reads + 2 * (code.indexes_by_score or code.slopes_read_score)
+
     def fits(tiles: Tiles) -> bool:
         taken = tiles.blocks_per_sm * (_shared_bytes(g, tiles, code) + _RESERVED_BYTES)
-        return register_pressure(g) + code.reads <= tiles.max_pressure and taken <= gpu.shared_bytes + _RESERVED_BYTES
+        return pressure <= tiles.max_pressure and taken <= gpu.shared_bytes + _RESERVED_BYTES
 
     return next(filter(fits, _RESIDENT_TILES), _PANEL_TILES)
 
