@@ -13,6 +13,7 @@ from jaxattn._backends.common import rotary
 from jaxattn._backends.common.support import Decline, Entry, Family, Run
 from jaxattn._backends.common.target import LeftToXla, Target
 from jaxattn._backends.cuda.attention import flash
+from jaxattn._backends.cuda.attention.captured import gradient as captured
 from jaxattn._backends.cuda.attention.sm80 import launches as sm80
 from jaxattn._backends.cuda.attention.sm80 import plans as sm80_plans
 from jaxattn._backends.cuda.attention.sm80.tiles import Pass
@@ -44,7 +45,7 @@ from jaxattn._backends.xla import materialized as xla_materialized
 from jaxattn._backends.xla import passes as xla
 from jaxattn._backends.xla import quant_matmul as xla_quant_matmul
 from jaxattn._backends.xla import sparse_mla as xla_sparse_mla
-from jaxattn._problems import MAX_OFFSET, Arrays, Attention, AttentionWithWeights, Call, Mode, Problem, Shapes
+from jaxattn._problems import MAX_OFFSET, Arrays, Attention, AttentionWithWeights, Call, Mode, Problem, Shapes, primal
 from jaxattn._problems.decode import Decode, MlaDecode, MlaDecodePartials
 from jaxattn._problems.mla import MlaAttention, SparseMla
 from jaxattn._problems.quantized import ExpertMatmul, PlainExpertMatmul, QuantizedMatmul
@@ -114,6 +115,11 @@ def _few_queries(family: Family) -> Entry:
     return dataclasses.replace(entry, takes=CUDA_FEW_QUERIES)
 
 
+def _captured_gradient(family: Family) -> Entry:
+    entry = _flash(family, captured.KERNEL, captured.run, BACKWARD, (576, 512), captured.limits)
+    return dataclasses.replace(entry, for_captured=True)
+
+
 def _rotary_in_place(kernel: EntryPoint, planner: flash.Planner, passes: tuple[Mode, ...], max_dim: int) -> Entry:
     entry = _flash(HOPPER, kernel, sm90_mla.running(planner), passes, (max_dim, max_dim), sm90_mla.limits)
     return dataclasses.replace(entry, problems=(MlaAttention,), takes=entry.takes | rotary.FEATURES)
@@ -134,6 +140,8 @@ _CUDA_ATTENTION = [
     _flash(HOPPER, sm90_backward.FUSED, sm90_backward.run_fused, BACKWARD, (128, 128)),
     _flash(HOPPER, sm90_backward.DKV, flash.running(sm90_backward.plan_split), BACKWARD, (256, 256)),
     _flash(HOPPER, sm90_large_backward.GRADIENTS, flash.running(sm90_large_backward.plan), BACKWARD, (576, 512)),
+    _captured_gradient(HOPPER),
+    _captured_gradient(PORTABLE),
     _few_queries(PORTABLE),
     _flash(PORTABLE, sm80.KERNELS[Pass.FORWARD], _sm80_forward(sm80), FORWARD, (576, 256), sm80.limits(Pass.FORWARD)),
     _flash(PORTABLE, sm80_large.FORWARD, _sm80_forward(sm80_large), FORWARD, (576, 512)),
@@ -323,7 +331,9 @@ def _choose_within(family: Family, call: Call, shapes: Shapes, target: Target) -
     if not of_op:
         return f"there is no {family.label} kernel for {call.problem.op}"
     reason = _BACKWARD_LEFT_TO_XLA.get(type(call.problem), f"the derivatives of {call.problem.op} have no kernel")
-    for entry in of_pass:
+    if wants_captured := any(primal(name) in call.problem.captured for name in call.outputs):
+        reason = LeftToXla(f"the {family.label} kernels do not give the gradients of arrays that a score_mod captures")
+    for entry in (entry for entry in of_pass if entry.kernel is None or entry.for_captured == wants_captured):
         if (declined := entry.decline(call, shapes, target)) is None:
             return entry
         reason = declined

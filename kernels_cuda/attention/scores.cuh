@@ -124,9 +124,8 @@ class Scores {
     return !HAS_DROPOUT ? x : dropout_keeps(query, key) ? x * p.dropout_gain : 0.f;
   }
 
-  // Returns the transformed score x. `slope` gets the derivative of the true score by the scaled qk.
-  template <bool WANTS_SLOPE>
-  DEVICE float transform(float qk, float bias, int query, int key, float& slope) const {
+  // Returns x after the scale and the soft cap, as a score_mod gets it. `slope` is as for `transform`.
+  DEVICE float capped(float qk, float& slope) const {
     float x = TRANSFORMS_QK ? qk * scale_ : qk;
     slope = 1.f;
     if constexpr (HAS_SOFT_CAP) {
@@ -136,6 +135,13 @@ class Scores {
       slope = fmaf(-x, x, 1.f);
       if (HAS_UNBOUNDED_SCORES) x *= p.soft_cap;
     }
+    return x;
+  }
+
+  // Returns the transformed score x. `slope` gets the derivative of the true score by the scaled qk.
+  template <bool WANTS_SLOPE>
+  DEVICE float transform(float qk, float bias, int query, int key, float& slope) const {
+    float x = capped(qk, slope);
     if constexpr (HAS_SCORE_MOD) {
       float mod_slope = 1.f;
       x = WANTS_SLOPE ? score_mod_with_slope(*this, x, batch_index_, head_index_, q_pos(query), kv_pos(key), mod_slope)

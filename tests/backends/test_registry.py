@@ -39,6 +39,15 @@ def quantized(*experts):
     return gguf.matmul, [shaped(2, 32), w], {"experts": [0, 1]} if experts else {}
 
 
+def learned(op, args, options):
+    """The same call with a `score_mod` that captures a further argument."""
+
+    def call(table, *args, **options):
+        return op(*args, **options, score_mod=lambda s, b, h, i, j: s + table[j - i])
+
+    return call, [shaped(9), *args], options
+
+
 def op_calls():
     """Functions with their arguments and options. Between them they reach every entry."""
     for head_dim, value_dim in ((64, 64), (192, 128), (128, 512), (512, 512)):
@@ -46,6 +55,7 @@ def op_calls():
         yield mla(head_dim - 32, 32, value_dim)
     yield from (attention(64, 64, q_len=1), mla(32, 32, 64, q_len=1), mla(64, 32, 64), mla(128, 64, 128), quantized())
     yield quantized(4)
+    yield from (learned(*attention(64, 64)), learned(*mla(32, 32, 64)))
     yield jaxattn.attention_with_weights, *attention(64, 64)[1:]
     yield jaxattn.decode_attention, *attention(64, 64, q_len=1)[1:]
     queries = [shaped(1, 1, 64, 512), shaped(1, 1, 64, 64)]

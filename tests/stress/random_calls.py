@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxattn import gguf
-from tests.support import compare, compare_mla, decoding, quants, rings
+from tests.support import compare, compare_mla, decoding, learning, quants, rings
 
 _HEAD_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
 _OPTIONS = (
@@ -121,7 +121,14 @@ def attention(implementation, kind, size):
     arrays = {"query": _amplified(size, query), "key": key, "value": value}
     options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim)
     arrays |= _junk_in_padding(arrays, options)
-    compare.check(implementation, **arrays, **options, for_oracle=for_oracle, return_residual=kind.chance(0.6))
+    return_residual = kind.chance(0.6)
+    if "score_mod" in names and kind.chance(0.6):  # A modifier that captures learned arrays takes its place.
+        terms = sorted(kind.some_of(0.15, *learning.TERMS) | {kind.one_of(*learning.TERMS)})
+        del options["score_mod"], for_oracle["score_mod_slope"]
+        options["table_dtype"] = kind.one_of("float32", "float32", dtype)
+        learning.check(implementation, **arrays, names=terms, **options, for_oracle=for_oracle)
+    else:
+        compare.check(implementation, **arrays, **options, for_oracle=for_oracle, return_residual=return_residual)
 
 
 def weights(implementation, kind, size):

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxattn
 from jaxattn import gguf
-from tests.support import compare, compare_mla, decoding, quants
+from tests.support import compare, compare_mla, decoding, learning, quants
 
 DTYPE = "bfloat16"
 
@@ -54,6 +54,16 @@ def _masked(implementation, size):
     arrays["mask"] = compare.normal((392, 392), seed=1) > -1
     arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 392, 0]), size)
     return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
+
+
+def _captured(size):
+    def attend(query, key, value, **tables):
+        return jaxattn.dot_product_attention(
+            query, key, value, score_mod=learning.score_mod(tables), implementation="cuda"
+        )
+
+    arrays = _operands(batch=(size,), q_len=260, heads=1, kv_heads=1)
+    return _training(attend, arrays | learning.arrays_for(["buckets", "gates", "grid"], arrays["query"]))
 
 
 def _rotary(size):
@@ -114,6 +124,7 @@ def _of_a_family(name):
 WORKLOADS = {
     **_of_a_family("cuda"),
     **_of_a_family("cuda_sm80"),
+    "captured": _captured,
     "rotary": _rotary,
     "weights": _weights,
     "decode": _decode,

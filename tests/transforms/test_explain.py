@@ -60,17 +60,6 @@ def test_calls_are_found_inside_other_transformations():
     assert str(jaxattn.explain(jnp.sin, shaped(2))) == "no jaxattn calls"
 
 
-@pytest.mark.parametrize("implementation", [None, "cuda"])
-def test_a_captured_arrays_gradient_is_reported_apart(implementation):
-    def attend(arrays):
-        x, slopes = arrays
-        return self_attention(x, score_mod=lambda s, b, h, p, j: s + slopes[h] * j, implementation=implementation)
-
-    choices = jaxattn.explain(gradient(attend), (shaped(1, 9, 2, 64), shaped(2, dtype="float32")), target="sm_90")
-    assert [(x.backward, x.implementation) for x in choices] == [(False, "cuda"), (True, "cuda"), (True, "xla")]
-    assert "captures" in choices[2].declined["cuda"]
-
-
 @pytest.mark.parametrize(
     ("target", "head_dim", "kernels"),
     [

@@ -47,6 +47,8 @@ class Entry:
     passes: tuple[Mode, ...]
     takes: frozenset[str]
     """The operands, results and static options that it handles; see `Call.features`."""
+    for_captured: bool = False
+    """Whether the kernel gives the gradients of the arrays that a `score_mod` captures, which then are all it gives."""
     dtypes: tuple[str, ...] | None = None
     """The dtypes that the queries may have. None allows all."""
     max_dims: tuple[int, int] | None = None
