@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jaxattn._backends import platforms
 from jaxattn._problems import Implementation, Mode
-from jaxattn._transforms import dispatch, primitive
+from jaxattn._transforms import dispatch, primitive, second_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Choice:
     """The kernel's name in a profile, or None for `"xla"`. A backward pass of several goes by its dK and dV kernel."""
     tangent: bool = False
     """Whether this is the tangent of forward-mode differentiation, as in `jax.jvp`."""
+    second_order: bool = False
+    """Whether these are the second-order terms in the derivative of a backward pass or a tangent, not that pass."""
 
 
 class Explanation(tuple[Choice, ...]):
@@ -41,6 +43,7 @@ class Explanation(tuple[Choice, ...]):
         for choice in self:
             first, *rest = [f"{name}: {reason}" for name, reason in choice.declined.items()] or [""]
             label = "tangent" if choice.tangent else "backward" if choice.backward else "forward"
+            label += ", second order" * choice.second_order
             rows.append((choice.op, label, choice.implementation, choice.kernel or "", first))
             rows += [("", "", "", "", reason) for reason in rest]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -52,7 +55,8 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
 
     It only traces `fn`: nothing is compiled or run. Calls are listed in program order, and a call in the body of a loop
     is listed once. Where a kernel leaves the gradients of a modifier's captured arrays to `jax.numpy`, that is listed
-    as a backward call of its own.
+    as a backward call of its own. A derivative of a derivative lists each pass that it runs, and its second-order
+    terms.
 
     Args:
       fn: Any function that `jax.jit` accepts. Pass its gradient to see the backward calls too.
@@ -87,9 +91,15 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
     choices = []
     for equation in _calls(jax.make_jaxpr(traced)(args, abstract).jaxpr):
         call = equation.params["call"]
+        backward, tangent = call.mode is Mode.BACKWARD, call.mode is Mode.TANGENT
+        if equation.primitive is second_order.marker_p:
+            wanted = call.problem.implementation or ("metal" if resolved.name == "metal" else "cuda")
+            declined = {} if wanted == "xla" else {str(wanted): second_order.REASON}
+            choices.append(Choice(call.problem.op, backward, "xla", declined, None, tangent, second_order=True))
+            continue
         shapes = {name: x.aval for name, x in zip(call.inputs, equation.invars, strict=True)}
         for _, decision in dispatch.parts(call, shapes, resolved):  # type: ignore[arg-type]
-            entry, backward, tangent = decision.entry, call.mode is Mode.BACKWARD, call.mode is Mode.TANGENT
+            entry = decision.entry
             choices.append(
                 Choice(call.problem.op, backward, entry.family.name, decision.declined, entry.kernel, tangent)
             )
@@ -98,7 +108,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
 
 def _calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
-        if equation.primitive is primitive.call_p:
+        if equation.primitive in (primitive.call_p, second_order.marker_p):
             yield equation
         for inner in jax.tree.leaves(equation.params):
             if isinstance(inner, core.ClosedJaxpr):

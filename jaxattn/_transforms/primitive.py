@@ -1,4 +1,4 @@
-"""The one primitive behind every op: its shape rule, batching, derivatives and lowering."""
+"""The one primitive behind every op: its shape rule, batching, transposition and lowering. `autodiff` adds its JVP."""
 
 import dataclasses
 import functools
@@ -110,9 +110,16 @@ def jvp_rule(evaluate: Callable[..., list[jax.Array]]) -> Callable[..., Any]:
     return rule
 
 
-def _on_jax_numpy(*args: jax.Array, call: Call) -> list[jax.Array]:
-    """Computes a pass in `jax.numpy`, so that JAX can differentiate it. Only second and higher derivatives use this."""
-    return _evaluate(sharding.on_explicit_axes, dispatch.run_fallback, call, *args)
+def on_jax_numpy(call: Call, arrays: Arrays) -> Arrays:
+    """Computes a pass in `jax.numpy`, so that JAX can differentiate it."""
+    outputs = _evaluate(sharding.on_explicit_axes, dispatch.run_fallback, call, *(arrays[x] for x in call.inputs))
+    return dict(zip(call.outputs, outputs, strict=True))
+
+
+def tangent_call(call: Call, saved: Arrays, tangents: Arrays) -> Arrays:
+    """Runs the tangent pass. `saved` has the operands and results, and `tangents` each nonzero `d_<operand>`."""
+    arrays, outputs = saved | tangents, tuple(map(derivative, call.problem.differentiable_results))
+    return bind(dataclasses.replace(call, mode=Mode.TANGENT, inputs=tuple(arrays), outputs=outputs), arrays)
 
 
 def backward_call(call: Call, saved: Arrays, cotangents: dict[str, Any], wanted: Sequence[str]) -> Arrays:
@@ -126,24 +133,34 @@ def backward_call(call: Call, saved: Arrays, cotangents: dict[str, Any], wanted:
     return bind(Call(call.problem, Mode.BACKWARD, tuple(arrays), tuple(wanted), call.mapped), arrays)
 
 
+def is_transposable(call: Call) -> bool:
+    """Whether a call's transpose is the opposite pass.
+
+    It is not for the backward pass of a block whose saved results are merged with those of other blocks.
+    """
+    return call.mode is Mode.TANGENT or (call.mode is Mode.BACKWARD and not getattr(call.problem, "is_merged", False))
+
+
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Array | None]:
-    """Transposes a tangent call, which is linear in its tangents, into the backward pass."""
-    assert call.mode is Mode.TANGENT
+    """Transposes a tangent pass, which is linear in its tangents, into the backward pass, and the reverse."""
+    assert is_transposable(call)
     arrays = dict(zip(call.inputs, args, strict=True))
     saved = {name: x for name, x in arrays.items() if name == primal(name)}
     wanted = {name: x.aval.shape for name, x in arrays.items() if ad.is_undefined_primal(x)}
-    if all(shape == saved[primal(name)].shape for name, shape in wanted.items()):
-        call = dataclasses.replace(call, mapped=0)  # The back end can sum over the mapped axes as over any other.
-    nonzero = {
-        primal(name): None if isinstance(x, ad.Zero) else x for name, x in zip(call.outputs, cotangents, strict=True)
-    }
-    gradients = backward_call(call, saved, nonzero, tuple(wanted))
+    nonzero = {name: x for name, x in zip(call.outputs, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    if not nonzero:
+        return [None] * len(args)
+    if call.mode is Mode.BACKWARD:
+        gradients = tangent_call(dataclasses.replace(call, is_higher_order=True), saved, nonzero)
+    else:
+        if all(shape == saved[primal(name)].shape for name, shape in wanted.items()):
+            call = dataclasses.replace(call, mapped=0)  # The back end can sum over the mapped axes as over any other.
+        gradients = backward_call(call, saved, {primal(name): x for name, x in nonzero.items()}, tuple(wanted))
     for name, shape in wanted.items():
-        if shared := [axis for axis in range(call.mapped) if shape[axis] != gradients[name].shape[axis]]:
+        if shared := [axis for axis in range(call.mapped) if shape[axis] == 1 != gradients[name].shape[axis]]:
             gradients[name] = gradients[name].sum(shared, keepdims=True)
-    return [gradients.get(name) for name in call.inputs]
+    return [jnp.broadcast_to(gradients[name], wanted[name]) if name in wanted else None for name in call.inputs]
 
 
 batching.primitive_batchers[call_p] = _batch
-ad.primitive_jvps[call_p] = jvp_rule(_on_jax_numpy)
 ad.primitive_transposes[call_p] = _transpose

@@ -100,9 +100,23 @@ def test_tangents_are_labelled():
     choices = jaxattn.explain(lambda x: jax.jvp(self_attention, (x,), (x,)), shaped(1, 9, 2, 64), target="sm_90")
     assert [(x.tangent, x.backward, x.implementation) for x in choices] == [
         (False, False, "cuda"),
-        (True, False, "xla"),
+        (True, False, "cuda"),
     ]
     assert [line.split()[1] for line in str(choices).splitlines()[1:3]] == ["forward", "tangent"]
+
+
+@pytest.mark.parametrize(
+    ("target", "head_dim", "kernel"),
+    [("sm_90", 256, "sm90"), ("sm_90", 264, "sm80_large_head"), ("sm_80", 256, "sm80"), ("sm_86", 128, "sm80")],
+)
+def test_tangent_kernels_are_named(target, head_dim, kernel):
+    _, choice = jaxattn.explain(lambda x: jax.jvp(self_attention, (x,), (x,)), shaped(1, 9, 2, head_dim), target=target)
+    assert choice.kernel == f"jaxattn_attention_{kernel}_tangent"
+
+
+def test_second_order_terms_are_labelled():
+    hessian = jax.hessian(lambda x: (self_attention(x) ** 2).sum())
+    assert "backward, second order  xla" in str(jaxattn.explain(hessian, shaped(1, 2, 1, 8), target="sm_90"))
 
 
 def test_keyword_arguments_go_to_the_function():

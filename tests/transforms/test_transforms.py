@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxattn
-from tests.support.plain import assert_same, each_way, gradient, inputs, jit, loss, ours, plain
+from tests.support.plain import assert_same, each_way, gradient, inputs, jit, loss, on_kernels, ours, plain
 
 
 def assert_transforms_alike(transform, implementation, args):
@@ -192,10 +192,106 @@ def test_tangents_that_are_one_number(outer):
     assert_transforms_alike(curvature, None, [x / 2 for x in inputs(None)])
 
 
+@pytest.mark.parametrize("mode", ["jvp", "linearize", "jacfwd"])
+@on_kernels
+def test_forward_mode_on_a_kernel(implementation, mode):
+    args = [x / 2 for x in inputs(implementation)]
+    if mode == "jacfwd":  # Only the tangents are mapped.
+        args = [x.astype(np.float32) for x in args]
+    assert_transforms_alike(FORWARD_MODES[mode], implementation, args)
+
+
+def meanflow(f, is_stopped=True):
+    def residual(*xs):
+        (u, lse), (du, d_lse) = jax.jvp(f, xs, xs)
+        du, d_lse = jax.lax.stop_gradient((du, d_lse)) if is_stopped else (du, d_lse)
+        return u - du, lse - d_lse
+
+    return gradient(residual)
+
+
+HIGHER_ORDER = {
+    "meanflow": (meanflow, "forward tangent backward"),
+    "reverse over forward": (lambda f: meanflow(f, False), "forward tangent backward backward tangent²"),
+    "forward over reverse": (SECOND_ORDER["forward over reverse"], "forward tangent backward backward backward²"),
+    "reverse over reverse": (SECOND_ORDER["reverse over reverse"], "forward backward tangent backward backward²"),
+}
+
+
+@pytest.mark.parametrize(("name", "target"), [("cuda", "sm_90"), (None, "sm_90"), ("cuda_sm80", "sm_90")])
+@pytest.mark.parametrize("order", HIGHER_ORDER)
+def test_only_second_order_terms_leave_the_kernels(order, name, target):
+    transform, expected = HIGHER_ORDER[order]
+    choices = jaxattn.explain(transform(ours(name)), *inputs("cuda"), target=target)
+    found = [
+        ("tangent" if x.tangent else "backward" if x.backward else "forward") + "²" * x.second_order for x in choices
+    ]
+    assert sorted(found) == sorted(expected.split())
+    for choice in choices:
+        assert choice.implementation == ("xla" if choice.second_order else name or "cuda")
+        assert ("second-order" in choice.declined.get(name or "cuda", "")) == choice.second_order
+
+
+@pytest.mark.parametrize("is_stopped", [True, False])
+@each_way
+def test_gradient_through_a_tangent(implementation, is_stopped):
+    args = [x / 2 for x in inputs(implementation if is_stopped else None)]
+    assert_transforms_alike(lambda f: meanflow(f, is_stopped), implementation, args)
+
+
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+def test_meanflow_computes_nothing_in_jax_numpy(implementation):
+    """Not even where nothing removes dead code, as in an eager call."""
+    program = jax.make_jaxpr(meanflow(ours(implementation)))(*inputs(implementation))
+    assert "dot_general" not in str(program)
+
+
+def test_remat_can_save_the_forward_pass_under_a_tangent():
+    def transform(*saved):
+        policy = jax.checkpoint_policies.save_only_these_names(*saved)
+        return gradient(jax.checkpoint(lambda *xs: jax.jvp(ours(None), xs, xs)[0], policy=policy))
+
+    def forward_passes(fn):
+        return sum(not (x.tangent or x.backward) for x in jaxattn.explain(fn, *inputs(None), target="sm_90"))
+
+    assert (forward_passes(transform()), forward_passes(transform("jaxattn_out", "jaxattn_lse"))) == (2, 1)
+
+
+def test_a_mapped_tangent_that_does_not_move():
+    def transform(f):
+        def moved(q, k, v, d_q, d_k):
+            return jax.jvp(lambda q, k: f(q, k, v), (q, k), (d_q, d_k))[1]
+
+        def of_d_k(q, k, v):
+            mapped = jax.vmap(moved, (None, None, None, 0, None))
+            return gradient(lambda d_k: mapped(q, k, v, jnp.stack([q, -2 * q]), d_k))(k)
+
+        return of_d_k
+
+    assert_transforms_alike(transform, None, inputs(None))
+
+
+@each_way
+def test_the_transpose_of_a_pullback_is_the_tangent(implementation):
+    def transform(f):
+        def run(*xs):
+            results, pullback = jax.vjp(f, *xs)
+            return jax.linear_transpose(pullback, results)(xs)
+
+        return run
+
+    assert_transforms_alike(transform, implementation, inputs(implementation))
+
+
 def test_named_kernel_refuses_forward_mode():
     args = tuple(inputs("cuda"))
-    with pytest.raises(ValueError, match="implementation='cuda' cannot run this call: forward mode has no kernel"):
-        jaxattn.explain(lambda: jax.jvp(ours("cuda"), args, args), target="sm_90")
+    with pytest.raises(ValueError, match="implementation='metal' cannot run this call: forward mode has no kernel"):
+        jaxattn.explain(lambda: jax.jvp(ours("metal"), args, args), target="metal")
+
+
+def test_second_derivatives_need_no_tangent_kernel():
+    choices = jaxattn.explain(SECOND_ORDER["reverse over reverse"](ours("metal")), *inputs("cuda"), target="metal")
+    assert {(x.implementation, x.tangent or x.second_order) for x in choices} == {("metal", False), ("xla", True)}
 
 
 def test_shape_rule():

@@ -30,7 +30,7 @@ def fold(call: Call, arrays: Arrays, *, broadcast: Collection[str] = (), padded:
     for name in call.inputs:
         x = arrays[name]
         own, core = x.shape[: len(batch)], x.shape[len(batch) :]
-        if name == "bias" and x.dtype.name not in _BIAS_DTYPES:
+        if primal(name) == "bias" and x.dtype.name not in _BIAS_DTYPES:
             x = x.astype(np.float32)  # float32 holds every 8-bit value.
         if name not in broadcast:
             x, own = jnp.broadcast_to(x, batch + core), batch

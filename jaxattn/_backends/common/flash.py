@@ -9,13 +9,14 @@ from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.common.sinks import sink_gradient
 from jaxattn._problems import Arrays, Attention, Call, Mode
 
-_PADDED = ("query", "key", "value", "out", "d_out")
+_PADDED = ("query", "key", "value", "out", "d_query", "d_key", "d_value", "d_out")
 
 
 def run_folded(call: Call, arrays: Arrays, execute: Callable[[FlashGeometry, Arrays], Arrays]) -> Arrays:
     """Calls `execute` on folded inputs with aligned head dims, and adds the outputs that need no kernel."""
     assert isinstance(call.problem, Attention)
-    inputs = batch.fold(call, arrays, broadcast=score_options.broadcast_operands(call.problem), padded=_PADDED)
+    broadcast = (*score_options.broadcast_operands(call.problem), "d_bias")
+    inputs = batch.fold(call, arrays, broadcast=broadcast, padded=_PADDED)
     outputs = execute(FlashGeometry.of(call.problem, inputs), inputs)
     if call.mode is Mode.FORWARD:
         outputs.setdefault("lse_lo", jnp.zeros_like(outputs["lse"]))

@@ -39,11 +39,13 @@ def _plain_call(call: Call) -> Call:
 
 
 def _plain_shapes(shapes: Shapes) -> Shapes:
-    """The inputs of `_plain_call`, for a forward or backward pass."""
+    """The inputs of `_plain_call`."""
     joined: dict[str, Shaped] = {name: x for name, x in shapes.items() if name not in _JOINED_TO}
     for side, rotary in _SIDES.items():
         x, y = shapes[side], shapes[rotary]
         joined[side] = jax.ShapeDtypeStruct((*_rows(x, y), x.shape[-1] + y.shape[-1]), x.dtype)
+        if derivative(side) in shapes or derivative(rotary) in shapes:
+            joined[derivative(side)] = joined[side]
     return joined
 
 
