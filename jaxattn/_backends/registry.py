@@ -12,15 +12,18 @@ from collections.abc import Callable, Iterator
 from jaxattn._backends.common import rotary
 from jaxattn._backends.common.support import Decline, Entry, Family, Run
 from jaxattn._backends.common.target import LeftToXla, Target
-from jaxattn._backends.cuda.attention import flash
+from jaxattn._backends.cuda.attention import flash, tangent
 from jaxattn._backends.cuda.attention.captured import gradient as captured
 from jaxattn._backends.cuda.attention.sm80 import launches as sm80
 from jaxattn._backends.cuda.attention.sm80 import plans as sm80_plans
+from jaxattn._backends.cuda.attention.sm80 import tangent as sm80_tangent
 from jaxattn._backends.cuda.attention.sm80.tiles import Pass
 from jaxattn._backends.cuda.attention.sm80_large_head import launches as sm80_large
+from jaxattn._backends.cuda.attention.sm80_large_head import tangent as sm80_large_tangent
 from jaxattn._backends.cuda.attention.sm90 import backward as sm90_backward
 from jaxattn._backends.cuda.attention.sm90 import forward as sm90_forward
 from jaxattn._backends.cuda.attention.sm90 import mla as sm90_mla
+from jaxattn._backends.cuda.attention.sm90 import tangent as sm90_tangent
 from jaxattn._backends.cuda.attention.sm90_large_head import backward as sm90_large_backward
 from jaxattn._backends.cuda.attention.sm90_large_head import forward as sm90_large_forward
 from jaxattn._backends.cuda.decode import few_queries
@@ -79,7 +82,7 @@ MATERIALIZED = QKV | DENSE_MASKS | {"weights"}
 QUANT_MATMUL = frozenset({"x", "weights", "out", "format", "precision"})
 EXPERT_MATMUL = QUANT_MATMUL | {"experts", "expert_index"}
 
-FORWARD, BACKWARD, ALL_PASSES = (Mode.FORWARD,), (Mode.BACKWARD,), tuple(Mode)
+FORWARD, BACKWARD, TANGENT, ALL_PASSES = (Mode.FORWARD,), (Mode.BACKWARD,), (Mode.TANGENT,), tuple(Mode)
 HALVES, FLOATS = ("bfloat16", "float16"), ("bfloat16", "float16", "float32")
 MLA_DECODING = (MlaDecode, MlaDecodePartials)
 DECODING = (Decode, *MLA_DECODING)
@@ -142,6 +145,7 @@ _CUDA_ATTENTION = [
     _flash(HOPPER, sm90_large_backward.GRADIENTS, flash.running(sm90_large_backward.plan), BACKWARD, (576, 512)),
     _captured_gradient(HOPPER),
     _captured_gradient(PORTABLE),
+    _flash(HOPPER, sm90_tangent.KERNEL, flash.running(sm90_tangent.plan), TANGENT, (256, 256), tangent.limits),
     _few_queries(PORTABLE),
     _flash(PORTABLE, sm80.KERNELS[Pass.FORWARD], _sm80_forward(sm80), FORWARD, (576, 256), sm80.limits(Pass.FORWARD)),
     _flash(PORTABLE, sm80_large.FORWARD, _sm80_forward(sm80_large), FORWARD, (576, 512)),
@@ -162,6 +166,10 @@ _CUDA_ATTENTION = [
         sm80.limits(Pass.BACKWARD_DQ),
     ),
     _flash(PORTABLE, sm80_large.BACKWARD, _sm80_backward(sm80_large, sm80_large), BACKWARD, (576, 512)),
+    _flash(PORTABLE, sm80_tangent.KERNEL, flash.running(sm80_tangent.plan), TANGENT, (576, 256), sm80_tangent.limits),
+    _flash(
+        PORTABLE, sm80_large_tangent.KERNEL, flash.running(sm80_large_tangent.plan), TANGENT, (576, 512), tangent.limits
+    ),
 ]
 
 _CUDA_MLA_ATTENTION = [
@@ -306,7 +314,8 @@ def choose(call: Call, shapes: Shapes, target: Target) -> Decision:
             rivals = {entry.family.name for entry in KERNELS if type(call.problem) in entry.problems}
             return Decision(found, {name: reason for name, reason in declined.items() if name in rivals})
         declined[family.name] = found
-    if requested not in (None, "xla") and not any(isinstance(reason, LeftToXla) for reason in declined.values()):
+    may_fall_back = call.is_higher_order or any(isinstance(reason, LeftToXla) for reason in declined.values())
+    if requested not in (None, "xla") and not may_fall_back:
         reasons = "; ".join(dict.fromkeys(declined.values()))
         raise ValueError(f"{call.problem.op}: implementation={requested!r} cannot run this call: {reasons}.")
     return Decision(fallback(call, shapes), declined)

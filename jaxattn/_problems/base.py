@@ -102,6 +102,8 @@ class Call:
     outputs: tuple[str, ...]
     mapped: int = 0
     """How many of the leading batch axes `vmap` added. A gradient is never summed over those."""
+    is_higher_order: bool = False
+    """Whether a derivative of a derivative made the call. It may then fall back even from a named implementation."""
 
     @property
     def features(self) -> set[str]:

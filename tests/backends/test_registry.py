@@ -79,13 +79,17 @@ def examples():
         results, pullback = jax.vjp(lambda floats: op(*(floats.get(i, x) for i, x in enumerate(args))), floats)
         return pullback(results)
 
+    def move(op, args):
+        return jax.jvp(lambda first: op(first, *args[1:]), args[:1], args[:1])
+
     targets = {"cuda": "sm_90", "cuda_sm80": "sm_80", "metal": "metal", "metal_scalar": "metal", "xla": "cpu"}
     with mock.patch.object(registry, "choose", record):
         for function, args, options in op_calls():
             for implementation, target in targets.items():
                 op = functools.partial(function, **options, implementation=implementation)
                 try:
-                    jaxattn.explain(functools.partial(train, op), args, target=target)
+                    for transform in (train, move):
+                        jaxattn.explain(functools.partial(transform, op), args, target=target)
                 except ValueError as error:
                     assert "cannot run this call" in str(error)
     return found

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxattn import gguf
-from tests.support import compare, compare_mla, decoding, learning, quants, rings
+from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants, rings
 
 _HEAD_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
 _OPTIONS = (
@@ -153,6 +153,25 @@ def mla(implementation, kind, size):
     options.setdefault("q_offset", 0)
     spoiled = _junk_in_padding(arrays, options)
     compare_mla.check(implementation, arrays, **options, for_oracle=for_oracle, spoiled=spoiled)
+
+
+def tangent(implementation, kind, size):
+    """`jax.jvp` of `dot_product_attention` or `mla_attention`, with tangents for some of the float arrays."""
+    dtype, rotary_dim = _dtype(kind), kind.one_of(0, 0, 0, kind.length(64))
+    head_dim, value_dim = _head_dims(kind, (576 - rotary_dim, 512))
+    names = kind.some_of(kind.one_of(0.05, 0.25, 0.5), *_OPTIONS)
+    sizes = _sizes(size, max(head_dim + rotary_dim, value_dim))
+    form = {"head_dim": head_dim, "rotary_dim": rotary_dim, "value_dim": value_dim, "shared": kind.chance(0.6)}
+    arrays = compare_mla.inputs(**sizes, **form, dtype=dtype, seed=size.seed())
+    arrays = {name: x for name, x in arrays.items() if x.size} | {"query": _amplified(size, arrays["query"])}
+    options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim + rotary_dim)
+    arguments = {"scale": (head_dim + rotary_dim) ** -0.5, "q_offset": 0, **arrays, **options}
+    moving = kind.some_of(kind.one_of(0.5, 1), *compare_tangents.tangents_for(arguments)) or {"query"}
+
+    def spoil(given):
+        return _junk_in_padding({name: x for name, x in given.items() if name in arrays}, options)
+
+    compare_tangents.check(implementation, arguments, sorted(moving), for_oracle=for_oracle, spoil=spoil)
 
 
 def sparse(implementation, kind, size):

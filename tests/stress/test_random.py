@@ -11,7 +11,7 @@ from tests.stress.dice import Dice
 from tests.support import compare
 
 _OPS = (
-    *("attention", "decode", "attention", "latent_decode", "attention", "mla", "attention", "sparse"),
+    *("attention", "decode", "attention", "latent_decode", "attention", "mla", "tangent", "sparse"),
     *("attention", "weights", "attention", "quantized", "attention", "ring", "attention", "decode"),
 )
 _ON_METAL = ("attention", "decode", "latent_decode")

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxattn
 from jaxattn import gguf
-from tests.support import compare, compare_mla, decoding, learning, quants
+from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants
 
 DTYPE = "bfloat16"
 
@@ -66,6 +66,12 @@ def _captured(size):
     return _training(attend, arrays | learning.arrays_for(["buckets", "gates", "grid"], arrays["query"]))
 
 
+def _tangent(implementation, head_dim, size, **masks):
+    arrays = _operands(batch=(size,), q_len=390 if head_dim <= 256 else 200, heads=1, kv_heads=1, head_dim=head_dim)
+    run = compare_tangents.jvp(implementation, arrays | masks | {"is_causal": True})
+    return Workload(lambda given: run(given | masks, given), arrays)
+
+
 def _rotary(size):
     arrays = compare_mla.inputs(batch=(size,), q_len=260, heads=1, kv_heads=1, head_dim=128, dtype=DTYPE)
     return _training(jaxattn.mla_attention, arrays, scale=0.07, implementation="cuda")
@@ -116,6 +122,7 @@ def _of_a_family(name):
         **{f"{name}-d{head_dim}": functools.partial(_dense, name, head_dim) for head_dim in (64, 128, 256, 512)},
         f"{name}-few-key-heads": functools.partial(_few_key_heads, name),
         f"{name}-masked": functools.partial(_masked, name),
+        f"{name}-tangent": functools.partial(_tangent, name, 72),
         f"{name}-sparse": functools.partial(_sparse, name),
         f"{name}-latent-decode": functools.partial(_latent_decode, name),
     }
@@ -125,6 +132,7 @@ WORKLOADS = {
     **_of_a_family("cuda"),
     **_of_a_family("cuda_sm80"),
     "captured": _captured,
+    "large-head-masked-tangent": functools.partial(_tangent, "cuda", 264, segment_ids=np.arange(200) // 150),
     "rotary": _rotary,
     "weights": _weights,
     "decode": _decode,

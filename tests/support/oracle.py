@@ -108,8 +108,9 @@ class Attention:
         def by_head(x, real):
             return np.where(real, np.swapaxes(math.widen(x), -2, -3).repeat(heads // x.shape[-2], -3), 0)
 
-        self._q = by_head(query, self._real_rows)
-        self._k, self._v = (by_head(x, j[:, None] < kv_lengths) for x in (key, value))
+        self._as_query = functools.partial(by_head, real=self._real_rows)
+        self._as_key = functools.partial(by_head, real=j[:, None] < kv_lengths)
+        self._q, self._k, self._v = self._as_query(query), self._as_key(key), self._as_key(value)
         self._scale = head_dim**-0.5 if scale is None else float(scale)
         self._qk = math.matmul(self._q, _transpose(self._k))
         scores, self._slope = math.store(self._scale * self._qk), 1.0
@@ -135,7 +136,8 @@ class Attention:
         row_sum = np.where(self._empty_rows, 1, exps.sum(-1, keepdims=True) + sink_exp)
         self._sink_weight = sink_exp / row_sum
         self._kept = math.widen(np.asarray(dropout_keeps) / (1 - dropout_rate))
-        self.weights = math.store(exps / row_sum)
+        self._softmax = exps / row_sum
+        self.weights = math.store(self._softmax)
         self.lse = _transpose((row_max + np.log(row_sum))[..., 0])
         self.out = np.swapaxes(math.matmul(math.store(self.weights * self._kept), self._v), -2, -3)
 
@@ -158,6 +160,22 @@ class Attention:
         d_weights = np.sqrt(d_out**2 @ _transpose(self._v) ** 2) * self._kept + abs(d_given)
         shared = abs(d_lse) + (self.weights * d_weights).sum(-1, keepdims=True)
         return self._pull_back(self.weights * (d_weights + shared), shared, d_out, abs)
+
+    def tangents(self, query=None, key=None, value=None, bias=0.0, scale=0.0, soft_cap=0.0, sinks=0.0):
+        """The tangents of `out` and `lse`, given those of arguments. `size` is that of the addends of lse's."""
+        math = self._math
+        d_q = 0 * self._q if query is None else self._as_query(query)
+        d_k, d_v = (0 * x if d is None else self._as_key(d) for x, d in ((self._k, key), (self._v, value)))
+        d_qk = math.store(math.matmul(d_q, _transpose(self._k)) + math.matmul(self._q, _transpose(d_k)))
+        d_scaled = math.store(self._scale * d_qk + float(scale) * self._qk)
+        d_scores = self._slope * d_scaled + self._by_cap * float(soft_cap) + math.widen(bias)
+        weighted = np.where(self._softmax == 0, 0, self._softmax * d_scores)
+        from_sink = np.where(self._real_rows, self._sink_weight * math.widen(sinks)[..., None, None], 0)
+        d_lse = weighted.sum(-1, keepdims=True) + from_sink
+        d_weights = math.store((weighted - self._softmax * d_lse) * self._kept)
+        d_out = math.store(math.matmul(d_weights, self._v) + math.matmul(math.store(self.weights * self._kept), d_v))
+        size = (abs(weighted).sum(-1, keepdims=True) + abs(from_sink)).max(initial=0)
+        return {"out": np.swapaxes(d_out, -2, -3), "lse": _transpose(d_lse[..., 0]), "size": size}
 
     def _cotangents(self, out, lse, weights):
         widen, counts = self._math.widen, self._real_rows & ~self._empty_rows

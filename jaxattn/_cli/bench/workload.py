@@ -65,9 +65,11 @@ class Workload:
     """An untimed contender that checks our results, where the peer computes something else."""
     bytes: float | None = None
     """The bytes that the forward pass must move, if that is not the size of the operands and results."""
+    training_flops: float | None = None
+    """The FLOPs of training, if they are not 3.5 times those of the forward pass."""
 
     def operations(self, mode: str = FORWARD) -> float:
-        return (self.flops or 0) * (3.5 if mode == TRAIN else 1)
+        return (self.training_flops or 3.5 * (self.flops or 0)) if mode == TRAIN else self.flops or 0
 
     def moved_bytes(self, mode: str = FORWARD) -> float:
         """Returns the bytes moved.

@@ -69,17 +69,18 @@ struct Result {
 
 struct Operands {
   const Element *resident_score, *streamed_score;  // The operands of S, with HEAD_DIM columns.
-  const Element *resident_dp, *streamed_dp;        // The operands of dP, with VALUE_DIM columns; null unless HAS_DP.
+  const Element *resident_dp, *streamed_dp;        // The operands of dP, with DP_DIM columns; null without dP.
   const Element* result_operand;  // The streamed B operand of the result GEMM, with RESULT_DIM columns.
   const SavedStats* stats;        // The saved row statistics; null unless KV_IS_RESIDENT.
 };
 
-// Loads the panels and multiplies them. In each step, every thread calls `multiply` for S, again for dP if HAS_DP, and
-// then `accumulate`.
-template <typename Own, bool HAS_DP>
+// Loads the panels and multiplies them. In each step, every thread calls `multiply` for S, again for any dP, and
+// then `accumulate` for each result GEMM. dP is the sum of DP_GEMMS products. Where there are two of those, or two
+// result GEMMs, the second takes its arrays from `second`.
+template <typename Own, int DP_GEMMS, int DP_DIM = VALUE_DIM, int RESULT_GEMMS = 1>
 class PanelPipeline {
   static constexpr int SCORE_PANELS = ceil_div(HEAD_DIM, PANEL_COLUMNS);
-  static constexpr int DP_PANELS = HAS_DP ? ceil_div(VALUE_DIM, PANEL_COLUMNS) : 0;
+  static constexpr int DP_GEMM_PANELS = ceil_div(DP_DIM, PANEL_COLUMNS), DP_PANELS = DP_GEMMS * DP_GEMM_PANELS;
   static constexpr int RESULT_PANELS = STREAMED_ROWS / MMA_K;
   static_assert(RESULT_PANELS >= STAGES - 1, "the next step's statistics must not arrive while this step's are in use");
 
@@ -92,11 +93,12 @@ class PanelPipeline {
 
  public:
   // The shared memory after these bytes belongs to the kernel. If KV_IS_RESIDENT, the row statistics are copied there.
-  static constexpr int BYTES = A_OPERANDS + WARPS_M * WARPS_N * WarpOperand::BYTES;
+  static constexpr int BYTES = A_OPERANDS + RESULT_GEMMS * WARPS_M * WARPS_N * WarpOperand::BYTES;
 
   // Starts the first copies.
-  DEVICE PanelPipeline(const Operands& operands, const Own& own, BlockIterator iter, Warp warp)
-      : operands_(operands), own_(own), warp_(warp), ahead_(iter), block_(iter.entry(own.p).block) {
+  DEVICE PanelPipeline(const Operands& operands, const Own& own, BlockIterator iter, Warp warp,
+                       const Operands* second = nullptr)
+      : operands_(operands), second_(second), own_(own), warp_(warp), ahead_(iter), block_(iter.entry(own.p).block) {
 #pragma unroll 1
     for (int slot = 0; slot < STAGES - 1; ++slot) load_next(shared_base() + slot * SLOT_BYTES);
   }
@@ -114,9 +116,9 @@ class PanelPipeline {
     return sums;
   }
 
-  // Runs the result GEMM. `a` is this warp's tile of P or dS.
-  DEVICE void accumulate(Result& result, const ScoreAccumulator& a) {
-    const u32 exchange = shared_base() + A_OPERANDS + warp_.m * WARPS_N * WarpOperand::BYTES;
+  // Runs a result GEMM. `a` is this warp's tile of P or dS.
+  DEVICE void accumulate(Result& result, const ScoreAccumulator& a, int gemm = 0) {
+    const u32 exchange = shared_base() + A_OPERANDS + (gemm * WARPS_M + warp_.m) * WARPS_N * WarpOperand::BYTES;
     WarpOperand::of(a).to_shared(exchange + warp_.n * WarpOperand::BYTES);
 #pragma unroll 1
     for (int i = 0; i < RESULT_PANELS; ++i) {
@@ -146,18 +148,30 @@ class PanelPipeline {
       if (panel_ < SCORE_PANELS) {
         load_pair<HEAD_DIM>(slot, operands_.resident_score, operands_.streamed_score, panel_);
         if (KV_IS_RESIDENT && panel_ == 0) load_stats();
-      } else if (HAS_DP && panel_ < SCORE_PANELS + DP_PANELS) {
-        load_pair<VALUE_DIM>(slot, operands_.resident_dp, operands_.streamed_dp, panel_ - SCORE_PANELS);
+      } else if (DP_GEMMS > 0 && panel_ < SCORE_PANELS + DP_PANELS) {
+        int index = panel_ - SCORE_PANELS;
+        const Operands& from = operands_at<DP_GEMMS, DP_GEMM_PANELS>(index);
+        load_pair<DP_DIM>(slot, from.resident_dp, from.streamed_dp, index);
       } else {
-        load_result_operand({slot}, panel_ - (SCORE_PANELS + DP_PANELS));
+        int index = panel_ - (SCORE_PANELS + DP_PANELS);
+        const Operands& from = operands_at<RESULT_GEMMS, RESULT_PANELS>(index);
+        load_result_operand({slot}, from.result_operand, index);
       }
-      if (++panel_ == SCORE_PANELS + DP_PANELS + RESULT_PANELS) {
+      if (++panel_ == SCORE_PANELS + DP_PANELS + RESULT_GEMMS * RESULT_PANELS) {
         panel_ = 0;
         ahead_.advance();
         block_ = ahead_.entry(own_.p).block;
       }
     }
     commit_copies();
+  }
+
+  // Returns the arrays of the GEMM that has panel `index`, and makes `index` count from that GEMM's first panel.
+  template <int GEMMS, int PANELS>
+  DEVICE const Operands& operands_at(int& index) const {
+    if (GEMMS == 1 || index < PANELS) return operands_;
+    index -= PANELS;
+    return *second_;
   }
 
   template <int WIDTH>
@@ -177,9 +191,9 @@ class PanelPipeline {
     Panel<STREAMED_ROWS>{first.end()}.load(cut(streamed<WIDTH>(streamed_array)));
   }
 
-  DEVICE void load_result_operand(ResultPanel panel, int index) const {
+  DEVICE void load_result_operand(ResultPanel panel, const Element* array, int index) const {
     constexpr int PASS_COLUMNS = ROWS_PER_PASS / MMA_K * PANEL_COLUMNS;
-    const auto rows = streamed<RESULT_DIM>(operands_.result_operand);
+    const auto rows = streamed<RESULT_DIM>(array);
     const int row = index * MMA_K + u32(own_row()) % MMA_K;
     const int column = floor_div(own_row(), MMA_K) * PANEL_COLUMNS + own_chunk() * CHUNK_ELEMENTS;
     const u32 to = panel.at(own_row(), own_chunk());
@@ -197,11 +211,35 @@ class PanelPipeline {
   }
 
   const Operands& operands_;
+  const Operands* second_;
   const Own& own_;
   Warp warp_;
   int slot_ = 0;         // The slot of the panel that is awaited next.
   BlockIterator ahead_;  // This, `block_` and `panel_` identify the panel that is copied next.
   int block_, panel_ = 0;
+};
+
+// Combines a value for each row across the warps that share the rows, in the shared memory from OFFSET on. A barrier
+// must lie between two calls, to separate the reads of one from the writes of the next.
+template <int OFFSET>
+struct RowReducer {
+  using Floats = Vector<float, ScoreAccumulator::LANE_ROWS>;
+  static constexpr int WARP_BYTES = 32 * sizeof(Floats), BYTES = WARPS_M * WARPS_N * WARP_BYTES;
+
+  Warp warp;
+
+  template <typename Combine>
+  DEVICE void operator()(float (&x)[ScoreAccumulator::LANE_ROWS], Combine combine) const {
+    const u32 first = shared_base() + OFFSET + warp.m * WARPS_N * WARP_BYTES + lane_index() * sizeof(Floats);
+    store_shared(first + warp.n * WARP_BYTES, Floats{{x[0], x[1], x[2], x[3]}});
+    sync_named(1 + warp.m, 32 * WARPS_N);
+#pragma unroll
+    for (int n = 0; n < WARPS_N; ++n) {
+      const Floats theirs = load_shared<Floats>(first + n * WARP_BYTES);
+#pragma unroll
+      for (int r = 0; r < ScoreAccumulator::LANE_ROWS; ++r) x[r] = n == 0 ? theirs.at[r] : combine(x[r], theirs.at[r]);
+    }
+  }
 };
 
 // Returns the warp's score tile for the iterator's current step.

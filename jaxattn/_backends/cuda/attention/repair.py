@@ -5,35 +5,42 @@ import math
 from typing import Any
 
 from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.cuda.attention import tangent
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, Pointer
-from jaxattn._problems import Shapes
+from jaxattn._problems import Shapes, primal
 
 _FORWARD = EntryPoint("attention/repair/forward.cu")
 _BACKWARD = EntryPoint("attention/repair/backward.cu")
+_TANGENT = EntryPoint("attention/repair/tangent.cu")
 _WARPS = 8
 _CTAS_PER_SM = 1
 """The CTAs nearly always exit at once, and more of them would take longer to do so."""
 
 
 def with_repair(plan: Plan, g: FlashGeometry) -> Plan:
-    """Appends the repair kernel to a flash kernel's plan, forward or backward, if the call has a block mask."""
+    """Appends the repair kernel to a flash kernel's plan, of any pass, if the call has a block mask."""
     if not g.options.has_block_mask:
         return plan
     buffers = {**plan.inputs, **plan.outputs}
     arrays, pointers = ["query", "key", "value", "out"], {"lse": "lse", "lse_lo": "lse_lo"}
-    if is_backward := "d_out" in buffers:
+    kernel, constants, fields = _FORWARD, {"TRUE_FLOAT32": g.is_true_float32}, {}
+    if "d_out" in buffers:
         arrays += ["d_out", "d_query", "d_key", "d_value"]
-        pointers |= {"d_lse": "d_lse", "d_scores": "stored_ds"}
+    if "d_out" in plan.inputs:
+        kernel, pointers = _BACKWARD, pointers | {"d_lse": "d_lse", "d_scores": "stored_ds"}
+    elif "d_out" in plan.outputs:
+        kernel, pointers, constants, fields = _TANGENT, {}, tangent.constants(g), {"tangents": tangent.params(g)}
     params = {
         "scores": g.options.params(),
-        **{name: _token_array(buffers, name) for name in arrays},
+        **{name: _token_array(buffers, name if name in buffers else primal(name)) for name in arrays},
+        **fields,
         **{field: Pointer(name) if name in buffers else None for field, name in pointers.items()},
         "batch": g.batch,
         "heads_per_kv": g.heads_per_kv,
     }
-    launch = (_BACKWARD if is_backward else _FORWARD).launch(
-        {**g.constants(), "TRUE_FLOAT32": g.is_true_float32},
+    launch = kernel.launch(
+        {**g.constants(), **constants},
         params,
         blocks=min(math.ceil(g.batch * max(g.q_len * g.heads, g.kv_len * g.kv_heads) / _WARPS), 2**30),
         blocks_per_sm=_CTAS_PER_SM,

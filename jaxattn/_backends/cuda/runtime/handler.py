@@ -15,6 +15,7 @@ from jaxattn._problems import Arrays
 TARGETS = (
     "jaxattn_flash_forward",
     "jaxattn_flash_backward",
+    "jaxattn_flash_tangent",
     "jaxattn_weights_forward",
     "jaxattn_weights_backward",
     "jaxattn_quantized_matvec",

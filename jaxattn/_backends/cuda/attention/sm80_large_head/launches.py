@@ -16,7 +16,7 @@ BACKWARD = EntryPoint("attention/sm80_large_head/backward.cu")
 _RESIDENT_ROWS, _WARPS = 64, 8
 _STAGES = 3  # More stages are no faster (H100, head dim 512).
 _PANEL_ROW_BYTES, _MMA_K_BYTES, _ROWS_PER_PASS = 128, 32, 32
-_REDUCER_BYTES = _WARPS * 32 * 16  # `RowReducer::BYTES` of forward.cu.
+REDUCER_BYTES = _WARPS * 32 * 16  # `RowReducer::BYTES` of panels.cuh.
 
 
 def tiles(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles:
@@ -29,28 +29,28 @@ def tiles(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles:
 
 def forward(work: Work, lse: Mapping[str, Any]) -> list[Launch]:
     g = work.geometry
-    params = {"operands": _operands(("query", "key"), None, "value"), "out": Pointer("out"), "lse": lse}
+    params = {"operands": operands(("query", "key"), None, "value"), "out": Pointer("out"), "lse": lse}
     constants = {"KV_IS_RESIDENT": False, "RESULT_DIM": g.value_dim}
-    return [work.launch(FORWARD, params, _pipeline_bytes(work, g.value_dim) + _REDUCER_BYTES, constants)]
+    return [work.launch(FORWARD, params, pipeline_bytes(g, work.tiles, g.value_dim) + REDUCER_BYTES, constants)]
 
 
 def backward_dq(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
-    return [_gradient(work, "query", _operands(("query", "key"), ("d_out", "value"), "key"), stats)]
+    return [_gradient(work, "query", operands(("query", "key"), ("d_out", "value"), "key"), stats)]
 
 
 def backward_dkv(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
     scores, saved = ("key", "query"), {"stats": stats["saved"]}
     return [
-        _gradient(work, "key", _operands(scores, ("value", "d_out"), "query") | saved, stats),
-        _gradient(work, "value", _operands(scores, None, "d_out") | saved, stats),
+        _gradient(work, "key", operands(scores, ("value", "d_out"), "query") | saved, stats),
+        _gradient(work, "value", operands(scores, None, "d_out") | saved, stats),
     ]
 
 
-def _gradient(work: Work, name: str, operands: Mapping[str, Any], stats: Mapping[str, Any]) -> Launch:
+def _gradient(work: Work, name: str, arrays: Mapping[str, Any], stats: Mapping[str, Any]) -> Launch:
     g = work.geometry
     result_dim = g.inputs[name].shape[-1]
     params = {
-        "operands": operands,
+        "operands": arrays,
         "gradient": Pointer(f"d_{name}"),
         "gradient_partials": work.gqa_split.pointer(f"d_{name}_partials"),
         "stats": stats,
@@ -60,19 +60,23 @@ def _gradient(work: Work, name: str, operands: Mapping[str, Any], stats: Mapping
         "IS_DV": name == "value",
         "RESULT_DIM": result_dim,
     }
-    return work.launch(BACKWARD, params, _pipeline_bytes(work, result_dim) + stats_bytes(work.tiles, g), constants)
+    return work.launch(
+        BACKWARD, params, pipeline_bytes(g, work.tiles, result_dim) + stats_bytes(work.tiles, g), constants
+    )
 
 
-def _operands(scores: tuple[str, str], dp: tuple[str, str] | None, result_operand: str) -> dict[str, Pointer | None]:
+def operands(
+    scores: tuple[str, str], dp: tuple[str, str] | None, result_operand: str | None
+) -> dict[str, Pointer | None]:
     """Fills `Operands` of panels.cuh. Each pair names the resident array, then the streamed one."""
     fields = ("resident_score", "streamed_score", "resident_dp", "streamed_dp", "result_operand", "stats")
     names = (*scores, *(dp or (None, None)), result_operand, None)
     return {field: Pointer(name) if name else None for field, name in zip(fields, names, strict=True)}
 
 
-def _pipeline_bytes(work: Work, result_dim: int) -> int:
+def pipeline_bytes(g: FlashGeometry, t: Tiles, result_dim: int, result_gemms: int = 1) -> int:
     """Mirrors `PanelPipeline::BYTES` of panels.cuh."""
-    t, element_bytes = work.tiles, work.geometry.dtype.itemsize
+    element_bytes = g.dtype.itemsize
     result_rows = math.ceil(result_dim * element_bytes / _PANEL_ROW_BYTES) * _MMA_K_BYTES // element_bytes
     slot_rows = max(t.block_q + t.block_kv, result_rows + -result_rows % _ROWS_PER_PASS)
-    return t.stages * slot_rows * _PANEL_ROW_BYTES + t.block_q * t.block_kv * element_bytes
+    return t.stages * slot_rows * _PANEL_ROW_BYTES + result_gemms * t.block_q * t.block_kv * element_bytes
