@@ -1,8 +1,9 @@
-"""Continues a batch of prompts greedily with a Llama-architecture model, from a paged KV cache.
+"""Continues a batch of prompts greedily with a Llama, Qwen3 or Qwen3-MoE model, from a paged KV cache.
 
     python examples/generate.py "The capital of France is" "Once upon a time"
     python examples/generate.py --gguf model-Q4_K_M.gguf "The capital of France is"
     python examples/generate.py --random
+    python examples/generate.py --random --shapes qwen3-8b --qtype Q4_K --batch 16
 
 The prompts are prefilled together by `dot_product_attention`. Then one jitted loop decodes all the new tokens, with
 `update_cache` and `decode_attention`.
@@ -23,12 +24,13 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from llama import checkpoints, vocabulary
+from llama import checkpoints, random_weights, vocabulary
 from llama.model import Model
 
 import jaxattn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_SHAPES = "smollm2-135m"
 DEFAULT_PROMPTS = (
     "The capital of France is",
     "Once upon a time, in a village at the foot of a mountain, there lived",
@@ -184,12 +186,18 @@ def make_parser() -> argparse.ArgumentParser:
     source.add_argument(
         "--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hugging Face Hub (default: %(default)s)"
     )
-    source.add_argument("--gguf", type=pathlib.Path, metavar="FILE", help="its weights stay quantised")
-    source.add_argument("--random", action="store_true", help="time the default model's shapes; needs no files")
+    source.add_argument("--gguf", type=pathlib.Path, metavar="FILE", help="or any part of a split one; stays quantised")
+    source.add_argument("--random", action="store_true", help="time a model with random weights; needs no files")
     parser.add_argument("--tokenizer", metavar="MODEL", help="a folder or a name, in place of the model's own")
     parser.add_argument("--tokens", type=positive, default=32, metavar="N", help="new tokens for each (default: 32)")
     parser.add_argument("--batch", type=positive, default=8, metavar="N", help="prompts for --random (default: 8)")
-    parser.add_argument("--layers", type=positive, default=30, metavar="N", help="for --random (default: 30)")
+    parser.add_argument("--layers", type=positive, metavar="N", help="for --random (default: as in --shapes)")
+    parser.add_argument(
+        "--shapes", choices=random_weights.SHAPES, type=str.lower, help=f"for --random (default: {DEFAULT_SHAPES})"
+    )
+    parser.add_argument(
+        "--qtype", choices=random_weights.BLOCKS, type=str.upper, help="quantises the matrices of --random"
+    )
     parser.add_argument(
         "--attention",
         choices=["jaxattn", "plain", "cuda", "cuda_sm80", "xla"],
@@ -231,11 +239,15 @@ def main(argv: Sequence[str]) -> list[list[int]]:
     args = parser.parse_args(argv)
     if args.random and (args.prompts or args.tokenizer):
         parser.error("--random makes up its own prompts; --batch says how many")
+    if not args.random and (args.shapes or args.qtype):
+        parser.error("--shapes and --qtype go with --random")
     device = jax.local_devices()[0]
     dtype = args.dtype or ("float32" if device.platform == "cpu" else "bfloat16")
     try:
         if args.random:
-            model, tokenizer, rng = checkpoints.at_random(dtype, args.layers), None, np.random.default_rng(0)
+            shapes = random_weights.SHAPES[args.shapes or DEFAULT_SHAPES]
+            shapes = dataclasses.replace(shapes, layers=args.layers or shapes.layers)
+            model, tokenizer, rng = random_weights.make(shapes, dtype, args.qtype), None, np.random.default_rng(0)
             sizes = (math.ceil(64 * (i + 1) / args.batch) for i in range(args.batch))
             prompts = [rng.integers(model.embedding.shape[0], size=size).tolist() for size in sizes]
         else:

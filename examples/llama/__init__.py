@@ -1,1 +1,1 @@
-"""The Llama architecture and its files, for generate.py."""
+"""The Llama family of models, with Qwen3, and their files, for generate.py."""

@@ -1,4 +1,4 @@
-"""A Llama-architecture model, whose matrices may be quantised. The caller supplies the attention."""
+"""A Llama, Qwen3 or Qwen3-MoE model, whose matrices may be quantised. The caller supplies the attention."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxattn import gguf
 
@@ -13,6 +14,9 @@ Matrix = jax.Array | gguf.QuantizedMatrix
 Weights = dict[str, Any]
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 """Takes the query, key, value and a layer's KV cache, and returns the output and the new cache."""
+
+_DENSE = ("ffn_gate", "ffn_up", "ffn_down")
+_EXPERTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,9 +27,20 @@ class Config:
     head_dim: int
     norm_epsilon: float
     interleaved_pairs: bool
-    """Whether the rotary embedding pairs neighbouring channels, as GGUF files do, or a head's two halves."""
+    """Whether the rotary embedding pairs neighbouring channels, as Llama's GGUF files do, or a head's two halves."""
     context: int
     stop_tokens: tuple[int, ...]
+    has_qk_norm: bool = False
+    """Whether each head's query and key are normalised before they are rotated, as in Qwen3."""
+    experts_used: int = 0
+    """The experts that each token goes to, or 0 if the feed-forward layers are dense."""
+
+    @property
+    def layer_weights(self) -> tuple[str, ...]:
+        """GGUF's names for the weights of a layer."""
+        attention = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output")
+        qk_norm = ("attn_q_norm", "attn_k_norm") if self.has_qk_norm else ()
+        return *attention, *qk_norm, "ffn_norm", *(("ffn_gate_inp", *_EXPERTS) if self.experts_used else _DENSE)
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +51,7 @@ class Model:
     """The RoPE frequencies, in radians per position."""
     embedding: Matrix
     layers: list[Weights]
-    """Each layer's weights, under GGUF's names. A matrix is `[outputs, inputs]`."""
+    """Each layer's weights, under GGUF's names. A matrix is `[outputs, inputs]`, after any axis of experts."""
     norm: jax.Array
     output: Matrix | None
     """The LM head, or None if it is tied to the embedding."""
@@ -57,14 +72,14 @@ class Model:
         def apply(x: jax.Array, layer: Weights, cache: Any) -> tuple[jax.Array, Any]:
             h = self._normalise(x, layer["attn_norm"])
             query, key, value = (
-                linear(h, layer[name]).reshape(*tokens.shape, -1, self.config.head_dim)
+                gguf.matmul(h, layer[name]).reshape(*tokens.shape, -1, self.config.head_dim)
                 for name in ("attn_q", "attn_k", "attn_v")
             )
+            if self.config.has_qk_norm:
+                query, key = self._normalise(query, layer["attn_q_norm"]), self._normalise(key, layer["attn_k_norm"])
             out, cache = attend(self._rotate(query, cos, sin), self._rotate(key, cos, sin), value, cache)
-            x += linear(out.reshape(*tokens.shape, -1), layer["attn_output"])
-            h = self._normalise(x, layer["ffn_norm"])
-            h = jax.nn.silu(linear(h, layer["ffn_gate"])) * linear(h, layer["ffn_up"])
-            return x + linear(h, layer["ffn_down"]), cache
+            x += gguf.matmul(out.reshape(*tokens.shape, -1), layer["attn_output"])
+            return x + self._feed_forward(self._normalise(x, layer["ffn_norm"]), layer), cache
 
         new_caches = []
         for layer, cache in zip(self.layers, caches, strict=True):
@@ -73,7 +88,16 @@ class Model:
         return x, new_caches
 
     def logits(self, state: jax.Array) -> jax.Array:
-        return linear(self._normalise(state, self.norm), self.embedding if self.output is None else self.output)
+        return gguf.matmul(self._normalise(state, self.norm), self.embedding if self.output is None else self.output)
+
+    def _feed_forward(self, x: jax.Array, layer: Weights) -> jax.Array:
+        if not self.config.experts_used:
+            return _swiglu(x, *(layer[name] for name in _DENSE))
+        # The router works in float32, because bfloat16 would often make its scores tie.
+        scores = gguf.matmul(x.astype(jnp.float32), layer["ffn_gate_inp"])
+        scores, experts = jax.lax.top_k(scores, self.config.experts_used)
+        outputs = _swiglu(x[..., None, :], *(layer[name] for name in _EXPERTS), experts=experts)
+        return (jax.nn.softmax(scores)[..., None] * outputs).sum(-2).astype(x.dtype)
 
     def _normalise(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -86,5 +110,10 @@ class Model:
         return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
-def linear(x: jax.Array, w: Matrix) -> jax.Array:
-    return gguf.matmul(x, w) if isinstance(w, gguf.QuantizedMatrix) else jnp.einsum("...k,nk->...n", x, w)
+def _swiglu(x: jax.Array, gate: Matrix, up: Matrix, down: Matrix, experts: jax.Array | None = None) -> jax.Array:
+    hidden = jax.nn.silu(gguf.matmul(x, gate, experts=experts)) * gguf.matmul(x, up, experts=experts)
+    return gguf.matmul(hidden, down, experts=experts)
+
+
+def rope_frequencies(base: float, head_dim: int) -> np.ndarray:
+    return base ** (-np.arange(0, head_dim, 2) / head_dim)

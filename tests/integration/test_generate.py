@@ -1,9 +1,7 @@
-"""examples/generate.py, on a tiny model that the tests write."""
+"""examples/generate.py, on tiny models that the tests write."""
 
-import json
 import pathlib
 import re
-import sys
 
 import jax
 import numpy as np
@@ -11,129 +9,15 @@ import pytest
 
 import jaxattn
 from tests import support
-from tests.support import ROOT
-from tests.support.quants import random_bytes
+from tests.support.tiny_models import BASE, MERGES, TOKENS, Tiny
 
-gguf, safetensors = pytest.importorskip("gguf"), pytest.importorskip("safetensors.numpy")
-pytest.importorskip("tokenizers")
-sys.path.append(str(ROOT / "examples"))  # As when it runs as a script.
+# isort: split
+from llama import checkpoints, random_weights, vocabulary
 
-from llama import checkpoints, vocabulary  # noqa: E402
+from examples import generate
 
-from examples import generate  # noqa: E402
-
-LAYERS, HEADS, KV_HEADS, HEAD_DIM, MODEL_DIM, HIDDEN, BASE = 2, 4, 2, 16, 64, 256, 500.0
-TOKENS = ["<s>", "</s>", *"abcdefghijklmnopqrstuvwxyz12Ġ", "ab", "Ġab", "12"]  # Byte-level BPE writes a space as Ġ.
-MERGES = ["a b", "Ġ ab", "1 2"]
 PIECES = ["</s>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
 PROMPTS = ["x", "the quick brown fox jumps", "twelve letters"]  # The third grows into its second page.
-SHAPES = {
-    "attn_q": ("self_attn.q_proj", HEADS * HEAD_DIM, MODEL_DIM, "Q5_0"),
-    "attn_k": ("self_attn.k_proj", KV_HEADS * HEAD_DIM, MODEL_DIM, "Q5_0"),
-    "attn_v": ("self_attn.v_proj", KV_HEADS * HEAD_DIM, MODEL_DIM, "Q5_0"),
-    "attn_output": ("self_attn.o_proj", MODEL_DIM, HEADS * HEAD_DIM, "Q5_0"),
-    "ffn_gate": ("mlp.gate_proj", HIDDEN, MODEL_DIM, "Q5_0"),
-    "ffn_up": ("mlp.up_proj", HIDDEN, MODEL_DIM, "Q5_0"),
-    "ffn_down": ("mlp.down_proj", MODEL_DIM, HIDDEN, "Q6_K"),
-}
-
-
-class Tiny:
-    """One model, as Hugging Face's float32 tensors and as GGUF's quantised ones."""
-
-    def __init__(self):
-        self.floats, self.quantized = {}, {}
-        self.add_matrix("model.embed_tokens", "token_embd", len(TOKENS), MODEL_DIM, "Q8_0")
-        self.add_matrix("lm_head", "output", len(TOKENS), MODEL_DIM, "Q8_0")
-        self.add_gain("model.norm", "output_norm")
-        for i in range(LAYERS):
-            self.add_gain(f"model.layers.{i}.input_layernorm", f"blk.{i}.attn_norm")
-            self.add_gain(f"model.layers.{i}.post_attention_layernorm", f"blk.{i}.ffn_norm")
-            for name, (theirs, *rest) in SHAPES.items():
-                self.add_matrix(f"model.layers.{i}.{theirs}", f"blk.{i}.{name}", *rest)
-
-    def add_gain(self, theirs, name):
-        gain = np.random.default_rng(len(self.floats)).uniform(0.5, 1.5, MODEL_DIM).astype(np.float32)
-        self.floats[f"{theirs}.weight"], self.quantized[f"{name}.weight"] = gain, (gain, None)
-
-    def add_matrix(self, theirs, name, outputs, inputs, qtype):
-        kind = gguf.GGMLQuantizationType[qtype]
-        data = random_bytes(qtype, (outputs, inputs), len(self.floats), 4 / inputs**0.5 / (8 if qtype == "Q6_K" else 1))
-        self.floats[f"{theirs}.weight"] = gguf.dequantize(data, kind)
-        if name.endswith(("attn_q", "attn_k")):  # GGUF makes neighbours of channels i and i + HEAD_DIM / 2.
-            data = data.reshape(-1, 2, HEAD_DIM // 2, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
-        self.quantized[f"{name}.weight"] = data, kind
-
-    def next_token(self, tokens):
-        """The greedy next token, computed in float64 from the whole sequence with no KV cache."""
-        w = {name.removesuffix(".weight"): x.astype(np.float64) for name, x in self.floats.items()}
-        turns = np.exp(1j * np.arange(len(tokens))[:, None, None] * BASE ** -np.linspace(0, 1, HEAD_DIM // 2, False))
-
-        def norm(x, name):
-            return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * w[name]
-
-        def heads(x):
-            x = x.reshape(len(tokens), -1, HEAD_DIM)
-            return x.repeat(HEADS // x.shape[1], 1)
-
-        x = w["model.embed_tokens"][tokens]
-        for layer in (f"model.layers.{i}." for i in range(LAYERS)):
-            h = norm(x, layer + "input_layernorm")
-            q, k, v = (heads(h @ w[f"{layer}self_attn.{name}_proj"].T) for name in "qkv")
-            q, k = ((y[..., : HEAD_DIM // 2] + 1j * y[..., HEAD_DIM // 2 :]) * turns for y in (q, k))
-            p = np.tril(np.exp(np.einsum("thd,shd->hts", q, k.conj()).real / HEAD_DIM**0.5))
-            out = np.einsum("hts,shd->thd", p / p.sum(-1, keepdims=True), v).reshape(len(tokens), -1)
-            x = x + out @ w[layer + "self_attn.o_proj"].T
-            h = norm(x, layer + "post_attention_layernorm")
-            gate, up = (h @ w[f"{layer}mlp.{name}_proj"].T for name in ("gate", "up"))
-            x = x + (gate / (1 + np.exp(-gate)) * up) @ w[layer + "mlp.down_proj"].T
-        return int((w["lm_head"] @ norm(x[-1], "model.norm")).argmax())
-
-    def continuation(self, text, count, stop):
-        tokens = [TOKENS.index(letter) for letter in text.replace(" ", "Ġ")]
-        while len(tokens) < len(text) + count and (token := self.next_token(tokens)) != stop:
-            tokens.append(token)
-        return tokens[len(text) :]
-
-    def write_folder(self, folder, extra=(), **changes):
-        config = {
-            "model_type": "llama",
-            "num_hidden_layers": LAYERS,
-            "num_attention_heads": HEADS,
-            "num_key_value_heads": KV_HEADS,
-            "hidden_size": MODEL_DIM,
-            "rms_norm_eps": 1e-5,
-            "rope_theta": BASE,
-            "max_position_embeddings": 64,
-        }
-        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-        words = {"type": "BPE", "vocab": {token: i for i, token in enumerate(TOKENS)}, "merges": MERGES}
-        tokenizer = {"version": "1.0", "model": words, "pre_tokenizer": byte_level, "decoder": byte_level}
-        (folder / "config.json").write_text(json.dumps(config | changes))
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        safetensors.save_file(self.floats | dict(extra), folder / "model.safetensors")
-        return str(folder)
-
-    def write_gguf(self, path, architecture="llama", splitter="smollm"):
-        writer = gguf.GGUFWriter(path, architecture)
-        writer.add_block_count(LAYERS)
-        writer.add_head_count(HEADS)
-        writer.add_head_count_kv(KV_HEADS)
-        writer.add_embedding_length(MODEL_DIM)
-        writer.add_layer_norm_rms_eps(1e-5)
-        writer.add_rope_freq_base(BASE)
-        writer.add_context_length(64)
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(splitter)
-        writer.add_token_list(TOKENS)
-        writer.add_token_merges(MERGES)
-        for name, (data, kind) in self.quantized.items():
-            writer.add_tensor(name, data, raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return str(path)
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +46,52 @@ def test_gguf(tiny, tmp_path, capsys):
     assert re.search(rf"gguf.matmul: \d+ calls on {'cuda' if support.has_gpu() else 'xla'}", capsys.readouterr().out)
 
 
+def test_qwen3_moe_in_several_files(tmp_path):
+    tiny = Tiny("qwen3moe", has_experts=True)
+    last = tiny.write_gguf(tmp_path / "tiny.gguf", splitter="qwen2", split_max_tensors=10)
+    assert last.endswith("00003-of-00003.gguf")
+    assert run("--gguf", last) == [tiny.continuation(x, 8, None) for x in PROMPTS]
+
+
+@pytest.mark.slow
+def test_qwen3_from_a_folder(tmp_path):
+    tiny = Tiny("qwen3")
+    assert run("--model", tiny.write_folder(tmp_path)) == [tiny.continuation(x, 8, None) for x in PROMPTS]
+
+
+def test_any_end_of_text_stops_a_sequence(tiny, tmp_path):
+    path = pathlib.Path(tiny.write_gguf(tmp_path / "model.gguf"))
+    keys = {"tokenizer.ggml.tokens": ["a", "<|endoftext|>", "b", "c"], "tokenizer.ggml.eos_token_id": 3}
+    assert checkpoints.from_gguf(path, jaxattn.gguf.metadata(path) | keys, "float32").config.stop_tokens == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("smollm2-135m", 0.1345), ("llama-3.2-3b", 3.21), ("qwen3-8b", 8.19), ("qwen3-30b-a3b", 30.5)],
+)
+def test_random_models_have_the_published_sizes(name, billions):
+    model = jax.eval_shape(lambda: random_weights.make(random_weights.SHAPES[name], "bfloat16", None))
+    assert model.layers[0].keys() == set(model.config.layer_weights)
+    assert sum(x.size for x in jax.tree.leaves(model)) == pytest.approx(billions * 1e9, rel=2e-3)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("qtype", [None, *random_weights.BLOCKS])
+def test_random_weights_have_the_deviation_asked_for(qtype):
+    w = random_weights._matrix(0, 0.01, (64, 1024), "float32", qtype)
+    values = np.asarray(jaxattn.gguf.dequantize(w) if qtype else w)
+    assert (values.mean(), values.std()) == pytest.approx((0, 0.01), abs=5e-4)
+
+
+@pytest.mark.slow
+def test_random_quantised_experts(monkeypatch, capsys):
+    small = random_weights.Shapes(1, 64, 32, 2, 1, 32, 100, has_qk_norm=True, experts=4, experts_used=2)
+    monkeypatch.setitem(random_weights.SHAPES, "small", small)
+    new = generate.main(["--random", "--shapes", "small", "--qtype", "q8_0", "--batch", "2", "--tokens", "3"])
+    assert np.shape(new) == (2, 3)
+    assert re.search(r"gguf.matmul: \d+ calls", capsys.readouterr().out)
+
+
 def test_random(capsys):
     new = generate.main(["--random", "--layers", "1", "--batch", "2", "--tokens", "3"])
     assert np.shape(new) == (2, 3)
@@ -179,13 +109,14 @@ def test_the_loop_ends_when_all_have_stopped(tiny, tmp_path, capsys):
         ({"pre": "gpt-2"}, "ab ab12</s>", ["ab", "Ġab", "12", "</s>"]),
         ({"pre": "smollm"}, "ab ab12", ["ab", "Ġab", "1", "2"]),
         ({"pre": "llama-bpe", "bos_token_id": 0}, "2212 ab", ["<s>", "2", "2", "1", "2", "Ġab"]),
+        ({"pre": "qwen2"}, "ab ab12", ["ab", "Ġab", "1", "2"]),
         (
             {"model": "llama", "tokens": PIECES, "scores": list(range(len(PIECES)))},
             "ab a!",
             ["<s>", "▁", "ab", "▁a", "<0x21>"],
         ),
     ],
-    ids=["gpt-2", "smollm", "llama-3", "sentencepiece"],
+    ids=["gpt-2", "smollm", "llama-3", "qwen", "sentencepiece"],
 )
 def test_vocabularies_of_gguf_files(entries, text, expected):
     entries = {"model": "gpt2", "tokens": TOKENS, "merges": MERGES, "token_type": [3, 3]} | entries
@@ -209,6 +140,18 @@ def test_a_factor_without_a_type_slows_every_wavelength(tiny, tmp_path, key):
     np.testing.assert_allclose(model.frequencies, BASE ** -np.linspace(0, 1, 8, False) / 4, rtol=1e-6)
 
 
+def changed(keys=(), added=(), removed=()):
+    """The arguments for a GGUF file with other keys and tensors."""
+    tensors = dict.fromkeys(added, (np.ones(1, np.float32), None)) | dict.fromkeys(removed)
+    return lambda tiny, at: ["--gguf", tiny.write_gguf(at / "m.gguf", keys=keys, tensors=tensors)]
+
+
+def without_second_part(tiny, folder):
+    last = tiny.write_gguf(folder / "m.gguf", split_max_tensors=10)
+    (folder / "m-00002-of-00003.gguf").unlink()
+    return ["--gguf", last]
+
+
 def cut(path):
     pathlib.Path(path).write_bytes(pathlib.Path(path).read_bytes()[:-500])
     return str(path)
@@ -222,7 +165,7 @@ def cut(path):
         (lambda tiny, at: ["--model", tiny.write_gguf(at / "m.gguf")], "with --gguf"),
         (lambda tiny, at: ["--model", tiny.write_folder(at, model_type="gpt2")], "model_type = 'gpt2'"),
         (lambda tiny, at: ["--model", tiny.write_folder(at, num_hidden_layers=3)], "lacks model.layers.2"),
-        (lambda tiny, at: ["--model", tiny.write_folder(at, {"q.bias": np.ones(1)})], "no use for, such as q.bias"),
+        (lambda tiny, at: ["--model", tiny.write_folder(at, {"q.bias": np.ones(1)})], "has biases, .*q.bias"),
         (lambda tiny, at: ["--model", tiny.write_folder(at, rope_scaling={"type": "yarn"})], "by 'yarn'"),
         (lambda tiny, at: ["--model", tiny.write_folder(at), "--tokens", "60"], "would pass the model's 64"),
         (lambda tiny, at: ["--model", tiny.write_folder(at), "a", ""], "prompt 2 is empty"),
@@ -232,6 +175,21 @@ def cut(path):
         (lambda tiny, at: ["--gguf", cut(tiny.write_gguf(at / "m.gguf"))], "truncated"),
         (lambda tiny, at: ["--gguf", tiny.write_gguf(at / "m.gguf", "qwen2")], "architecture 'qwen2'"),
         (lambda tiny, at: ["--gguf", tiny.write_gguf(at / "m.gguf", splitter="novel")], "novel.*pass --tokenizer"),
+        (without_second_part, "m-00002-of-00003.gguf is missing"),
+        (changed({"general.type": "adapter"}), "no language model.*'adapter'"),
+        (changed({"llama.pooling_type": 3}), "an embedding or reranking model"),
+        (changed({"llama.attention.head_count_kv": [2, 1]}), "each layer its own number of heads"),
+        (changed({"llama.attention.value_length": 8}), "value_length = 8, and only 16"),
+        (changed({"llama.rope.scaling.type": "yarn"}), "by 'yarn'"),
+        (changed(added=["blk.0.attn_qkv.weight"], removed=["blk.0.attn_q.weight"]), "has fused matrices"),
+        (changed(added=["blk.0.ffn_up.0.weight"], removed=["blk.0.ffn_up.weight"]), "a tensor for each expert"),
+        (changed(added=["blk.0.ffn_up_shexp.weight"]), "has shared experts"),
+        (changed(added=["blk.0.novel.weight"]), "has unknown tensors.*blk.0.novel.weight"),
+        (lambda tiny, at: changed(removed=tiny.quantized)(tiny, at), "has no tensors"),
+        (lambda tiny, at: ["--model", tiny.write_folder(at, model_type="qwen3_moe")], "experts, .* --gguf"),
+        (lambda tiny, at: ["--model", tiny.write_folder(at, use_sliding_window=True)], "use_sliding_window = True"),
+        (lambda tiny, at: ["--random", "--qtype", "Q4_K"], "rows of 576 weights are not whole Q4_K blocks"),
+        (lambda tiny, at: ["--qtype", "Q4_0"], "go with --random"),
         (lambda tiny, at: ["--random", "hello"], "makes up its own prompts"),
     ],
 )

@@ -44,6 +44,7 @@ def assert_close(found, expected, tolerance=1e-5):
     np.testing.assert_allclose(np.float64(found), expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("rows", "ids"),
     [((9, 1), (9, 3)), ((9, 3), (9, 3)), ((9,), (9,)), ((), (4,)), ((), ()), ((2, 1, 3), (5, 1))],
@@ -118,6 +119,7 @@ def test_plain_weights_have_derivatives():
     assert_close(jax.jvp(fn, (x, w), (x, 2 * w))[1], 3 * product(x, weights, ids))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("x_dtype", "w_dtype"), [("bfloat16",) * 2, ("float32", "bfloat16"), ("bfloat16", "float16")])
 def test_a_plain_matrix_of_any_dtype_under_any_implementation(x_dtype, w_dtype):
     x, w = random_rows((2, 3, K), x_dtype), random_rows((N, K), w_dtype, 5)
@@ -128,6 +130,7 @@ def test_a_plain_matrix_of_any_dtype_under_any_implementation(x_dtype, w_dtype):
         assert_close(found, np.float64(x) @ np.float64(w).T, max(float(jnp.finfo(x.dtype).eps), 1e-5))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None), (0, 0, 0)], ids=str)
 def test_vmap(axes):
     w, weights = stack("quantised", 2, E, N, K)
@@ -144,6 +147,7 @@ def sharded_step(x, w, ids, cotangent):
     return out, *pull_back(cotangent)
 
 
+@pytest.mark.sampled
 @meshes.each_axis_type
 @pytest.mark.parametrize("stack_spec", [P(None, "y"), P("y")], ids=["rows", "experts"])
 def test_sharded_tokens_and_weights_are_not_gathered(axis_type, stack_spec):
@@ -156,6 +160,7 @@ def test_sharded_tokens_and_weights_are_not_gathered(axis_type, stack_spec):
     assert_close(gradient, product(cotangent, weights.swapaxes(1, 2), ids).sum(1, keepdims=True))
 
 
+@pytest.mark.sampled
 @meshes.each_axis_type
 def test_tokens_go_to_experts_on_the_same_mesh_axis(axis_type):
     (w, weights), ids, x = stack("quantised"), routes(8, 3), random_rows((8, 1, K), "float32")
@@ -187,6 +192,7 @@ def test_export_with_any_number_of_tokens():
     assert_close(exported.call(x, ids), product(x, weights, ids))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tokens", [16, 512])
 def test_neither_all_experts_nor_a_matrix_for_each_token_is_held(tokens):
     w = jax.eval_shape(lambda x: gguf.QuantizedMatrix.from_bytes(x, "Q8_0"), shaped(256, 1024, 64 * 34, dtype="uint8"))

@@ -126,6 +126,7 @@ def model(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*expanded to bfloat16")
+@pytest.mark.sampled
 @meshes.each_axis_type
 def test_each_device_gets_only_its_shard(model, axis_type, monkeypatch):
     mesh, whole, last = meshes.mesh_of(axis_type), load(model), jax.devices()[-1]

@@ -60,6 +60,7 @@ def test_indexing():
             w[index]
 
 
+@pytest.mark.sampled
 @meshes.each_axis_type
 @pytest.mark.parametrize("specs", [(P("y"), P()), (P("y"), P("x")), (P(("x", "y")), P("x")), (P(), P("x"))], ids=str)
 def test_a_sharded_embedding_is_not_gathered(axis_type, specs):
@@ -75,6 +76,7 @@ def test_a_sharded_embedding_is_not_gathered(axis_type, specs):
         assert compiled.output_shardings.is_equivalent_to(placed.sharding, 3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("spec", [P("x"), P("x", "y")], ids=str)
 def test_indexing_a_stack_on_explicit_axes(spec):
     w, weights = random_matrix("Q4_K", 2, 20, 256)
