@@ -19,7 +19,7 @@ KERNEL(THREADS, 1) jaxattn_attention_sm80_large_head_tangent(PARAMS(Params) p) {
   const Warp warp = Warp::own();
   BlockIterator iter = own.iterator();
   Pipeline pipeline(p.operands, own, iter, warp, &p.second_operands);
-  TangentTile<WARP_ROWS, WARP_COLUMNS> tile(p.tangents, own, warp.row());
+  TangentTile<WARP_ROWS, WARP_COLUMNS> tile(WarpQueries(p.tangents, own, warp.row()));
 
   Result d_out{warp.n};
   for (; !iter.done(); iter.advance()) {
@@ -38,9 +38,12 @@ KERNEL(THREADS, 1) jaxattn_attention_sm80_large_head_tangent(PARAMS(Params) p) {
     sync_block();
     Reducer{warp}(rows.sums, [](float a, float b) { return a + b; });
   }
-  tile.finish_rows(warp.n == 0);
+  const QueryBlock done = QueryBlock::own(p.work);
+  const WarpQueries done_queries(p.tangents, done, warp.row());
+  tile.finish_rows(done_queries, warp.n == 0);
 #pragma unroll
-  for (int i = 0; i < Result::FRAGMENTS; ++i) tile.finish(d_out.fragments[i], i * PANEL_COLUMNS + warp.n * MMA_K);
+  for (int i = 0; i < Result::FRAGMENTS; ++i)
+    tile.finish(done_queries, d_out.fragments[i], i * PANEL_COLUMNS + warp.n * MMA_K);
   check_each_for_repair(p.work.scores.repair_flag, d_out);
-  d_out.store(QueryBlock::own(p.work).rows<VALUE_DIM>(p.d_out).from(warp.row()));
+  d_out.store(done.rows<VALUE_DIM>(p.d_out).from(warp.row()));
 }
