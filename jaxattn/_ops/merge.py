@@ -79,23 +79,20 @@ def _parts(name: str, given: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _merge(outs: jax.Array, lses: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    return merge_stacked(outs, lses, 0.0, axis)[:2]
+    outs_wide = outs.astype(accumulator_dtype(outs.dtype))
+    weights, lse, _ = merge_weights(lses.astype(outs_wide.dtype), 0.0, axis)
+    out = (weights[..., None] * jnp.where(jnp.isneginf(lses)[..., None], 0, outs_wide)).sum(axis)
+    return out.astype(outs.dtype), lse
 
 
-def merge_stacked(outs: jax.Array, lses: jax.Array, lses_lo: Any, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Merges the parts along `axis` into `out`, `lse` and `lse_lo`. The `Attention` problem describes `lse_lo`."""
-    accumulator = accumulator_dtype(outs.dtype)
-    lses = lses.astype(accumulator)
+def merge_weights(lses: jax.Array, lses_lo: Any, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the weight of each part along `axis`, and the merged `lse` and `lse_lo`, which `Attention` describes."""
     max_lse = lax.stop_gradient(lses).max(axis, keepdims=True, initial=-jnp.inf)
     empty = jnp.isneginf(lses)
     # An infinite sink gives an infinite lse, and subtracting that from itself would give NaN.
     shares = jnp.where(empty, 0, jnp.exp(jnp.where(jnp.isinf(lses), 0, lses - max_lse) + lses_lo))
     # Dividing by the sum, rather than subtracting the merged lse, keeps the shares right when a bias is very large.
     total, max_lse = jnp.where(empty.all(axis), 1, shares.sum(axis)), max_lse.squeeze(axis)
-    out = (shares[..., None] * jnp.where(empty[..., None], 0, outs.astype(accumulator))).sum(axis) / total[..., None]
     lse = max_lse + jnp.log(total)
-    return (
-        out.astype(outs.dtype),
-        lse,
-        lax.stop_gradient(jnp.where(jnp.isinf(lse), 0, (max_lse - lse) + jnp.log(total))),
-    )
+    lse_lo = lax.stop_gradient(jnp.where(jnp.isinf(lse), 0, (max_lse - lse) + jnp.log(total)))
+    return shares / jnp.expand_dims(total, axis), lse, lse_lo

@@ -12,7 +12,7 @@ from tests.support.plain import jit
 BY_SEQUENCE = P(None, "x")
 
 
-def check(implementation, layout, shards, query, key, value, segment_ids=None, shared=None, **options):
+def check(implementation, layout, shards, query, key, value, segment_ids=None, shared=None, for_oracle=None, **options):
     """Checks results and gradients. With too few devices, `vmap` stands in for the mesh and one GPU runs every step."""
     shared = shared or {}
     cotangents = compare.cotangents_for(query, key, value, "out", "lse")
@@ -39,8 +39,7 @@ def check(implementation, layout, shards, query, key, value, segment_ids=None, s
     split = reordered(jaxattn.zigzag, ({"query": query, "key": key, "value": value}, segment_ids, cotangents))
     *split, summed = jit(run)(*split, shared)
     results, gradients = reordered(jaxattn.unzigzag, split)
-    expected = compare.Expected(
-        query, key, value, implementation=implementation, segment_ids=segment_ids, **shared, **options
-    )
+    options = options | shared | (for_oracle or {})
+    expected = compare.Expected(query, key, value, implementation=implementation, segment_ids=segment_ids, **options)
     expected.check_results(**results)
     expected.check_gradients(gradients | summed, cotangents)

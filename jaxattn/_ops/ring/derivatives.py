@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxattn._ops.ring import passes
-from jaxattn._ops.ring.passes import Ring
+from jaxattn._ops.ring.blocks import TRAVELLING, Ring
 from jaxattn._problems import Arrays, derivative, primal
 from jaxattn._transforms import autodiff, debugging, primitive, sharding
 
@@ -30,8 +30,13 @@ def apply(ring: Ring, operands: Arrays) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _apply(ring: Ring, finite_residuals: bool, operands: Arrays) -> Arrays:
+    if sharding.has_explicit_axes({name: jax.typeof(operands[name]) for name in TRAVELLING}):
+        # Keys and values travel side by side along the last axis, so Explicit axes must divide only the others, alike.
+        of_key = jax.typeof(operands["key"]).sharding
+        alike = of_key.update(spec=jax.P(*of_key.spec[:-1]))
+        operands = operands | {name: jax.reshard(operands[name], alike) for name in TRAVELLING}
     # The results differ from device to device even if no operand does.
-    varying = sharding.vary_together(operands | {"device": lax.axis_index(ring.schedule.axis_name)})
+    varying = sharding.vary_together(operands | {"device": lax.axis_index(ring.schedule.axes)})
     return _forward(ring, finite_residuals, {name: varying[name] for name in operands})
 
 

@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from jaxattn._ops.indices import Window
 
-Tree = TypeVar("Tree")
+Pairs = dict[tuple[int, int], bool]
+"""The query and KV chunks that meet during some steps, and whether they do so on all devices at all of those."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """At step `s`, device `i` holds the keys of device `i - s`. Steps and devices may be arrays, traced or not."""
 
-    axis_name: Hashable
+    axes: tuple[Hashable, ...]
+    """The mapped axes that make up the ring. The first is the most significant in a device's number."""
     shards: int
     chunks: int
     """The chunks in each shard: two in the zigzag layout, and otherwise one."""
@@ -28,34 +31,44 @@ class Schedule:
     """The keys in a chunk."""
     window: Window
 
-    def offset(self, device: Any, step: Any, q: int, kv: int) -> Any:
-        """How far the device's query chunk `q` starts after the key chunk `kv` that it holds."""
-        return self._number(device, q) * self.q_chunk - self._number((device - step) % self.shards, kv) * self.kv_chunk
+    def owner(self, device: Any, step: Any) -> Any:
+        """Returns the device whose keys `device` holds at this step."""
+        return (device - step) % self.shards
 
-    def is_visible(self, offset: Any) -> Any:
-        """Whether any query sees any key, where the query chunk starts `offset` after the key chunk."""
-        left, right = self.window
+    def starts(self, device: Any, step: Any, q: int, kv: int) -> tuple[Any, Any]:
+        """Returns the positions at which the device's query chunk `q`, and the KV chunk `kv` that it holds, start."""
+        return self._number(device, q) * self.q_chunk, self._number(self.owner(device, step), kv) * self.kv_chunk
+
+    def is_visible(self, first_query: Any, first_key: Any) -> Any:
+        """Whether any query sees any key, in the chunks that start at these positions."""
+        (left, right), offset = self.window, first_query - first_key
         reaches_first = right is None or offset + self.q_chunk + right > 0
         reaches_last = left is None or offset - left < self.kv_chunk
         return reaches_first & reaches_last
 
-    @functools.cached_property
-    def pairs(self) -> dict[tuple[int, int], bool]:
-        """The query and key chunks that ever meet, and whether they do so on all devices at all `steps`."""
-        return {pair: bool(seen[self.steps].all()) for pair, seen in self._visible.items() if seen.any()}
+    def pairs(self, steps: Sequence[int]) -> Pairs:
+        return {pair: bool(x[list(steps)].all()) for pair, x in self._visible.items() if x[list(steps)].any()}
 
     @functools.cached_property
-    def steps(self) -> range:
-        """The shortest range of steps that covers all work. It starts below 0 if queries see the next device's keys."""
+    def legs(self) -> list[range]:
+        """The fewest steps that cover all work on other devices' keys, as runs that lead away from step 0.
+
+        Keys go up the ring at steps 1, 2 and so on. With a sliding window they stop early, and may also have to go down
+        it, at steps -1, -2 and so on.
+        """
         busy = [step for step in range(1, self.shards) if any(seen[step].any() for seen in self._visible.values())]
         last, first = max(reversed(list(itertools.pairwise([0, *busy, self.shards]))), key=lambda gap: gap[1] - gap[0])
-        return range(first - self.shards, last + 1)
+        return [leg for leg in (range(1, last + 1), range(-1, first - self.shards - 1, -1)) if leg]
 
-    def shift(self, arrays: Tree, distance: int) -> Tree:
-        """Sends arrays `distance` devices on round the ring."""
-        if distance % self.shards == 0:
-            return arrays
-        return lax.ppermute(arrays, self.axis_name, [(i, (i + distance) % self.shards) for i in range(self.shards)])
+    def shift(self, x: jax.Array, distance: int) -> jax.Array:
+        """Sends an array `distance` devices on round the ring."""
+        axes, numbers = self.axes, np.arange(self.shards)
+        if len(axes) > 1:
+            # `ppermute` numbers the devices in the mesh's order of axes, and either ignores or refuses any other.
+            axes = tuple(sorted(axes, key=jax.sharding.get_abstract_mesh().axis_names.index))
+            grid = numbers.reshape([lax.axis_size(axis) for axis in axes])
+            numbers = grid.transpose([axes.index(axis) for axis in self.axes]).ravel()
+        return lax.ppermute(x, axes, list(zip(numbers.tolist(), np.roll(numbers, -distance).tolist(), strict=True)))
 
     @functools.cached_property
     def _visible(self) -> dict[tuple[int, int], np.ndarray]:
@@ -63,7 +76,7 @@ class Schedule:
         steps, devices = np.indices((self.shards, self.shards))
         pairs = itertools.product(range(self.chunks), range(self.chunks))
         return {
-            pair: np.broadcast_to(self.is_visible(self.offset(devices, steps, *pair)), steps.shape) for pair in pairs
+            pair: np.broadcast_to(self.is_visible(*self.starts(devices, steps, *pair)), steps.shape) for pair in pairs
         }
 
     def _number(self, device: Any, chunk: int) -> Any:

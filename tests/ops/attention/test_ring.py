@@ -13,6 +13,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxattn
+from jaxattn._ops.ring import parcels
 from jaxattn._ops.ring.schedule import Schedule
 from jaxattn._transforms import primitive
 from tests import support
@@ -56,6 +57,82 @@ def test_every_option(implementation, layout):
     segments = tuple(np.random.default_rng(0).integers(0, 3, (2, length)) for length in (18, 30))
     shared = {"sinks": np.float32([0.5, -1, 2, 0]), "scale": np.float32(0.2)}
     check(implementation, layout, 3, *arrays, segments, shared, is_causal=True, soft_cap=5.0)
+
+
+def with_positions(attend, query, key, value, table, gates, sinks, documents, lengths, seed):
+    """A call in which all that can depend on a position does."""
+    return attend(
+        query,
+        key,
+        value,
+        score_mod=lambda s, b, h, p, j: s * gates[b, j] + table[h, jnp.clip(p - j, -3, 4) + 3],
+        mask_mod=lambda b, h, p, j: (documents[p] == documents[j]) | (j < 2),
+        dropout_rate=0.25,
+        dropout_rng=seed,
+        query_seq_lengths=lengths[0],
+        key_value_seq_lengths=lengths[1],
+        sinks=sinks,
+        precision="highest",
+        return_residual=True,
+    )
+
+
+def assert_like_one_call(transform, implementation, layout, mesh):
+    """Compares `with_positions` on a ring and on the whole sequence. The padding holds NaN."""
+    shards, rng = mesh.size, np.random.default_rng(1)
+    query, key, value = inputs(implementation, q_len=24, kv_len=24)
+    query[0, 17:], key[1, 10:], value[1, 10:] = np.nan, np.nan, np.nan
+    floats = [rng.uniform(0.5, 1, shape).astype(np.float32) for shape in ((4, 8), (2, 24), (4,))]
+    integers = np.arange(24) // 9, np.int32([[17, 99], [24, 10]]), np.uint32([1, 2])
+    ring = functools.partial(jaxattn.ring_attention, axis_name="x", layout=layout, implementation=implementation)
+    specs = {"in_specs": (*[BY_SEQUENCE] * 3, *[P()] * 6), "out_specs": BY_SEQUENCE}
+
+    def reordered(reorder, arrays):
+        return tuple(reorder(x, shards, 1) if layout == "zigzag" else x for x in arrays)
+
+    def on_ring(*args):
+        attend = jax.shard_map(functools.partial(with_positions, ring), mesh=mesh, **specs)
+        return reordered(jaxattn.unzigzag, attend(*reordered(jaxattn.zigzag, args[:3]), *args[3:]))
+
+    whole = functools.partial(with_positions, functools.partial(jaxattn.dot_product_attention, implementation="xla"))
+    args = (query, key, value, *floats, *integers)
+    assert_same(jit(transform(on_ring))(*args), jit(transform(whole))(*args))
+
+
+@pytest.mark.parametrize(("layout", "shards"), [("contiguous", 3), ("zigzag", 2)])
+@each_way
+def test_positions_are_those_of_the_whole_sequence(implementation, layout, shards):
+    assert_like_one_call(with_gradient, implementation, layout, mesh_of(AUTO, (shards, 1)))
+
+
+@pytest.mark.slow
+def test_positions_in_forward_mode():
+    def transform(f):
+        return lambda *xs: jax.jvp(lambda *floats: f(*floats, *xs[6:]), xs[:6], xs[:6])
+
+    assert_like_one_call(transform, "xla", "contiguous", mesh_of(AUTO, (2, 1)))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("axes", [("x", "y"), ("y", "x"), ("y",)], ids="".join)
+def test_several_axes(axes):
+    """The axes differ in size, so that a ring in the mesh's order cannot pass for one in the given order."""
+    args, spec = inputs("xla", q_len=12, kv_len=12), P(None, axes)
+    attend = functools.partial(causal, axis_name=axes)
+    ring = jax.shard_map(attend, mesh=mesh_of(AUTO, (2, 3)), in_specs=spec, out_specs=spec)
+    assert_same(jit(with_gradient(ring))(*args), jit(with_gradient(plain))(*args))
+
+
+@pytest.mark.slow
+def test_long_legs_both_ways():
+    """Shards of 3 queries also leave one of the 4 parts of a device's own block empty."""
+    check("xla", "contiguous", 8, *compare.inputs(batch=(1,), q_len=24, dtype="bfloat16"), local_window_size=(8, 5))
+
+
+@pytest.mark.parametrize("name", ["query_seq_lengths", "key_value_seq_lengths"])
+@pytest.mark.sampled
+def test_lengths_alone_follow_the_zigzag(name):
+    check("xla", "zigzag", 2, *compare.inputs(q_len=8), **{name: np.int32([3, 7])})
 
 
 def test_float64_under_strict_promotion(x64):
@@ -135,43 +212,36 @@ def test_remat_can_save_the_whole_ring():
 
 
 @needs_devices
-@pytest.mark.parametrize(("layout", "blocks"), [("contiguous", [1, 2, 3, 4]), ("zigzag", [9, 9, 9, 9])])
-def test_empty_blocks_are_skipped(monkeypatch, layout, blocks):
-    calls, bind = [], primitive.bind
+@pytest.mark.parametrize(("layout", "scores"), [("contiguous", [16, 32, 48, 64]), ("zigzag", [36, 36, 36, 36])])
+def test_empty_blocks_are_skipped(monkeypatch, layout, scores):
+    counts, bind = collections.Counter(), primitive.bind
 
     def counted(call, arrays):
+        size = arrays["query"].shape[-3] * arrays["key"].shape[-3]
+
         def count(device, _):
-            calls.append((call.mode.value, int(device)))
+            calls.append((call.mode.value, int(device), size))
 
         jax.debug.callback(count, jax.lax.axis_index("x"), arrays["q_offset"])  # The offset keeps it inside the loop.
         return bind(call, arrays)
 
+    calls = []
     monkeypatch.setattr(primitive, "bind", counted)
     args = inputs("xla", batch=(1,), heads=1, kv_heads=1, q_len=16, kv_len=16)  # No other test traces these shapes.
     jax.block_until_ready(jit(gradient(on_mesh(functools.partial(causal, layout=layout))))(*args))
     jax.effects_barrier()
-    counts = collections.Counter(calls)
-    assert [[counts[mode, device] for device in range(4)] for mode in ("forward", "backward")] == [blocks] * 2
+    for mode, device, size in calls:
+        counts[mode, device] += size
+    assert [[counts[mode, device] for device in range(4)] for mode in ("forward", "backward")] == [scores] * 2
 
 
-def loops(jaxpr):
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "scan":
-            yield equation
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from loops(inner)
-
-
-@needs_devices
-def test_exchanges_are_issued_first_and_wait_for_nothing():
-    found = list(loops(jax.make_jaxpr(gradient(on_mesh(causal)))(*inputs("xla", q_len=8, kv_len=8)).jaxpr))
-    assert len(found) == 2
-    for loop, exchanged in zip(found, (2, 4), strict=True):
-        body = loop.params["jaxpr"]
-        names = [equation.primitive.name for equation in body.eqns]
-        sends = [equation for equation in body.eqns[: names.index("cond")] if equation.primitive.name == "ppermute"]
-        assert len(sends) == names.count("ppermute") == exchanged
-        assert all(x in body.jaxpr.invars for equation in sends for x in equation.invars)
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 16), ("float16", 22), ("float32", 24)])
+def test_a_sum_travels_with_twice_the_bits(dtype, bits):
+    total = np.random.default_rng(0).uniform(1, 100, (64,)).astype(np.float32)
+    total[:2] = np.inf, -np.inf
+    sent = jax.jit(lambda x: jnp.concatenate(parcels.to_terms(x, jnp.dtype(dtype))))(total)
+    assert (sent.dtype, sent.nbytes) == (dtype, total.nbytes)
+    np.testing.assert_allclose(parcels.from_terms(sent), total, rtol=2.0**-bits)
 
 
 @needs_devices
@@ -191,29 +261,29 @@ sides = st.none() | st.integers(0, 40)
 @hypothesis.settings(max_examples=200)
 @hypothesis.given(st.integers(1, 6), st.integers(1, 2), st.integers(1, 4), st.integers(1, 4), sides, sides)
 def test_schedule_visits_exactly_the_blocks_with_work(shards, chunks, q_chunk, kv_chunk, left, right):
-    schedule = Schedule("x", shards, chunks, q_chunk, kv_chunk, (left, right))
+    schedule = Schedule(("x",), shards, chunks, q_chunk, kv_chunk, (left, right))
 
     def positions(size):
         whole = np.arange(shards * chunks * size)
         return (jaxattn.zigzag(whole, shards, 0) if chunks == 2 else whole).reshape(shards, chunks, size)
 
     queries, keys = positions(q_chunk), positions(kv_chunk)
-    steps = [step % shards for step in schedule.steps]
-    assert len(set(steps)) == len(steps)
+    pairs = {step % shards: schedule.pairs(leg) for leg in (range(1), *schedule.legs) for step in leg}
+    assert len(pairs) == 1 + sum(map(len, schedule.legs))
     for device, step, q, kv in itertools.product(range(shards), range(shards), range(chunks), range(chunks)):
         ahead = queries[device, q][:, None] - keys[(device - step) % shards, kv]
         has_work = ((ahead <= (99 if left is None else left)) & (-ahead <= (99 if right is None else right))).any()
-        offset = schedule.offset(device, step, q, kv)
-        runs = step in steps and (q, kv) in schedule.pairs and (schedule.pairs[q, kv] or schedule.is_visible(offset))
-        assert (offset, runs) == (ahead[0, 0], has_work)
+        starts = schedule.starts(device, step, q, kv)
+        assert starts == (queries[device, q, 0], keys[(device - step) % shards, kv, 0])
+        assert has_work == ((q, kv) in pairs.get(step, ()) and (pairs[step][q, kv] or schedule.is_visible(*starts)))
 
 
 @pytest.mark.parametrize(
-    ("chunks", "window", "steps"),
-    [(1, (None, 0), range(8)), (1, (10, 0), range(2)), (1, (11, 1), range(-1, 3)), (2, (5, 0), range(-1, 2))],
+    ("chunks", "window", "legs"),
+    [(1, (None, 0), [[*range(1, 8)]]), (1, (10, 0), [[1]]), (1, (11, 1), [[1, 2], [-1]]), (2, (5, 0), [[1], [-1]])],
 )
-def test_a_window_shortens_the_ring(chunks, window, steps):
-    assert Schedule("x", 8, chunks, 10, 10, window).steps == steps
+def test_a_window_shortens_the_ring(chunks, window, legs):
+    assert [list(leg) for leg in Schedule(("x",), 8, chunks, 10, 10, window).legs] == legs
 
 
 @pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
@@ -243,7 +313,13 @@ def test_zigzag_errors(arguments, error, message):
     ("options", "error", "message"),
     [
         ({"axis_name": "z"}, ValueError, "axis_name must be an axis of an enclosing shard_map or pmap, but is 'z'"),
-        ({"axis_name": ("x", "y")}, TypeError, "axis_name must be the name of one axis"),
+        ({"axis_name": ["x"]}, TypeError, "axis_name must be the name of an axis or a tuple of names"),
+        ({"axis_name": ("x", "x")}, ValueError, "axis_name must name at least one axis, and none twice"),
+        ({"axis_name": ()}, ValueError, "axis_name must name at least one axis"),
+        ({"axis_name": ("x", "y")}, ValueError, "the axes in axis_name must belong to the mesh of one shard_map"),
+        ({"dropout_rate": 0.5}, ValueError, "dropout_rng must be one PRNG key"),
+        ({"mask_mod": lambda p, j: p >= j}, TypeError, "mask_mod must be a function of"),
+        ({"query_seq_lengths": [1, 2, 3]}, ValueError, "query_seq_lengths must broadcast to the batch shape"),
         ({"layout": "striped"}, ValueError, "layout must be 'contiguous' or 'zigzag', but is 'striped'"),
         ({"layout": "zigzag"}, ValueError, "with layout='zigzag', a shard's T and S must be even, but they are 5"),
         ({"sinks": np.zeros(3)}, ValueError, "sinks must have shape"),
@@ -251,4 +327,4 @@ def test_zigzag_errors(arguments, error, message):
 )
 def test_errors(options, error, message):
     with pytest.raises(error, match=f"^ring_attention: {message}"):
-        jax.make_jaxpr(functools.partial(causal, **options), axis_env=[("x", 2)])(*inputs("xla"))
+        jax.make_jaxpr(functools.partial(causal, **options), axis_env=[("x", 2), ("y", 2)])(*inputs("xla"))
