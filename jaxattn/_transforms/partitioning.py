@@ -21,7 +21,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxattn._backends.common import sources
 from jaxattn._backends.common.target import Target
 from jaxattn._problems import Arrays, Call
-from jaxattn._transforms import sharding
+from jaxattn._transforms import query_shards, sharding
 
 _NO_MESH = AbstractMesh((), ())
 
@@ -41,14 +41,24 @@ def has_auto_axes(context: mlir.LoweringRuleContext, avals: Mapping[str, Any]) -
 
 
 def can_leave_to_xla(call: Call, avals: Mapping[str, Any]) -> bool:
-    """Whether XLA partitions the `jax.numpy` form without gathers. It cannot if a shard would cut a GQA group.
+    """Whether XLA may partition the `jax.numpy` form itself. It would gather if shards cut GQA groups, or the queries.
 
-    A program that needs no callback can be exported, and is found in the persistent cache.
+    A program that needs no callback can be exported, and is found in the persistent cache. Nearly any call's queries
+    might be cut, and few are, so that alone is no reason to make the cache miss.
     """
     heads, kv_heads = sharding.head_counts(call, {name: x.shape for name, x in avals.items()})
     mesh = sharding.mesh_of(avals)
-    cuts_groups = kv_heads != 1 and any(heads % mesh.shape[x] == 0 and kv_heads % mesh.shape[x] for x in mesh.auto_axes)
-    return call.problem.xla_can_partition and not cuts_groups
+    sizes = [mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1]
+    cuts_groups = kv_heads != 1 and any(heads % size == 0 and kv_heads % size for size in sizes)
+    q_len = avals["query"].shape[-3] if "q_len" in call.problem.independent_axes else 1
+    cuts_queries = isinstance(q_len, int) and q_len > 1 and (mesh.empty or any(q_len % size == 0 for size in sizes))
+    return call.problem.xla_can_partition and not cuts_groups and (not cuts_queries or _callback_misses_cache())
+
+
+def _callback_misses_cache() -> bool:
+    config: Any = jax.config
+    has_cache = config.jax_enable_compilation_cache and bool(config.jax_compilation_cache_dir)
+    return has_cache and not config.jax_remove_custom_partitioning_ptr_from_cache_key
 
 
 def warn_of_gathers(call: Call) -> None:
@@ -102,6 +112,7 @@ def on_auto_axes(
     partitioned.def_partition(partition, decode_shardings=False, sharding_rule=_rule(call, avals))
 
     def run(arrays: Arrays) -> Arrays:
+        arrays = query_shards.gathering_anew(call, arrays)
         outputs = partitioned(_digest(call, target), *(arrays[name] for name in call.inputs))
         return dict(zip(call.outputs, outputs, strict=True))
 

@@ -1,7 +1,7 @@
 """Decides how a call is sharded over a mesh, and runs it that way on the Explicit axes in its operands' types.
 
-Batch axes and `Problem.independent_axes` need no communication, so each shard runs the call on its own part. Any other
-sharded axis is gathered.
+Each shard runs the call on its own part of the batch axes and of `Problem.independent_axes`. Any other sharded axis is
+gathered, so a shard of the queries attends to all the keys.
 """
 
 import itertools
@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxattn._mods import tracing
 from jaxattn._problems import Arrays, Axes, Call, Mode, Shapes, primal
+from jaxattn._transforms import query_shards
 
 MeshAxes = tuple[str, ...]
 Backend = Callable[[Call, Arrays], Arrays]
@@ -94,7 +95,11 @@ class Split:
         picked = {
             name: jnp.take(x, picks, positions[name], mode="clip") for name, x in local.items() if name in positions
         }
-        outputs = backend(self._call, local | picked)
+        call, arrays = self._call, local | picked
+        if self._count(on_queries := self._mesh_axes.get("q_len", ())) > 1:
+            first = lax.axis_index(on_queries) * arrays["query"].shape[-3]
+            call, arrays = query_shards.starting_at(first, call, arrays)
+        outputs = backend(call, arrays)
         for name in self._call.outputs:
             if name in positions:
                 count = local[primal(name)].shape[positions[name]]
@@ -168,6 +173,7 @@ def on_explicit_axes(backend: Backend, call: Call, arrays: Arrays) -> Arrays:
         return backend(call, arrays)
     mesh, split = mesh_of(avals), _split_by_types(call, avals)
     with jax.sharding.use_abstract_mesh(mesh):
+        arrays = query_shards.gathering_anew(call, arrays)
         outputs = jax.shard_map(
             lambda local: split.on_shard(backend, local),
             in_specs=({name: split.spec(name) for name in call.inputs},),

@@ -204,7 +204,7 @@ def test_second_derivative_on_an_explicit_mesh():
 
 
 AWKWARD = {
-    "sequence": ({"q_len": 6, "kv_len": 8}, [P("x", "y")] * 3),
+    "only the keys' sequence": ({"kv_len": 8}, [P("x"), P("x", "y"), P("x", "y")]),
     "only keys": ({}, [P(), BY_BATCH_AND_HEADS, BY_BATCH_AND_HEADS]),
     "crossed": ({}, [BY_BATCH_AND_HEADS, P("y", None, "x"), P(None, None, None, "x")]),
 }
