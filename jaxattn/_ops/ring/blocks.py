@@ -69,7 +69,7 @@ class Ring:
     def unpadded_queries(self, q_lengths: jax.Array) -> jax.Array:
         """Returns which of this device's queries lie within their sequences, as `[..., 1, T]`."""
         schedule = self.schedule
-        firsts = [schedule.starts(lax.axis_index(schedule.axes), 0, q, 0)[0] for q in range(schedule.chunks)]
+        firsts = [schedule.starts(schedule.device(), 0, q, 0)[0] for q in range(schedule.chunks)]
         positions = jnp.concatenate([first + jnp.arange(schedule.q_chunk, dtype=np.int32) for first in firsts])
         return lax.broadcast(positions, (1,) * (q_lengths.ndim + 1)) < q_lengths[..., None, None]
 

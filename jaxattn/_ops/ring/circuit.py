@@ -50,11 +50,11 @@ class _Circuit:
     def __init__(self, ring: Ring, arrays: Arrays, work: Work, running: Arrays, kv_gradients: Sequence[str]) -> None:
         self._ring, self._schedule, self._work, self._kv_gradients = ring, ring.schedule, work, kv_gradients
         self._dtype = np.dtype(arrays["key"].dtype)
-        self._device = lax.axis_index(ring.schedule.axes)
+        self._device = ring.schedule.device()
         self._queries = ring.cut({name: x for name, x in arrays.items() if name not in (*TRAVELLING, "kv_segments")})
         self._keys = dict(enumerate(ring.cut({name: arrays[name] for name in TRAVELLING})))
         # Segment ids are small and have a dtype of their own, so each device gets all of them at the start.
-        ids = {name: lax.all_gather(x, ring.schedule.axes) for name, x in arrays.items() if name == "kv_segments"}
+        ids = {name: ring.schedule.gather(x) for name, x in arrays.items() if name == "kv_segments"}
         self._segments = ring.cut(ids)
         self._running = ring.cut(running)
         self._own_addends: list[Chunks] = []

@@ -65,8 +65,6 @@ _forward.defjvp(_jvp, symbolic_zeros=True)
 
 
 def _tangent(*args: jax.Array, ring: Ring, names: Names) -> list[jax.Array]:
-    if (named := ring.problem.implementation) not in (None, "xla"):
-        raise ValueError(f"ring_attention: implementation={named!r} cannot run this call: forward mode has no kernel.")
     arrays = dict(zip(names, args, strict=True))
     operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in (*_RESULTS, "lse_lo")}
     moves = {primal(name): x for name, x in arrays.items() if name != primal(name)}

@@ -31,6 +31,14 @@ class Schedule:
     """The keys in a chunk."""
     window: Window
 
+    def device(self) -> Any:
+        """Returns this device's number in the ring."""
+        return lax.axis_index(self.axes) if self.shards > 1 else np.int32(0)
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        """Stacks every device's `x` along a new first axis."""
+        return lax.all_gather(x[None], self.axes, tiled=True) if self.shards > 1 else x[None]
+
     def owner(self, device: Any, step: Any) -> Any:
         """Returns the device whose keys `device` holds at this step."""
         return (device - step) % self.shards

@@ -106,11 +106,12 @@ def test_positions_are_those_of_the_whole_sequence(implementation, layout, shard
 
 
 @pytest.mark.slow
-def test_positions_in_forward_mode():
+@each_way
+def test_positions_in_forward_mode(implementation):
     def transform(f):
         return lambda *xs: jax.jvp(lambda *floats: f(*floats, *xs[6:]), xs[:6], xs[:6])
 
-    assert_like_one_call(transform, "xla", "contiguous", mesh_of(AUTO, (2, 1)))
+    assert_like_one_call(transform, implementation, "contiguous", mesh_of(AUTO, (2, 1)))
 
 
 @pytest.mark.sampled
