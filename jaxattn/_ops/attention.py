@@ -170,50 +170,53 @@ def attend(
     kind: type[Attention], operands: Operands, options: dict[str, Any], **fields: Any
 ) -> jax.Array | tuple[jax.Array, ...]:
     """Builds and runs a problem of this kind, from all of `dot_product_attention`'s options and its own `fields`."""
-    given = types.SimpleNamespace(**options)
     with arguments.errors_from(kind.op):
-        operands.add_bias(given.bias)
-        operands.add_mask(given.mask)
-        block_size = operands.add_block_mask(given.block_mask, given.block_size)
-        operands.add_lengths(given.query_seq_lengths, given.key_value_seq_lengths)
-        operands.add_segments(given.segment_ids)
-        operands.add_sinks(given.sinks)
-        static_scale = operands.add_scale(given.scale)
-        rate = operands.add_dropout(given.dropout_rate, given.dropout_rng)
-        shares_dropout_mask = arguments.flag("dropout_broadcast", given.dropout_broadcast) and rate > 0
-        soft_cap, score_mod = traced_options.soft_cap(
-            given.soft_cap, given.score_mod, accumulator_dtype(operands.dtype)
-        )
-        has_modifier = score_mod is not None or given.mask_mod is not None
-        if has_modifier or (rate > 0 and not shares_dropout_mask):
-            operands.add_batch_and_head_indices()
-        sides = traced_options.window(given.local_window_size, given.is_causal)
-        static_offset, window = operands.add_positions(given.q_offset, sides, are_read=has_modifier or rate > 0)
-        traced = modifiers.add(operands, score_mod=score_mod, mask_mod=given.mask_mod)
-        mask_mod = traced.get("mask_mod")
-        if mask_mod is not None and block_size is None and static_offset is not None:
-            mask_mod, block_size = _tabulate_blocks(operands, mask_mod, static_offset)
-        problem = kind(
-            implementation=arguments.implementation(given.implementation),
-            precision=arguments.precision(given.precision, operands.dtype),
-            scale=static_scale,
-            q_offset=static_offset,
-            window=window,
-            soft_cap=soft_cap,
-            block_size=block_size,
-            score_mod=traced.get("score_mod"),
-            mask_mod=mask_mod,
-            dropout_rate=rate,
-            dropout_broadcast=shares_dropout_mask,
-            deterministic_grad=arguments.flag("deterministic_grad", given.deterministic_grad),
-            returns_max_logit=arguments.flag("return_max_logit", given.return_max_logit),
-            **fields,
-        )
-        return_residual = arguments.flag("return_residual", given.return_residual)
+        problem = build_problem(kind, operands, options, **fields)
+        return_residual = arguments.flag("return_residual", options["return_residual"])
     results = autodiff.apply(problem, operands.arrays)
     extras = [jnp.swapaxes(results["lse"], -1, -2)] if return_residual else []
     extras += [_largest_of_rows(results["max_logit"])] if problem.returns_max_logit else []
     return (results["out"], *extras) if extras else results["out"]
+
+
+def build_problem(kind: type[Attention], operands: Operands, options: dict[str, Any], **fields: Any) -> Attention:
+    """Checks all of `dot_product_attention`'s options, and adds their arrays to `operands`."""
+    given = types.SimpleNamespace(**options)
+    operands.add_bias(given.bias)
+    operands.add_mask(given.mask)
+    block_size = operands.add_block_mask(given.block_mask, given.block_size)
+    operands.add_lengths(given.query_seq_lengths, given.key_value_seq_lengths)
+    operands.add_segments(given.segment_ids)
+    operands.add_sinks(given.sinks)
+    static_scale = operands.add_scale(given.scale)
+    rate = operands.add_dropout(given.dropout_rate, given.dropout_rng)
+    shares_dropout_mask = arguments.flag("dropout_broadcast", given.dropout_broadcast) and rate > 0
+    soft_cap, score_mod = traced_options.soft_cap(given.soft_cap, given.score_mod, accumulator_dtype(operands.dtype))
+    has_modifier = score_mod is not None or given.mask_mod is not None
+    if has_modifier or (rate > 0 and not shares_dropout_mask):
+        operands.add_batch_and_head_indices()
+    sides = traced_options.window(given.local_window_size, given.is_causal)
+    static_offset, window = operands.add_positions(given.q_offset, sides, are_read=has_modifier or rate > 0)
+    traced = modifiers.add(operands, score_mod=score_mod, mask_mod=given.mask_mod)
+    mask_mod = traced.get("mask_mod")
+    if mask_mod is not None and block_size is None and static_offset is not None:
+        mask_mod, block_size = _tabulate_blocks(operands, mask_mod, static_offset)
+    return kind(
+        implementation=arguments.implementation(given.implementation),
+        precision=arguments.precision(given.precision, operands.dtype),
+        scale=static_scale,
+        q_offset=static_offset,
+        window=window,
+        soft_cap=soft_cap,
+        block_size=block_size,
+        score_mod=traced.get("score_mod"),
+        mask_mod=mask_mod,
+        dropout_rate=rate,
+        dropout_broadcast=shares_dropout_mask,
+        deterministic_grad=arguments.flag("deterministic_grad", given.deterministic_grad),
+        returns_max_logit=arguments.flag("return_max_logit", given.return_max_logit),
+        **fields,
+    )
 
 
 @functools.partial(jax.jit, inline=True)

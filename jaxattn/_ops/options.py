@@ -37,10 +37,7 @@ class _WindowAndSoftmax(_Common, total=False):
     sinks: ArrayLike | None
 
 
-class _Training(_Common, total=False):
-    local_window_size: TracedWindowSize | None
-    block_mask: ArrayLike | None
-    block_size: int | tuple[int, int]
+class _SequenceOptions(_Common, total=False):
     soft_cap: float | jax.Array | None
     sinks: ArrayLike | None
     query_seq_lengths: ArrayLike | None
@@ -49,6 +46,12 @@ class _Training(_Common, total=False):
     score_mod: ScoreMod | None
     mask_mod: MaskMod | None
     deterministic_grad: bool
+
+
+class _Training(_SequenceOptions, total=False):
+    local_window_size: TracedWindowSize | None
+    block_mask: ArrayLike | None
+    block_size: int | tuple[int, int]
 
 
 class _ScaleAndPositions(TypedDict, total=False):
@@ -119,15 +122,15 @@ class MlaDecodeOptions(_Common, total=False):
     num_splits: int | None
 
 
-class RingOptions(_WindowAndSoftmax, total=False):
+class RingOptions(_SequenceOptions, DropoutOptions, total=False):
     """The keywords of `ring_attention`."""
 
     axis_name: Required[Hashable]
     layout: Literal["contiguous", "zigzag"]
     scale: ArrayLike | None
     is_causal: bool
-    segment_ids: SegmentIds | None
-    deterministic_grad: bool
+    local_window_size: WindowSize | None
+    dropout_broadcast: bool
 
 
 class FlaxOptions(_Training, _ScaleAndPositions, _DenseMasks):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from jax.extend.core import Jaxpr
@@ -89,6 +89,7 @@ class Attention(Scores):
 
     op = "dot_product_attention"
     differentiable_results = ("out", "lse")
+    independent_axes: ClassVar[Axes] = ("heads", "q_len")
 
     soft_cap: float | None = None
     block_size: tuple[int, int] | None = None

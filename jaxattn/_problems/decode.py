@@ -34,6 +34,7 @@ class Decode(Attention):
     """
 
     op = "decode_attention"
+    independent_axes = ("heads",)
 
     q_offset: int | None = None
     is_paged: bool

@@ -244,8 +244,11 @@ def ring(implementation, kind, size):
     layout, shards = kind.one_of("contiguous", "zigzag"), kind.between(2, 4)
     q_len, kv_len = (2 * shards * size.length(70) for _ in range(2))
     sizes = {"batch": (size.between(1, 2),), "q_len": q_len, "kv_len": size.one_of(q_len, kv_len), "heads": 4}
-    arrays = compare.inputs(**sizes, head_dim=head_dim, dtype=dtype, seed=size.seed())
-    names = kind.some_of(0.3, "local_window_size", "segment_ids", "soft_cap", "sinks")
-    options, _ = _options(kind, size, names, _scores(sizes), dtype, head_dim)
+    query, key, value = compare.inputs(**sizes, head_dim=head_dim, dtype=dtype, seed=size.seed())
+    arrays = {"query": query, "key": key, "value": value}
+    names = kind.some_of(0.3, "local_window_size", "segment_ids", "soft_cap", "sinks", "score_mod", "mask_mod")
+    names |= kind.some_of(0.3, "dropout_rate", "query_seq_lengths", "key_value_seq_lengths")
+    options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim)
+    arrays |= _junk_in_padding(arrays, options)
     shared = {"sinks": options.pop("sinks")} if "sinks" in options else {}
-    rings.check(implementation, layout, shards, *arrays, shared=shared, **options)
+    rings.check(implementation, layout, shards, **arrays, shared=shared, for_oracle=for_oracle, **options)

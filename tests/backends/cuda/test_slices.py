@@ -5,7 +5,6 @@ the larger arrays. The first tests read that compiler's output, and need only it
 """
 
 import functools
-import importlib.util
 import re
 from unittest import mock
 
@@ -14,52 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import topologies
 
 import jaxattn
-from jaxattn._backends.common.target import Gpu, Target
-from jaxattn._backends.cuda.runtime import compiler, device
-from tests.support import compare
+from tests.support import absent_gpus, compare
 
 KERNELS = pytest.mark.parametrize("kernels", ["cuda", "cuda_sm80"])
 ROWS = (1, 1024, 8, 128)
 LATENT, ROTARY = (1, 256, 512), (1, 256, 64)
 
-# An H100, as far as XLA's compiler needs to know it.
-H100 = """
-platform_name: "CUDA"
-dnn_version_info { major: 9 minor: 12 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  registers_per_block_limit: 65536 registers_per_core_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  l2_cache_size: 52428800 device_memory_size: 80000000000 memory_bandwidth: 3350000000000
-}
-"""
-
 
 @pytest.fixture
 def compile_for_gpu():
-    """Gives XLA's optimised program for a function of arrays with these shapes. It compiles none of our kernels."""
-    if jax.__version_info__ < (0, 11, 2) or not importlib.util.find_spec("jax_plugins"):
-        pytest.skip("needs the CUDA plugin of jax 0.11.2 or later")
-    jax.devices()  # Loads the plugin.
-    jax.clear_caches()
-    (gpu,) = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices
-    sharding = jax.NamedSharding(jax.sharding.Mesh([gpu], "x"), jax.P())
+    """Gives XLA's optimised program for a function of arrays with these shapes."""
+    with absent_gpus.h100s(1) as devices:
+        sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P())
 
-    def compiled(fn, *shapes):
-        lowered = jax.jit(fn).lower(*(jax.ShapeDtypeStruct(shape, "bfloat16", sharding=sharding) for shape in shapes))
-        return lowered.compile()
+        def compiled(fn, *shapes):
+            return (
+                jax.jit(fn).lower(*(jax.ShapeDtypeStruct(x, "bfloat16", sharding=sharding) for x in shapes)).compile()
+            )
 
-    with (
-        mock.patch.object(device, "current_target", lambda: Target("sm_90", Gpu(90, 132))),
-        mock.patch.object(compiler, "images", lambda kernels, arch: dict.fromkeys(kernels, b"image")),
-    ):
         yield compiled
-    jax.clear_caches()
 
 
 def fused_into_calls(compiled):
