@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxattn._ops import arguments
 from jaxattn._ops.arguments import BadType, BadValue, describe
@@ -175,7 +175,7 @@ def _as_sharding(name: str, place: Any) -> Sharding | None:
             raise BadValue(f"the sharding of {name} is a PartitionSpec, which needs a mesh from jax.set_mesh.")
         return NamedSharding(mesh, place)
     if isinstance(place, jax.Device):
-        return SingleDeviceSharding(place)
+        return jax.sharding.make_single_device_sharding(place)
     if place is not None and not isinstance(place, Sharding):
         kinds = "a Sharding, a PartitionSpec, a device or None"
         raise BadType(f"the sharding of {name} must be {kinds}, but is {describe(place)}.")

@@ -112,7 +112,10 @@ def _check_shapes(x: jax.Array, shape: tuple[int, ...], ids: jax.Array | None) -
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _apply_plain(precision: jax.lax.Precision, x: jax.Array, weights: jax.Array) -> jax.Array:
-    return plain_product("...k,nk->...n", x, weights, precision).astype(x.dtype)
+    out = plain_product("...k,nk->...n", x, weights, precision).astype(x.dtype)
+    # A select that changes nothing keeps a later sum out of the matmul, which XLA miscompiles on a CPU if the weights
+    # are a broadcast scalar. Guarding the weights themselves, as `never_a_scalar` would, copies them.
+    return jax.lax.platform_dependent(out, cpu=lambda out: jnp.where(out > np.inf, 0, out), default=lambda out: out)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # Outside of jit, giving the matrix its batch axes would copy it.

@@ -206,12 +206,16 @@ def _picked(packed: jax.Array, index: tuple[Any, ...]) -> jax.Array:
     own = jax.typeof(packed).sharding
     arrays = [x for x in index if not isinstance(x, slice)]
     layouts = [jax.typeof(x).sharding for x in arrays if isinstance(x, jax.Array)]
-    sharded = next((layout for layout in (own, *layouts) if any(layout.spec)), None)
+    # Under vmap, an index can be sharded although its type does not show it.
+    sharded = own if any(own.spec) else next((layout for layout in layouts if layout.mesh.explicit_axes), None)
+    # JAX makes a slice of a single index, and for that XLA would gather a sharded embedding, even on Auto axes.
+    if len(index) == len(arrays) == 1 and np.ndim(index[0]) == 0 and (sharded or (layouts and packed.ndim == 2)):
+        return _picked(packed, (jnp.expand_dims(index[0], 0),))[0]
     if sharded is None or not arrays:
         return packed[index]
     # A mask stands for one axis of the result, and takes as many of the matrix as it has.
-    masks = [np.ndim(x) for x in arrays if np.result_type(x) == np.bool_]
-    rank = max(1 if np.result_type(x) == np.bool_ else np.ndim(x) for x in arrays) + len(index) - len(arrays)
+    masks = [np.ndim(x) for x in arrays if jnp.result_type(x) == np.bool_]
+    rank = max(1 if jnp.result_type(x) == np.bool_ else np.ndim(x) for x in arrays) + len(index) - len(arrays)
     kept = own.spec[len(index) + sum(masks) - len(masks) :]
     # The result of one index is sharded like it, over those mesh axes that the matrix's other axes leave free.
     leading = layouts[0].spec if len(index) == len(layouts) == 1 and not masks else [None] * rank

@@ -130,6 +130,14 @@ def test_a_plain_matrix_of_any_dtype_under_any_implementation(x_dtype, w_dtype):
         assert_close(found, np.float64(x) @ np.float64(w).T, max(float(jnp.finfo(x.dtype).eps), 1e-5))
 
 
+def test_plain_weights_that_are_one_traced_number():
+    x, w = random_rows((128, 512), "float32"), random_rows((256, 512), "float32")
+    expected = np.full(256, 2 * np.float64(x).sum())
+    assert_close(jax.jit(lambda x, t: matmul(x, jnp.full(w.shape, t)).sum(0))(x, 2.0), expected)
+    moved = jax.jit(lambda x, w, t: jax.jvp(lambda t: matmul(x, w + t).sum(0), [t], [t])[1])(x, w, 2.0)
+    assert_close(moved, expected)
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None), (0, 0, 0)], ids=str)
 def test_vmap(axes):

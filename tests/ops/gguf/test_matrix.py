@@ -69,11 +69,22 @@ def test_a_sharded_embedding_is_not_gathered(axis_type, specs):
     w, placed = meshes.place(mesh, (w, tokens), specs)
     np.testing.assert_array_equal(dequantize(w[tokens % 400]), weights[tokens % 400])
     with jax.set_mesh(mesh):
+        if specs[0] != P(("x", "y")):  # JAX refuses to map over a mesh axis that shards an unmapped argument.
+            one_by_one = jax.jit(jax.vmap(lambda w, token: dequantize(w[token]), (None, 0)))(w, placed[:, 0])
+            np.testing.assert_array_equal(one_by_one, weights[tokens[:, 0]])
         compiled = jax.jit(lambda w, tokens: dequantize(w[tokens])).lower(w, placed).compile()
         np.testing.assert_array_equal(compiled(w, placed), weights[tokens.clip(max=399)])
     assert not re.search(r"u16\[\d{3}\S* all-gather", compiled.as_text())
     if axis_type is meshes.EXPLICIT:
         assert compiled.output_shardings.is_equivalent_to(placed.sharding, 3)
+
+
+@meshes.each_axis_type
+def test_one_token_does_not_gather_an_embedding(axis_type):
+    w, weights = random_matrix("Q8_0", 400, 32)
+    row, moves = meshes.run_sharded(lambda w, i: dequantize(w[i]), meshes.mesh_of(axis_type), (w, 333), (P("y"), P()))
+    np.testing.assert_array_equal(row, weights[333])
+    assert not moves
 
 
 @pytest.mark.sampled
