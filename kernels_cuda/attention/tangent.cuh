@@ -1,24 +1,31 @@
 // The arithmetic of the tangent pass, which jax.jvp runs. All tangent kernels share it. With d for a tangent,
 //
-//   dS    = slope (scale (dQ K^T + Q dK^T) + d_scale Q K^T) + d_bias
+//   dS    = slope (scale (dQ K^T + Q dK^T) + d_scale Q K^T) + score_mod_tangent + d_bias
 //   W     = P * dS,   where P is recomputed from the saved lse
 //   d_lse = rowsum(W) + (the sink's probability) d_sink
 //   d_out = dropout(W) V + dropout(P) dV - d_lse out
 //
 // W V nearly cancels d_lse out where one key dominates a row. So that term sums W as the GEMM sees it, after rounding.
 //
-// Constants: HAS_D_QUERY, HAS_D_KEY, HAS_D_VALUE, HAS_D_BIAS, HAS_D_SCALE and HAS_D_SINKS, which say what has a
-// tangent; VALUE_DIM, TRUE_FLOAT32, and those of scores.cuh.
+// Constants: HAS_D_QUERY, HAS_D_KEY, HAS_D_VALUE, HAS_D_BIAS, HAS_D_SCALE, HAS_D_SINKS and HAS_D_CAPTURED, which say
+// what has a tangent; VALUE_DIM, TRUE_FLOAT32, and those of scores.cuh.
 #pragma once
 
 #include "attention/scores.cuh"
 #include "ptx/sm80.cuh"
+
+// The generated constants.cuh defines this with HAS_D_CAPTURED. It returns the tangent that the score_mod's result has
+// from its captured arrays, and reads the tangent of the array in slot n from slot CAPTURED_SLOTS + n.
+template <typename Captured>
+float score_mod_tangent(const Captured& captured, float score, int batch, int head, int q_pos, int kv_pos);
+constexpr int CAPTURED_SLOTS = 16;
 
 // A pointer is null unless the call has that array.
 struct TangentParams {
   const Element* out;
   const float *lse, *lse_lo;  // [batch, heads, q_len]
   BroadcastTensor d_bias;
+  BatchedArray d_captured[16];
   const float *d_scales, *d_sinks;  // [batch] and [batch, heads]
   float* d_lse;
 };
@@ -56,6 +63,10 @@ class Tangents {
     const bool is_hidden = (TRANSFORMS_QK && qk == minus_infinity()) || (HAS_BIAS && bias == minus_infinity());
     const float prob = is_hidden ? 0.f : fast_exp2(scores.exponent(x, row));
     float d_score = (HAS_D_SCALE ? fmaf(qk, d_scale_, d_qk * scale_) : d_qk * scale_) * slope;
+    if constexpr (HAS_D_CAPTURED) {
+      d_score += score_mod_tangent(*this, scores.capped(qk, slope), scores.batch_index(), scores.head_index(),
+                                   scores.q_pos(query), scores.kv_pos(key));
+    }
     if (HAS_D_BIAS) d_score += d_bias;
     // A hidden pair's dS may be NaN: from a modifier, from the bias's tangent, or from a key that it must not see.
     return {prob, (TRANSFORMS_QK || HAS_BLOCK_MASK) && prob == 0.f ? 0.f : prob * d_score};
@@ -74,6 +85,13 @@ class Tangents {
 
   DEVICE void store_d_lse(int query, float x) const {
     if (query < scores.p.mask.q_len) p_.d_lse[stats_index(query)] = x;
+  }
+
+  // Reads an element of a captured array or of its tangent, for the generated code.
+  template <typename T, typename Index>
+  DEVICE T read(int slot, Index index) const {
+    if (slot < CAPTURED_SLOTS) return scores.read<T>(slot, index);
+    return load_constant(batch_slice_of<T>(p_.d_captured[slot - CAPTURED_SLOTS], batch_) + index);
   }
 
  private:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn
-from tests.support import compare
+from tests.support import compare, learning
 
 
 def tangents_for(arguments, names=None):
@@ -21,20 +21,28 @@ def tangents_for(arguments, names=None):
 def jvp(implementation, arguments):
     """A jitted function of arguments like these and of tangents, which gives the tangents of `out` and `lse`.
 
-    With `query_pe` among the arguments it calls `mla_attention`. Arrays are traced, and all else is fixed.
+    With `query_pe` among the arguments it calls `mla_attention`. Arrays named after `learning.TERMS` make up a
+    `score_mod`. Arrays are traced, and all else is fixed.
     """
     op = jaxattn.mla_attention if "query_pe" in arguments else jaxattn.dot_product_attention
-    traced = [name for name, x in arguments.items() if isinstance(x, np.ndarray)]
+    traced = [name for name, x in arguments.items() if compare.is_array(x)]
 
     @jax.jit
     def run(arrays, tangents):
         def call(moving):
-            return op(**arguments | arrays | moving, implementation=implementation, return_residual=True)
+            given, tables = _without_tables(arguments | arrays | moving)
+            given |= {"score_mod": learning.score_mod(tables)} if tables else {}
+            return op(**given, implementation=implementation, return_residual=True)
 
         _, moved = jax.jvp(call, ({name: arrays[name] for name in tangents},), (tangents,))
         return dict(zip(("out", "lse"), moved, strict=True))
 
     return lambda given, tangents: run({name: given[name] for name in traced}, tangents)
+
+
+def _without_tables(arrays):
+    tables = {name: x for name, x in arrays.items() if name in learning.TERMS}
+    return {name: x for name, x in arrays.items() if name not in tables}, tables
 
 
 def _joined(arrays, like):
@@ -50,8 +58,18 @@ class Expected(compare.Expected):
     """The oracle's tangents for a call, given its arguments and theirs."""
 
     def __init__(self, implementation, arguments, tangents):
-        super().__init__(**_joined(arguments, arguments), implementation=implementation)
-        self._given = _joined(tangents, arguments)
+        given, tables = _without_tables(_joined(arguments, arguments))
+        self._given, moves = _without_tables(_joined(tangents, arguments))
+        modify, seen = learning.score_mod(tables, np), []
+
+        def slope(s, *counters):
+            seen.append((s, *counters))
+            return modify(1, *counters) - modify(0, *counters)
+
+        given |= {"score_mod": modify, "score_mod_slope": slope} if tables else {}
+        super().__init__(**given, implementation=implementation)
+        if moves:  # The modifier is affine in its tables, and their share of dS enters as a bias's does.
+            self._given["bias"] = self._given.get("bias", 0) + (learning.score_mod(moves, np)(*seen[0]) - seen[0][0])
         self.tangents = self.exact.tangents(**self._given)
 
     def check(self, out, lse):

@@ -1,12 +1,14 @@
 """`jax.jvp` of `dot_product_attention` and `mla_attention` on the tangent kernels, against the oracle."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.custom_derivatives import SymbolicZero
 
 import jaxattn
 from tests import simulator
-from tests.support import compare, compare_mla, compare_tangents
+from tests.support import compare, compare_mla, compare_tangents, learning
 from tests.support.compare import normal
 
 T, S = 150, 200
@@ -61,6 +63,7 @@ OPTIONS = {
     "key bias": {"bias": np.where(np.arange(S) < 60, normal((2, 1, 1, S)), np.finfo(np.float32).min).astype("float32")},
     "scale": {"scale": np.array(-0.1, np.float32)},
     "soft cap": {"soft_cap": 2.0},
+    "traced cap": {"soft_cap": np.array(2, np.float32)},
     "sinks": {"sinks": normal(2, deviation=3)},
     "score_mod": {"score_mod": lambda s, b, h, p, j: s * (1 + h / 4) + (p - j) * (b + 1) / 64},
     "dropout": {"dropout_rate": 0.3, "dropout_rng": jax.random.key(1)},
@@ -210,21 +213,52 @@ def test_nan_does_not_cross_a_hidden_pair(implementation, way, head_dim):
                 expected.check(**found)
 
 
+@pytest.mark.parametrize(
+    ("terms", "moving", "head_dim"),
+    [
+        (["clipped", "buckets", "gates"], ("query", "clipped", "gates"), 64),
+        on_gpu(list(learning.TERMS), None, 128),
+        on_gpu(["temperature"], ("temperature",), 264),
+    ],
+    ids=str,
+)
+@on_kernels
+def test_captured_arrays(implementation, terms, moving, head_dim):
+    arguments = with_options(["segments", "soft cap"], head_dim=head_dim)
+    check(implementation, arguments | learning.arrays_for(terms, arguments["query"]), moving)
+
+
+@on_kernels
+def test_vmap_over_the_tangents_of_a_captured_array_and_a_bias(implementation):
+    arguments = with_options(["bias"])
+    arguments |= learning.arrays_for(["slopes"], arguments["query"])
+    tangents = compare_tangents.tangents_for(arguments, ("slopes", "bias"))
+    stacked = {name: np.stack([x, x[::-1]]) for name, x in tangents.items()}
+    run = compare_tangents.jvp(implementation, arguments)
+    found = jax.vmap(lambda tangents: run(arguments, tangents))(stacked)
+    for i in range(2):
+        expected = compare_tangents.Expected(implementation, arguments, {name: x[i] for name, x in stacked.items()})
+        expected.check(found["out"][i], found["lse"][i])
+
+
 @pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
-def test_a_captured_array_s_tangent_is_left_to_jax_numpy(implementation):
-    given, slopes = arrays("float16", batch=(1,), q_len=20, kv_len=30), np.float32([0.1, -0.05])
+def test_a_derivative_that_no_kernel_can_compute_is_left_to_jax_numpy(implementation):
+    @jax.custom_jvp
+    def shifted(score, shifts):
+        return score + shifts.sum()
 
-    def moved(slopes, tangent):
-        def attend(slopes):
-            return jaxattn.dot_product_attention(
-                **given, score_mod=lambda s, b, h, i, j: s + slopes[h] * j, implementation=implementation
-            )
+    def rule(primals, tangents):
+        (score, shifts), moved = primals, [x for x in tangents if not isinstance(x, SymbolicZero)]
+        return shifted(*primals), sum((x * jnp.sort(shifts * score)).sum() if x.ndim else x for x in moved)
 
-        return jax.jvp(attend, (slopes,), (tangent,))[1]
+    shifted.defjvp(rule, symbolic_zeros=True)
 
-    forward, tangent = jaxattn.explain(moved, slopes, slopes, target="sm_90")
+    def attend(shifts):
+        def score_mod(score, *_):
+            return shifted(score, shifts)
+
+        return jaxattn.dot_product_attention(**arrays(), score_mod=score_mod, implementation=implementation)
+
+    forward, tangent = jaxattn.explain(lambda x: jax.jvp(attend, (x,), (x,)), normal(3), target="sm_90")
     assert (forward.implementation, tangent.implementation, tangent.tangent) == ("cuda", "xla", True)
-    assert "captures" in tangent.declined["cuda"]
-    bias = slopes[:, None, None] * np.arange(30, dtype=np.float32)
-    expected = compare_tangents.Expected("xla", given | {"bias": bias}, {"bias": bias})
-    expected.check(jax.jit(moved)(slopes, slopes), expected.tangents["lse"].astype(np.float32))
+    assert "arrays that it captures" in tangent.declined["cuda"]
