@@ -21,7 +21,15 @@ from jaxattn._mods.emit_elementwise import convert
 from jaxattn._mods.emit_scalars import FLOAT32, INT32, Scalar, Unsupported
 from jaxattn._problems import Modifier
 
-__all__ = ["Code", "GradientCode", "Unsupported", "captured_gradient_code", "mask_mod_code", "score_mod_code"]
+__all__ = [
+    "Code",
+    "GradientCode",
+    "Unsupported",
+    "captured_gradient_code",
+    "mask_mod_code",
+    "score_mod_code",
+    "tangent_code",
+]
 
 _INDICES = tuple(Scalar(INT32, name) for name in ("batch", "head", "q_pos", "kv_pos"))
 _SCORE_AND_INDICES = (Scalar(FLOAT32, "score"), *_INDICES)
@@ -79,7 +87,7 @@ def captured_gradient_code(modifier: Modifier, slots: tuple[int, ...]) -> Gradie
     derivative of the result by it. Its constants say along which lines of the scores the index stays the same.
     """
     parameters = score, _, _, q_pos, kv_pos = _SCORE_AND_INDICES
-    tangent = _tangent(modifier, slots)
+    tangent = _tangent(modifier, slots, emit_arrays.tangent)
     reads = emit_reads.reads_in(tangent)
     strict = _strict_steps(_result(modifier.jaxpr, 0, parameters), tangent)
     lines = {"SAME_IN_ROW": (0, 1), "SAME_IN_COLUMN": (1, 0), "SAME_ON_DIAGONAL": (1, 1)}
@@ -99,6 +107,18 @@ def captured_gradient_code(modifier: Modifier, slots: tuple[int, ...]) -> Gradie
     text += f"template <typename Fn>\nDEVICE void for_each_read(Fn fn) {{\n{calls}}}\n"
     by_score = (bool(_reads([score], *xs)) for xs in ([x.index for x in reads], [x.slope for x in reads]))
     return GradientCode(_with_header(text), len(reads), *by_score)
+
+
+@functools.lru_cache(maxsize=256)
+def tangent_code(modifier: Modifier, slots: tuple[int, ...], slot_offset: int) -> Code:
+    """Emits `score_mod_tangent`, the tangent that a `score_mod`'s result has from those of the arrays in these slots.
+
+    It reads an array's tangent as one more captured array, `slot_offset` slots further on.
+    """
+    parameters = _SCORE_AND_INDICES
+    tangent = _tangent(modifier, slots, lambda slot, *form: emit_arrays.captured(slot_offset + slot, *form))
+    strict = _strict_steps(_result(modifier.jaxpr, 0, parameters), tangent)
+    return Code(_with_header(_function("score_mod_tangent", parameters, strict, tangent)), _reads(parameters, tangent))
 
 
 def _result(
@@ -126,8 +146,11 @@ def _slope_jaxpr(modifier: Modifier) -> core.ClosedJaxpr:
     return _trace_derivative(slope, jaxprs.avals(modifier.jaxpr.invars))
 
 
-def _tangent(modifier: Modifier, slots: Sequence[int]) -> Scalar:
-    """Returns the tangent of a `score_mod`'s result, in terms of the tangents of the arrays in these slots."""
+def _tangent(modifier: Modifier, slots: Sequence[int], array: Callable[..., emit_arrays.Array]) -> Scalar:
+    """Returns the tangent of a `score_mod`'s result, in terms of the tangents of the arrays in these slots.
+
+    `array` makes each of those from its slot, shape and dtype.
+    """
 
     def tangent(*args: jax.Array) -> jax.Array:
         tangents, primals = args[: len(slots)], args[len(slots) :]
@@ -140,7 +163,7 @@ def _tangent(modifier: Modifier, slots: Sequence[int]) -> Scalar:
 
     avals = jaxprs.avals(modifier.jaxpr.invars)
     program = _trace_derivative(tangent, [*(avals[slot] for slot in slots), *avals])
-    tangents = [emit_arrays.tangent(slot, avals[slot].shape, avals[slot].dtype) for slot in slots]
+    tangents = [array(slot, avals[slot].shape, avals[slot].dtype) for slot in slots]
     return _result(program, 0, _SCORE_AND_INDICES, tangents)
 
 

@@ -166,6 +166,9 @@ def tangent(implementation, kind, size):
     arrays = {name: x for name, x in arrays.items() if x.size} | {"query": _amplified(size, arrays["query"])}
     options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim + rotary_dim)
     arguments = {"scale": (head_dim + rotary_dim) ** -0.5, "q_offset": 0, **arrays, **options}
+    if "score_mod" in names and kind.chance(0.6):
+        del arguments["score_mod"], for_oracle["score_mod_slope"]
+        arguments |= learning.arrays_for(sorted(kind.some_of(0.25, *learning.TERMS)), arrays["query"])
     moving = kind.some_of(kind.one_of(0.5, 1), *compare_tangents.tangents_for(arguments)) or {"query"}
 
     def spoil(given):

@@ -168,7 +168,7 @@ class Expected:
         return eps * largest(x) + float(jnp.finfo(dtype).smallest_subnormal)
 
 
-def _is_array(x):
+def is_array(x):
     return all(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(x) or [None])
 
 
@@ -177,7 +177,7 @@ def differentiated(fn, arguments):
 
     It runs under jit. Arrays are traced, and all other arguments are fixed.
     """
-    traced = [name for name, x in arguments.items() if _is_array(x)]
+    traced = [name for name, x in arguments.items() if is_array(x)]
     floats = [name for name in traced if jnp.issubdtype(getattr(arguments[name], "dtype", int), jnp.floating)]
 
     @jax.jit
