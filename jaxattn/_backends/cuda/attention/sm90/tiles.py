@@ -45,11 +45,18 @@ class FusedTiles(BackwardTiles):
     """Whether dS goes to device memory too, for the gradient of a bias."""
 
 
+def _has_blocks_of_64(g: FlashGeometry, axis: int) -> bool:
+    """Whether a block mask lets tiles of 64 queries (axis 0) or keys (axis 1) skip more than tiles of 128 could."""
+    return g.problem.block_size is not None and g.problem.block_size[axis] % 128 == 64
+
+
 def forward_tiles(g: FlashGeometry) -> ForwardTiles:
     key_panels, value_panels, options = sm90.panels(g.head_dim), sm90.panels(g.value_dim), g.options
     # These options keep values of their own in registers, and a bias keeps a whole block of them.
     short_of_registers = options.has_block_mask or options.has_unbounded_scores or g.problem.dropout_rate > 0
     early_probs = 0 if options.bias_bytes else 16 if options.has_unbounded_scores or g.problem.dropout_rate else 32
+    if _has_blocks_of_64(g, axis=1) and key_panels <= 2 and value_panels <= 2:
+        return ForwardTiles(block_kv=64, out_panels=value_panels, early_probs=min(early_probs, 16))
     if key_panels == value_panels == 1:
         # The exponentials take as long as the GEMMs here, so a third warpgroup pays.
         three_warpgroups = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
@@ -65,7 +72,7 @@ def forward_tiles(g: FlashGeometry) -> ForwardTiles:
 
 def fused_tiles(g: FlashGeometry) -> FusedTiles:
     most_panels = sm90.panels(max(g.head_dim, g.value_dim))
-    if most_panels == 1 and g.options.is_plain_softmax and g.problem.mask_mod is None:
+    if most_panels == 1 and g.options.is_plain_softmax and g.problem.mask_mod is None and not _has_blocks_of_64(g, 0):
         return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
     return FusedTiles()
 

@@ -1,0 +1,93 @@
+"""Which blocks the pre-pass lets the kernels skip, as read from its scratch, and that the results are right."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxattn._backends.cuda.runtime import handler
+from tests import support
+from tests.support import compare
+
+pytestmark = pytest.mark.parametrize("implementation", ["cuda", "cuda_sm80"], indirect=True)
+
+LENGTH = 384
+LOWEST = np.finfo(np.float32).min
+
+
+def inputs(batch=1):
+    return compare.inputs(batch=(batch,), q_len=LENGTH, heads=2, kv_heads=1, head_dim=128, dtype="bfloat16")
+
+
+@pytest.fixture
+def visited(implementation, monkeypatch):
+    """Checks a forward pass, and gives the pairs `[matrices, T, S]` that lie in the blocks that it visited."""
+    found, run = {}, handler.run
+
+    def record(plan, arrays, gpu):
+        outputs = run(plan, arrays, gpu)
+        (name,) = (name for name in outputs if name.startswith("kinds"))
+        jax.debug.callback(lambda kinds: found.update(kinds=np.asarray(kinds), name=name), outputs[name])
+        return outputs
+
+    def attend(*arrays, **options):
+        out = jax.block_until_ready(support.bind(implementation)(*arrays, **options))
+        jax.effects_barrier()
+        compare.Expected(*arrays, **options, implementation=implementation).check_results(out=out)
+        rows, columns = map(int, found["name"].split("_")[1:3])
+        kinds = found["kinds"].reshape(-1, -(-LENGTH // rows), -(-LENGTH // columns))
+        return (kinds != 0).repeat(rows, 1).repeat(columns, 2)[:, :LENGTH, :LENGTH]
+
+    jax.clear_caches()
+    monkeypatch.setattr(handler, "run", record)
+    yield attend
+    jax.clear_caches()
+
+
+def by_blocks(pattern):
+    return np.kron(np.array(pattern, bool), np.ones((128, 128), bool))
+
+
+def test_segment_ids_in_any_order(visited):
+    """The ranges of all three blocks' ids overlap, but only the first and last share one."""
+    ids = np.concatenate([np.resize(x, 128) for x in ([5, -9, 70], [0, 99, 6], [1, 71, 5, -8])]).astype(np.int32)
+    assert (visited(*inputs(), segment_ids=ids) == by_blocks([[1, 0, 1], [0, 1, 0], [1, 0, 1]])).all()
+
+
+def test_block_mask(visited):
+    pattern = [[[0, 0, 1], [0, 0, 0], [1, 1, 0]], [[1, 0, 0], [1, 0, 1], [0, 1, 0]]]
+    assert (visited(*inputs(), block_mask=np.array(pattern)) == by_blocks(pattern)).all()
+
+
+def test_mask_per_key(visited):
+    keys = np.arange(LENGTH)
+    mask = ((keys % 3 == 0) & (keys < 128)) | (keys >= 256)
+    assert (visited(*inputs(), mask=mask) == by_blocks([[1, 0, 1]] * 3)).all()
+
+
+def padding_bias(*spans):
+    keys = np.arange(LENGTH)
+    is_real = np.array([(keys >= begin) & (keys < end) for begin, end in spans])[:, None, None]
+    return np.where(is_real, compare.normal(is_real.shape), LOWEST)
+
+
+def test_the_lowest_bias_is_skipped_only_beside_an_ordinary_key(visited):
+    """With padding on the left, the first queries see nothing else, and average over it as a plain softmax does."""
+    found = visited(*inputs(3), bias=padding_bias((0, 100), (200, LENGTH), (0, 0)), is_causal=True)
+    blocks = found[:, 127::128, ::128].astype(int).tolist()
+    assert blocks[0] == [[1, 0, 0]] * 3
+    assert (blocks[1][0], blocks[1][2]) == ([1, 0, 0], [0, 1, 1])
+    assert blocks[2] == np.tri(3).tolist()
+
+
+@pytest.mark.parametrize("name", ["key", "value"])
+def test_nan_behind_the_lowest_bias_still_shows(attend, name):
+    arrays = dict(zip(("query", "key", "value"), inputs(3), strict=True))
+    arrays[name][1, 333, 0, 5] = np.nan
+    out = attend(**arrays, bias=padding_bias(*[(0, 100)] * 3), is_causal=True)
+    assert np.isnan(out[:, 333:, :, 5].astype(np.float32)).all((1, 2)).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("bias_dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_gradients_with_the_lowest_bias(implementation, bias_dtype):
+    bias = (padding_bias((0, 100), (200, LENGTH), (0, 0)) / 2).astype(bias_dtype)
+    compare.check(implementation, *inputs(3), bias=bias, is_causal=True, return_residual=False)
