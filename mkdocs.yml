@@ -44,6 +44,7 @@ nav:
       - guide/attention.md
       - guide/migrating.md
       - guide/masks-and-modifiers.md
+      - guide/recipes.md
       - guide/frameworks.md
       - guide/decoding.md
       - guide/mla.md

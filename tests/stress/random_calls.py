@@ -15,7 +15,7 @@ from tests.support import compare, compare_mla, compare_tangents, decoding, lear
 _HEAD_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
 _OPTIONS = (
     *("bias", "mask", "scale", "query_seq_lengths", "key_value_seq_lengths", "local_window_size", "q_offset"),
-    *("segment_ids", "soft_cap", "sinks", "score_mod", "mask_mod", "dropout_rate"),
+    *("segment_ids", "soft_cap", "sinks", "score_mod", "mask_mod", "dropout_rate", "block_mask"),
 )
 # Each modifier comes with its derivative in the score.
 _SCORE_MODS = [
@@ -26,6 +26,7 @@ _MASK_MODS = [
     lambda b, h, p, j: (p // 100 + j // 128 + h + b) % 3 != 0,
     lambda b, h, p, j: (j < 70) | (j <= p),
     lambda b, h, p, j: (p - j) % 5 == b % 5,
+    lambda b, h, p, j: ((p // 64 + j // 128 + h) % 3 != 0) & (j != 2),
 ]
 
 
@@ -66,8 +67,12 @@ def _options(kind, size, names, scores, dtype, head_dim):
     bias = compare.normal(kind.broadcast(scores), kind.one_of(dtype, "float32"), size.seed())
     if size.chance(0.4):
         bias[~size.keeps(bias.shape)] = -np.inf
+    block_size = kind.one_of(64, 128, (128, 64), (kind.length(200), kind.length(200)))
+    blocks = [-(-length // side) for length, side in zip((q_len, kv_len), np.broadcast_to(block_size, 2), strict=True)]
     scale = size.rng.uniform(-2, 2) / head_dim**0.5
     segments = [size.between(0, 3, (*batch, length)) for length in (q_len, kv_len)]
+    is_packed = size.chance(0.8)
+    labels = size.rng.permutation(9) - 4  # Documents may be numbered in any order.
     score_mod, slope = kind.one_of(*_SCORE_MODS)
     every = {
         "bias": bias,
@@ -77,7 +82,8 @@ def _options(kind, size, names, scores, dtype, head_dim):
         "key_value_seq_lengths": size.lengths(kv_len, batch),
         "local_window_size": tuple(size.length(300) - 1 if kind.chance(0.7) else None for _ in range(2)),
         "q_offset": kind.one_of("end", size.between(-q_len, kv_len), size.between(-q_len, kv_len, batch)),
-        "segment_ids": tuple(map(np.sort, segments) if size.chance(0.8) else segments),
+        "segment_ids": tuple(labels[np.sort(x) if is_packed else x] for x in segments),
+        "block_mask": size.rng.random(kind.broadcast((*batch, heads, *blocks))) < size.one_of(0.2, 0.7),
         "soft_cap": kind.one_of(2.0, 30.0),
         "sinks": compare.normal(heads, seed=size.seed(), deviation=3),
         "score_mod": score_mod,
@@ -86,11 +92,23 @@ def _options(kind, size, names, scores, dtype, head_dim):
     }
     options = {name: x for name, x in every.items() if name in names}
     options |= {"is_causal": kind.chance(0.5), **_precision(kind, dtype)}
+    options |= {"block_size": block_size} if "block_mask" in names else {}
     for_oracle = {"score_mod_slope": slope} if "score_mod" in names else {}
     if "dropout_rate" in names:
         options |= {"dropout_rng": jax.random.key(size.seed()), "dropout_broadcast": kind.chance(0.3)}
         for_oracle["dropout_keeps"] = compare.dropout_keeps(scores, **options)
     return options, for_oracle
+
+
+def _traced(kind, size, options):
+    """Some of the options that may be either static or traced, as arrays."""
+    sides = options.get("local_window_size", (None, None))
+    every = {
+        "local_window_size": tuple(np.array(-1 if side is None else side, np.int32) for side in sides),
+        "is_causal": np.array(size.chance(0.5)),
+        "soft_cap": np.array(options.get("soft_cap", 0), np.float32),
+    }
+    return {name: x for name, x in every.items() if kind.chance(0.15)}
 
 
 def _junk_in_padding(arrays, options):
@@ -121,6 +139,7 @@ def attention(implementation, kind, size):
     arrays = {"query": _amplified(size, query), "key": key, "value": value}
     options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim)
     arrays |= _junk_in_padding(arrays, options)
+    options |= _traced(kind, size, options)
     return_residual = kind.chance(0.6)
     if "score_mod" in names and kind.chance(0.6):  # A modifier that captures learned arrays takes its place.
         terms = sorted(kind.some_of(0.15, *learning.TERMS) | {kind.one_of(*learning.TERMS)})
@@ -128,6 +147,7 @@ def attention(implementation, kind, size):
         options["table_dtype"] = kind.one_of("float32", "float32", dtype)
         learning.check(implementation, **arrays, names=terms, **options, for_oracle=for_oracle)
     else:
+        options["return_max_logit"] = kind.chance(0.2) and implementation != "metal"
         compare.check(implementation, **arrays, **options, for_oracle=for_oracle, return_residual=return_residual)
 
 

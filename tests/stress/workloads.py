@@ -72,6 +72,12 @@ def _tangent(implementation, head_dim, size, **masks):
     return Workload(lambda given: run(given | masks, given), arrays)
 
 
+def _padded_by_bias(size):
+    arrays = _operands(batch=(size,), q_len=392, heads=1, kv_heads=1)
+    bias = np.where(np.arange(392) < 130, 0, np.finfo(np.float32).min).astype(np.float32)
+    return _forward(jaxattn.dot_product_attention, *arrays.values(), bias, implementation="cuda")
+
+
 def _rotary(size):
     arrays = compare_mla.inputs(batch=(size,), q_len=260, heads=1, kv_heads=1, head_dim=128, dtype=DTYPE)
     return _training(jaxattn.mla_attention, arrays, scale=0.07, implementation="cuda")
@@ -133,6 +139,7 @@ WORKLOADS = {
     **_of_a_family("cuda_sm80"),
     "captured": _captured,
     "large-head-masked-tangent": functools.partial(_tangent, "cuda", 264, segment_ids=np.arange(200) // 150),
+    "padded-by-bias": _padded_by_bias,
     "rotary": _rotary,
     "weights": _weights,
     "decode": _decode,

@@ -73,7 +73,7 @@ def padding_bias(*spans):
 def test_the_lowest_bias_is_skipped_only_beside_an_ordinary_key(visited):
     """With padding on the left, the first queries see nothing else, and average over it as a plain softmax does."""
     found = visited(*inputs(3), bias=padding_bias((0, 100), (200, LENGTH), (0, 0)), is_causal=True)
-    blocks = found[:, 127::128, ::128].astype(int).tolist()
+    blocks = found[:, 127::128, 127::128].astype(int).tolist()
     assert blocks[0] == [[1, 0, 0]] * 3
     assert (blocks[1][0], blocks[1][2]) == ([1, 0, 0], [0, 1, 1])
     assert blocks[2] == np.tri(3).tolist()

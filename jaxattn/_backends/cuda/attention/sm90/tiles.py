@@ -61,7 +61,7 @@ def forward_tiles(g: FlashGeometry) -> ForwardTiles:
         # The exponentials take as long as the GEMMs here, so a third warpgroup pays.
         three_warpgroups = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
         return ForwardTiles(consumer_registers=232, out_panels=1) if short_of_registers else three_warpgroups
-    if value_panels <= 2 and options.bias_bytes < 4:
+    if value_panels <= 2 and (options.bias_bytes < 4 or options.bias_is_per_key):
         if key_panels <= 2:
             return ForwardTiles(early_probs=early_probs)
         if key_panels == 3:
