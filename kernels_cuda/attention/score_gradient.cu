@@ -1,18 +1,21 @@
 // Computes the gradient of a bias or, with IS_SCALE_GRADIENT, of a traced scale. It runs after the backward pass of
 // either family.
 //
-// A CTA owns BLOCK_Q by BLOCK_KV sums, and a warp 16 rows of them. Its addends are the blocks of scores to which those
-// elements of the operand are broadcast: other sequences and heads, and other queries or keys where the operand has
-// only one. For each addend it recomputes S and dP, and adds dS in a fixed order. A long run of addends is split over
-// several CTAs. XLA does the remaining sums, across the splits and across a block's rows or columns.
+// A CTA owns BLOCK_Q by BLOCK_KV sums, and a warp WARP_ROWS by WARP_COLUMNS of them. Its addends are the blocks of
+// scores to which those elements of the operand are broadcast: other sequences and heads, and other queries or keys
+// where the operand has only one. For each addend it recomputes S and dP, and adds dS in a fixed order. A long run of
+// addends is split over several CTAs. XLA does the remaining sums, across the splits and across a block's rows or
+// columns.
 //
-// Q and K pass through one pair of buffers, and dO and V through another, a slice of the head dim at a time. One pair
-// fills while the other is multiplied. There is one CTA barrier for each slice of each pair.
+// Q, K, dO and V pass through two stages, in SLICES slices of their head dims. One stage fills while the other is
+// multiplied, and there is one CTA barrier for each slice.
 //
-// Constants: HEAD_DIM, VALUE_DIM, HEAD_SLICE, VALUE_SLICE, BLOCK_Q, BLOCK_KV, IS_SCALE_GRADIENT, Sum, and those of
-// scores.cuh and arch/sm80/tile.cuh.
+// Constants: HEAD_DIM, VALUE_DIM, SLICES, HEAD_SLICE, VALUE_SLICE, BLOCK_Q, BLOCK_KV, WARP_ROWS, WARP_COLUMNS,
+// IS_SCALE_GRADIENT, Sum, and those of scores.cuh and arch/sm80/tile.cuh.
 #include "arch/sm80/mma.cuh"
+#include "arch/sm80/narrow_tile.cuh"
 #include "attention/scores.cuh"
+#include "ptx/scatter.cuh"
 
 // An axis of the scores: the result has `kept` indices along it, and each is the sum over `summed` of the scores'.
 struct Axis {
@@ -28,16 +31,18 @@ struct Params {
   BlockKindParams kinds;
   Axis batch, heads, q_blocks, kv_blocks;
   u32 splits;
-  int rows, columns, heads_per_kv;
+  int rows, columns, kv_heads, heads_per_kv;
 };
 
-constexpr int SCORES = BLOCK_KV / 2;
-using ScoreAccumulator = Accumulator<16, BLOCK_KV>;
-static_assert(THREADS == 2 * BLOCK_Q);
+constexpr int SCORES = WARP_COLUMNS / 2, ROW_WARPS = BLOCK_Q / WARP_ROWS;
+using ScoreAccumulator = Accumulator<WARP_ROWS, WARP_COLUMNS>;
+constexpr int ROW_TILES = ScoreAccumulator::ROW_TILES;
+static_assert(THREADS == 32 * ROW_WARPS * (BLOCK_KV / WARP_COLUMNS));
 
 // A block of scores, named by its first query and key.
 struct Addend {
-  int batch, head, query, key;
+  int batch, head, kv_head, query, key;
+  BlockKind kind;
 };
 
 // Takes a linear index apart into mixed-radix digits, lowest first.
@@ -53,92 +58,106 @@ struct Digits {
 
 // The operands of one GEMM in shared memory: a tile by query and a tile by key, SLICE of their DIM columns at a time.
 template <int DIM, int SLICE>
-struct GemmBuffers {
-  static constexpr int SLICES = ceil_div(DIM, SLICE);
-  using QueryTile = LoadedTile<BLOCK_Q, SLICE>;
-  using KeyTile = LoadedTile<BLOCK_KV, SLICE>;
+struct GemmTiles {
+  using QueryTile = NarrowTile<BLOCK_Q, SLICE>;
+  using KeyTile = NarrowTile<BLOCK_KV, SLICE>;
   static constexpr int BYTES = QueryTile::BYTES + KeyTile::BYTES;
 
-  const Params& p;
-  const Element *by_query, *by_key;
-  u32 address;
+  QueryTile queries;
+  KeyTile keys;
 
-  DEVICE void load(Addend addend, const Mask& mask, int slice) const {
-    const MaskParams& sizes = p.scores.mask;
-    const int kv_heads = floor_div(p.scores.heads, p.heads_per_kv), kv_head = floor_div(addend.head, p.heads_per_kv);
-    const auto queries = interleaved_rows<DIM>(by_query, addend.batch, sizes.q_len, addend.head, p.scores.heads);
-    const auto keys = interleaved_rows<DIM>(by_key, addend.batch, sizes.kv_len, kv_head, kv_heads);
-    load_slice<BLOCK_Q>(query_tile(), queries.from(addend.query), mask.q_len() - addend.query, slice);
-    load_slice<BLOCK_KV>(key_tile(), keys.from(addend.key), mask.kv_len() - addend.key, slice);
+  DEVICE explicit GemmTiles(u32 address) : queries{address}, keys{queries.end()} {}
+
+  DEVICE void load(const Params& p, const Element* by_query, const Element* by_key, Addend addend, int slice) const {
+    const Mask mask = Mask::of(p.scores.mask, addend.batch);
+    const auto query_rows = interleaved_rows<DIM>(by_query, addend.batch, mask.p.q_len, addend.head, p.scores.heads);
+    const auto key_rows = interleaved_rows<DIM>(by_key, addend.batch, mask.p.kv_len, addend.kv_head, p.kv_heads);
+    queries.load(query_rows.up_to(mask.q_len()).from(addend.query), slice * SLICE);
+    keys.load(key_rows.up_to(mask.kv_len()).from(addend.key), slice * SLICE);
   }
-  DEVICE void await() const { await_tiles(query_tile(), key_tile()); }
-  DEVICE void multiply(ScoreAccumulator& sum, int warp_row) const {
-    mma_transposed(sum, query_tile(), warp_row, key_tile());
-  }
-
- private:
-  DEVICE QueryTile query_tile() const { return {address}; }
-  DEVICE KeyTile key_tile() const { return {query_tile().end()}; }
-
-  // Rows and columns past the end are filled with zeros.
-  template <int ROWS, typename TileType>
-  static DEVICE void load_slice(TileType tile, Rows<const Element, DIM> source, int rows, int slice) {
-#pragma unroll
-    for (int row = own_row(), pass = 0; pass < ROWS / ROWS_PER_PASS; ++pass, row += ROWS_PER_PASS) {
-#pragma unroll
-      for (int first = 0; first < TileType::CHUNKS; first += LANES_PER_ROW) {
-        const int chunk = first + own_chunk(), column = slice * SLICE + chunk * CHUNK_ELEMENTS;
-        if (chunk >= TileType::CHUNKS) continue;
-        copy_async<CHUNK_BYTES>(tile.at(row, chunk), source.row(row) + column, row < rows && column < DIM);
-      }
-    }
+  DEVICE void multiply(ScoreAccumulator& sum, FragmentOrigin<false> warp) const {
+    mma_transposed(sum, queries, warp.warp_row, keys.template rows<WARP_COLUMNS>(warp.warp_column));
   }
 };
 
-using QkBuffers = GemmBuffers<HEAD_DIM, HEAD_SLICE>;
-using DpBuffers = GemmBuffers<VALUE_DIM, VALUE_SLICE>;
-static_assert(QkBuffers::BYTES + DpBuffers::BYTES == SHARED_BYTES, "the planner counts shared memory differently");
+// One slice of Q, K, dO and V.
+struct Stage {
+  using QkTiles = GemmTiles<HEAD_DIM, HEAD_SLICE>;
+  using DpTiles = GemmTiles<VALUE_DIM, VALUE_SLICE>;
+  static constexpr int BYTES = QkTiles::BYTES + DpTiles::BYTES;
+  static_assert(2 * BYTES == SHARED_BYTES, "the planner counts shared memory differently");
 
-// Iterates over the addends of this CTA's split, and skips the empty blocks.
+  QkTiles qk;
+  DpTiles dp;
+
+  DEVICE explicit Stage(u32 step) : qk(shared_base() + step % 2 * BYTES), dp(qk.keys.end()) {}
+
+  DEVICE void load(const Params& p, Addend addend, int slice) const {
+    qk.load(p, p.query, p.key, addend, slice);
+    dp.load(p, p.d_out, p.value, addend, slice);
+  }
+  DEVICE void await() const { await_tiles(qk.queries, qk.keys, dp.queries, dp.keys); }
+};
+
+// The CTA's place in the result, with queries and keys counted in blocks.
+struct Place {
+  int batch, head, query, key, split;
+
+  DEVICE explicit Place(const Params& p) {
+    Digits place{opaque(block_index())};
+    key = place.next(p.kv_blocks.kept);
+    query = place.next(p.q_blocks.kept);
+    head = place.next(p.heads.kept);
+    batch = place.next(p.batch.kept);
+    split = place.rest;
+  }
+};
+
+// Iterates over the addends of this CTA's split, and skips the empty blocks. Each lane looks at one addend, so the
+// divisions and the wait for a block's kind come once in 32 addends.
 class Addends {
  public:
-  Addend first;  // The CTA's place in the result, with queries and keys counted in blocks.
-  int split;
-  Addend addend;
-  BlockKind kind;
+  DEVICE explicit Addends(const Params& p) : p_(p) {}
 
-  DEVICE explicit Addends(const Params& p) : p_(p) {
-    Digits place{block_index()};
-    first.key = place.next(p.kv_blocks.kept);
-    first.query = place.next(p.q_blocks.kept);
-    first.head = place.next(p.heads.kept);
-    first.batch = place.next(p.batch.kept);
-    split = place.rest;
-    index_ = split;
-  }
-
-  DEVICE bool advance() {
+  // Returns the next addend, or one of no kind if there is none.
+  DEVICE Addend next() {
     const u32 count = p_.batch.summed * p_.heads.summed * p_.q_blocks.summed * p_.kv_blocks.summed;
-    while (index_ < count) {
-      Digits place{index_};
-      index_ += p_.splits;
-      addend.key = (first.key + place.next(p_.kv_blocks.summed)) * BLOCK_KV;
-      addend.query = (first.query + place.next(p_.q_blocks.summed)) * BLOCK_Q;
-      addend.head = first.head + place.next(p_.heads.summed);
-      addend.batch = first.batch * p_.batch.summed + place.rest;
-      if (p_.batch_order) addend.batch = load_constant(p_.batch_order + addend.batch);
-      const Span keys = mask().keys_seen_by({addend.query, addend.query + BLOCK_Q});
-      if (max(keys.begin, addend.key) >= min(keys.end, addend.key + BLOCK_KV)) continue;
-      kind = block_kind_at(p_.kinds, addend.batch, addend.head, addend.query / BLOCK_Q, addend.key / BLOCK_KV);
-      if (kind.bits) return true;
+    while (!waiting_) {
+      if (u64(looked_at_) * p_.splits >= count) return {};
+      own_ = look_at(looked_at_ + lane_index(), count);
+      looked_at_ += 32;
+      waiting_ = warp_votes(own_.kind.bits);
     }
-    return false;
+    const int distance = lane_index() ^ count_ones((waiting_ - 1) & ~waiting_);
+    waiting_ &= waiting_ - 1;
+    const auto fetch = [&](auto x) { return shuffle_xor(x, distance); };
+    return {fetch(own_.batch), fetch(own_.head), fetch(own_.kv_head),
+            fetch(own_.query), fetch(own_.key),  {fetch(own_.kind.bits)}};
   }
-  DEVICE Mask mask() const { return Mask::of(p_.scores.mask, addend.batch); }
 
  private:
+  DEVICE Addend look_at(u32 number, u32 count) const {
+    const Place first(p_);
+    const u32 index = number * p_.splits + first.split;
+    if (index >= count) return {};
+    Digits place{index};
+    Addend addend = {};
+    addend.key = (first.key + place.next(p_.kv_blocks.summed)) * BLOCK_KV;
+    addend.query = (first.query + place.next(p_.q_blocks.summed)) * BLOCK_Q;
+    addend.head = first.head + place.next(p_.heads.summed);
+    addend.kv_head = floor_div(addend.head, p_.heads_per_kv);
+    addend.batch = first.batch * p_.batch.summed + place.rest;
+    if (p_.batch_order) addend.batch = load_constant(p_.batch_order + addend.batch);
+    const Span keys = Mask::of(p_.scores.mask, addend.batch).keys_seen_by({addend.query, addend.query + BLOCK_Q});
+    if (max(keys.begin, addend.key) < min(keys.end, addend.key + BLOCK_KV))
+      addend.kind = block_kind_at(p_.kinds, addend.batch, addend.head, addend.query / BLOCK_Q, addend.key / BLOCK_KV);
+    return addend;
+  }
+
   const Params& p_;
-  u32 index_;
+  Addend own_;
+  u32 looked_at_ = 0;
+  u32 waiting_ = 0;  // One bit for each lane whose addend is not empty and has yet to be returned.
 };
 
 DEVICE RowStats load_row_stats(const Params& p, Addend addend, int query) {
@@ -178,11 +197,11 @@ DEVICE void store_pair(T* to, float first, float second, int room, bool aligned)
   }
 }
 
-DEVICE void store(const Params& p, const Addends& addends, int warp_row, const float (&sums)[SCORES]) {
-  const Addend first = addends.first;
-  const FragmentOrigin<false> origin{first.query * BLOCK_Q + warp_row, first.key * BLOCK_KV};
+DEVICE void store(const Params& p, int warp_row, int warp_column, const float (&sums)[SCORES]) {
+  const Place first(p);
+  const FragmentOrigin<false> origin{first.query * BLOCK_Q + warp_row, first.key * BLOCK_KV + warp_column};
   Sum* matrix =
-      p.sums + ((i64(addends.split) * p.batch.kept + first.batch) * p.heads.kept + first.head) * p.rows * p.columns;
+      p.sums + ((i64(first.split) * p.batch.kept + first.batch) * p.heads.kept + first.head) * p.rows * p.columns;
 #pragma unroll
   for (int i = 0; i < SCORES; i += 2) {
     const int row = origin.row(i), column = origin.column(i), room = row < p.rows ? p.columns - column : 0;
@@ -190,41 +209,43 @@ DEVICE void store(const Params& p, const Addends& addends, int warp_row, const f
   }
 }
 
-KERNEL(THREADS, 1) jaxattn_attention_score_gradient(PARAMS(Params) p) {
-  const int warp_row = warp_uniform(thread_index() / 32) * 16;
-  const QkBuffers qk_buffers{p, p.query, p.key, shared_base()};
-  const DpBuffers dp_buffers{p, p.d_out, p.value, shared_base() + QkBuffers::BYTES};
-  constexpr int SLICES = QkBuffers::SLICES > DpBuffers::SLICES ? QkBuffers::SLICES : DpBuffers::SLICES;
-
-  float sums[SCORES] = {};
+KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_score_gradient(PARAMS(Params) p) {
+  const u32 warp_index = warp_uniform(thread_index() / 32);
+  const FragmentOrigin<false> warp = {int(warp_index % ROW_WARPS * WARP_ROWS),
+                                      int(warp_index / ROW_WARPS * WARP_COLUMNS)};
+  ScoreAccumulator sums{};
   Addends addends(p);
-  bool more = addends.advance();
-  if (more) qk_buffers.load(addends.addend, addends.mask(), 0);
-  while (more) {
-    const Addend addend = addends.addend;
-    const BlockKind kind = addends.kind;
+  Addend next = addends.next();
+  if (next.kind.bits) Stage(0).load(p, next, 0);
+  for (u32 step = 0; next.kind.bits;) {
+    const Addend addend = next;
     const Scores scores(p.scores, addend.batch, addend.head);
-    const FragmentOrigin<false> origin{addend.query + warp_row, addend.key};
-    BiasFragment<SCORES, false> bias;
-    scores.load_bias(bias, origin);
-    const RowStats stats[2] = {load_row_stats(p, addend, origin.row(0)), load_row_stats(p, addend, origin.row(2))};
-    more = addends.advance();
+    const auto origin = [&](int m) {
+      return FragmentOrigin<false>{addend.query + warp.warp_row + 16 * m, addend.key + warp.warp_column};
+    };
+    BiasFragment<SCORES, false> bias[ROW_TILES];
+    RowStats stats[ROW_TILES][2];
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; ++m) {
+      scores.load_bias(bias[m], origin(m));
+      for (int r = 0; r < 2; ++r) stats[m][r] = load_row_stats(p, addend, origin(m).row(2 * r));
+    }
+    next = addends.next();
 
     ScoreAccumulator qk{}, dp{};
 #pragma unroll 1
-    for (int slice = 0; slice < SLICES; ++slice) {  // The smaller head dim's last slices are zeros.
-      qk_buffers.await();
-      dp_buffers.load(addend, scores.mask, slice);
-      qk_buffers.multiply(qk, warp_row);
-      dp_buffers.await();
-      if (slice + 1 < SLICES) {
-        qk_buffers.load(addend, scores.mask, slice + 1);
-      } else if (more) {
-        qk_buffers.load(addends.addend, addends.mask(), 0);
-      }
-      dp_buffers.multiply(dp, warp_row);
+    for (int slice = 0; slice < SLICES; ++slice) {
+      const Stage stage(step++);
+      stage.await();
+      const bool is_last = slice + 1 == SLICES;
+      if (!is_last || next.kind.bits) Stage(step).load(p, is_last ? next : addend, is_last ? 0 : slice + 1);
+      stage.qk.multiply(qk, warp);
+      stage.dp.multiply(dp, warp);
     }
-    add_ds(sums, scores, stats, kind, origin, bias, qk.at[0], dp.at[0]);
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; ++m)
+      add_ds(sums.at[m], scores, stats[m], addend.kind, origin(m), bias[m], qk.at[m], dp.at[m]);
   }
-  store(p, addends, warp_row, sums);
+#pragma unroll
+  for (int m = 0; m < ROW_TILES; ++m) store(p, warp.warp_row + 16 * m, warp.warp_column, sums.at[m]);
 }

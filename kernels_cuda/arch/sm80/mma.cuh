@@ -132,6 +132,26 @@ struct OperandA {
     return operand;
   }
 
+  // Writes the operand into a padded tile, with its first element at `row` and `column`.
+  template <int TILE_ROWS, int WIDTH>
+  DEVICE void store(Tile<TILE_ROWS, WIDTH> tile, int row, int column) const {
+    const u32 own = tile.at(row + lane_row(), column / CHUNK_ELEMENTS) + lane_column() * sizeof(Element);
+#pragma unroll
+    for (int r = 0; r < 2 * ROW_TILES; ++r) {
+#pragma unroll
+      for (int step = 0; step < K_STEPS; ++step) {
+        const u32 to = tile.moved(own, 8 * r, 2 * step), left = at[r / 2][step][r % 2];
+        const u32 right = at[r / 2][step][2 + r % 2];
+        if constexpr (IS_FLOAT32) {
+          store_shared(to, Vector<u32, 2>{{left, right}});
+        } else {
+          store_shared(to, left);
+          store_shared(to + CHUNK_BYTES, right);
+        }
+      }
+    }
+  }
+
   // Returns an element; r and c are numbered as in an `Accumulator`.
   DEVICE float operator()(int r, int c) const {
     constexpr int PER_WORD = 4 / sizeof(Element);
@@ -233,5 +253,28 @@ DEVICE void mma(Accumulator<ROWS, COLUMNS>& c, const OperandA<ROWS, B_ROWS>& a, 
 #pragma unroll
     for (int column = 0; column < COLUMNS; column += MMA_K)
       mma_square<decltype(b)>(c, column, a, row / MMA_K, b_lane, row, column / CHUNK_ELEMENTS);
+  }
+}
+
+// Computes c += A^T B, where A is the 16 columns of `a` from `first_column` on.
+template <int COLUMNS, int DEPTH, int A_WIDTH, int B_WIDTH, bool SWIZZLED>
+DEVICE void transposed_mma(Accumulator<16, COLUMNS>& c, Tile<DEPTH, A_WIDTH> a, int first_column,
+                           Tile<DEPTH, B_WIDTH, SWIZZLED> b) {
+  const u32 lane = lane_index(), chunk = first_column / CHUNK_ELEMENTS, b_lane = operand_b_lane(b);
+  const u32 a_lane = IS_FLOAT32 ? operand_b_lane(a, chunk) : a.at(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2);
+  [[maybe_unused]] constexpr int UNROLLED = TRUE_FLOAT32 ? 1 : DEPTH / MMA_K;
+#pragma unroll UNROLLED
+  for (int row = 0; row < DEPTH; row += MMA_K) {
+    OperandA<16, MMA_K> left;
+    u32(&words)[4] = left.at[0][0];
+    if constexpr (IS_FLOAT32) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i] = load_shared<u32>(a.moved(a_lane, row + i / 2, i % 2 * 2));
+    } else {
+      load_matrices_transposed(words, a.moved(a_lane, row, 0));
+    }
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += MMA_K)
+      mma_square<decltype(b)>(c, column, left, 0, b_lane, row, column / CHUNK_ELEMENTS);
   }
 }

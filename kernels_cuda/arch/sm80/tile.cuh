@@ -23,6 +23,10 @@ DEVICE float element_of(const u32* words, int i) {
   }
 }
 
+DEVICE Vector<u32, 4> rounded_to_tf32(const Vector<float, 4>& x) {
+  return {{round_tf32(x.at[0]), round_tf32(x.at[1]), round_tf32(x.at[2]), round_tf32(x.at[3])}};
+}
+
 // Returns `x`, provided that the loop counter `step` is not negative. Whatever derives from the result is recomputed in
 // each step, so it takes no registers between steps. `opaque` alone does not stop ptxas from hoisting it.
 DEVICE u32 no_hoist(u32 x, int step) { return x + (u32(opaque(step)) >> 31); }
@@ -137,9 +141,7 @@ struct Tile {
         for (int pass = 0; pass < PASSES; ++pass) {
           const int row = first + pass * ROWS_PER_PASS;
           for_own_chunks(row, [&](int chunk) {
-            const auto& [a, b, c, d] = x[pass][chunk / LANES_PER_ROW].at;
-            store_shared(moved(own, row, chunk),
-                         Vector<u32, 4>{{round_tf32(a), round_tf32(b), round_tf32(c), round_tf32(d)}});
+            store_shared(moved(own, row, chunk), rounded_to_tf32(x[pass][chunk / LANES_PER_ROW]));
           });
         }
       }

@@ -2,20 +2,30 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 from jaxattn._backends.common import flash, score_options
+from jaxattn._backends.common.batch import aligned_size
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.common.support import Run
 from jaxattn._backends.common.target import Gpu, Target
-from jaxattn._backends.cuda.attention import repair, score_gradient
+from jaxattn._backends.cuda.attention import packed_bias, repair, score_gradient
 from jaxattn._backends.cuda.runtime import handler
 from jaxattn._plan import Plan
-from jaxattn._problems import Arrays, Attention, Call
+from jaxattn._problems import Arrays, Attention, Call, Shapes
 
 Planner = Callable[[FlashGeometry, Gpu], Plan]
 
 _SCORE_GRADIENTS = {"d_bias": score_gradient.bias_gradient, "d_scale": score_gradient.scale_gradient}
+
+
+def geometry_of(call: Call, shapes: Shapes) -> FlashGeometry:
+    """The sizes that a call will have once it is folded, for a registry entry's `limits`. Its `inputs` are unfolded."""
+    assert isinstance(call.problem, Attention)
+    head_dim, value_dim = (aligned_size(shapes[name].shape[-1], shapes[name].dtype) for name in ("key", "value"))
+    batch = math.prod(call.batch_shape(shapes))
+    return FlashGeometry.of(call.problem, shapes, batch=batch, head_dim=head_dim, value_dim=value_dim)
 
 
 def running(planner: Planner) -> Run:
@@ -39,6 +49,7 @@ def run(call: Call, arrays: Arrays, target: Target, execute: Callable[[FlashGeom
 
 def run_plan(planner: Planner, g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
     """Emits the custom call for a plan, followed by its repair kernel if it needs one."""
+    g, inputs = packed_bias.added(g, inputs)
     return handler.run(repair.with_repair(planner(g, gpu), g), inputs, gpu)
 
 

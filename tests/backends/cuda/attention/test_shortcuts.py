@@ -6,20 +6,11 @@ import pytest
 
 from jaxattn._backends.cuda.attention import score_gradient
 from jaxattn._backends.cuda.attention.sm90 import stored_ds
-from jaxattn._backends.cuda.runtime import handler
 from tests.backends.cuda.attention.test_sm90_large_head import gpu, hopper
 from tests.support import compare
 from tests.support.compare import normal
 
 pytestmark = pytest.mark.sampled
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    found, run = [], handler.run
-    monkeypatch.setattr(handler, "run", lambda plan, *rest: found.append(plan) or run(plan, *rest))
-    jax.clear_caches()
-    return found
 
 
 def launched(plans):
@@ -106,7 +97,7 @@ def check_with_bias(shape, dtype, bias_dtype=None, **options):
 def test_bias_gradient_from_stored_ds(plans, shape, dtype, bias_dtype):
     lengths = {"query_seq_lengths": ints([150, 3], [0, 90]), "key_value_seq_lengths": ints([264, 130], [9, 77])}
     check_with_bias(shape, dtype, bias_dtype, **lengths, is_causal=True, q_offset=100)
-    assert score_gradient._KERNEL.source not in launched(plans)
+    assert score_gradient.KERNEL.source not in launched(plans)
 
 
 def limit_stored_ds(monkeypatch, matrices):
@@ -147,3 +138,44 @@ def test_ds_is_not_stored_beyond_the_limit(plans, monkeypatch, shape, matrices):
     limit_stored_ds(monkeypatch, matrices)
     check_with_bias(shape, "bfloat16")
     assert not any(stored_ds.NAME in plan.outputs for plan in plans)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), gpu((2, 2))], ids=str)
+def test_ds_is_stored_for_any_length(plans, shape):
+    """A NaN in a hidden value has the repair kernel write rows of dS too, and no query sees the last block of keys."""
+    query, key, value = compare.inputs(q_len=70, kv_len=141, heads=2, dtype="bfloat16")
+    bias = normal((*shape, 70, 141), "bfloat16", 5)
+    bias[..., 125:] = -np.inf
+    spoiled = value.copy()
+    spoiled[:, 126] = np.nan
+    with hopper():
+        compare.check("cuda", query, key, spoiled, bias=bias, for_oracle={"value": value})
+    assert score_gradient.KERNEL.source not in launched(plans)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bias_dtype", "head_dim"),
+    [
+        ("cuda_sm80", "float32", "float32", 48),
+        ("cuda", "bfloat16", "bfloat16", 64),
+        gpu("cuda_sm80", "float16", "float16", 32),
+        gpu("cuda", "bfloat16", "float32", 256),
+        gpu("cuda", "bfloat16", "bfloat16", 320),
+        gpu("cuda_sm80", "bfloat16", "bfloat16", 320),
+    ],
+    ids=str,
+)
+def test_a_widely_shared_bias_is_packed(plans, name, dtype, bias_dtype, head_dim):
+    arrays = compare.inputs(batch=(4, 2), q_len=21, kv_len=277, heads=4, kv_heads=1, head_dim=head_dim, dtype=dtype)
+    with hopper():
+        compare.check(name, *arrays, bias=normal((2, 1, 21, 277), bias_dtype, 5))
+    assert all("bias_by_query" in plan.inputs for plan in plans)
+
+
+def test_a_cta_passes_over_many_empty_addends_of_a_bias_gradient(plans):
+    """A warp looks at 32 addends at a time. All of the first 32 are empty here, and some of the others."""
+    arrays = compare.inputs(batch=(3,), q_len=5, kv_len=9, heads=100, kv_heads=2, head_dim=8, dtype="float32")
+    mask = (np.arange(100) % 3 != 0)[:, None, None]
+    with hopper(sm_count=1):
+        compare.check("cuda_sm80", *arrays, bias=normal((5, 9)), mask=mask, key_value_seq_lengths=ints(0, 0, 8))
+    assert score_gradient.KERNEL.source in launched(plans)

@@ -127,8 +127,18 @@ _TRUE_FLOAT32 = {
 def tile_bytes(rows: int, width: int, dtype: np.dtype) -> int:
     """Mirrors `LoadedTile<rows, width>::BYTES` of arch/sm80/tile.cuh."""
     row_bytes = width * dtype.itemsize
-    padding = -row_bytes % (2 * _CHUNK_BYTES) + _CHUNK_BYTES if row_bytes % 128 else 0
-    return rows * (row_bytes + padding)
+    return padded_tile_bytes(rows, width, dtype) if row_bytes % 128 else rows * row_bytes
+
+
+def padded_tile_bytes(rows: int, width: int, dtype: np.dtype) -> int:
+    """Mirrors `Tile<rows, width>::BYTES`, for a tile that is not swizzled."""
+    row_bytes = width * dtype.itemsize
+    return rows * (row_bytes + -row_bytes % (2 * _CHUNK_BYTES) + _CHUNK_BYTES)
+
+
+def blocks_that_fit(shared_bytes: int, gpu: Gpu) -> int:
+    """Returns how many CTAs with this much shared memory fit on an SM together."""
+    return (gpu.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
 
 
 def shared_bytes(kernel: Pass, tiles: Tiles, g: FlashGeometry) -> int:
@@ -167,11 +177,10 @@ def choose(kernel: Pass, g: FlashGeometry, gpu: Gpu) -> Tiles | None:
     result_dim = {Pass.FORWARD: g.value_dim, Pass.BACKWARD_DQ: g.head_dim}.get(kernel, max(g.head_dim, g.value_dim))
 
     def fits(tiles: Tiles) -> bool:
-        taken = tiles.blocks_per_sm * (shared_bytes(kernel, tiles, g) + _RESERVED_BYTES)
         return (
             result_dim <= tiles.max_head_dim
             and register_pressure(g) <= tiles.max_pressure
-            and taken <= gpu.shared_bytes + _RESERVED_BYTES
+            and tiles.blocks_per_sm <= blocks_that_fit(shared_bytes(kernel, tiles, g), gpu)
         )
 
     return next(filter(fits, table[kernel]), None)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn._backends.common import score_options
+from jaxattn._backends.common.batch import aligned_size
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.cuda.arch import sm90
 from jaxattn._backends.cuda.attention.block_list import BlockLists
@@ -49,12 +50,17 @@ def _divisors(n: int) -> list[int]:
     return sorted({x for d in range(1, math.isqrt(n) + 1) if n % d == 0 for x in (d, n // d)})
 
 
+def _row_length(g: FlashGeometry) -> int:
+    """The rows are padded, because TMA's must start at multiples of 16 bytes."""
+    return aligned_size(g.kv_len, g.dtype)
+
+
 def _bytes(g: FlashGeometry, batch: int, kv_heads: int) -> int:
-    return 2 * batch * kv_heads * g.heads_per_kv * g.q_len * g.kv_len
+    return 2 * batch * kv_heads * g.heads_per_kv * g.q_len * _row_length(g)
 
 
 def _bias_is_unshared(g: FlashGeometry) -> bool:
-    return g.inputs["bias"].shape == scratch(g)[NAME].shape
+    return g.inputs["bias"].shape[:2] == (g.batch, g.heads)
 
 
 def _gives_bias_gradient(g: FlashGeometry) -> bool:
@@ -62,7 +68,6 @@ def _gives_bias_gradient(g: FlashGeometry) -> bool:
     bias = g.inputs["bias"]
     return (
         not g.options.has_slope  # With a slope, the kernel's dS is with respect to the raw score.
-        and g.kv_len % 8 == 0  # TMA's rows start at multiples of 16 bytes.
         and bias.shape[2:] == (g.q_len, g.kv_len)
         # Small elements of dS underflow in float16, which must not show in their sum or in a wider dtype.
         and (g.dtype == jnp.bfloat16 or (_bias_is_unshared(g) and bias.dtype == g.dtype))
@@ -70,11 +75,11 @@ def _gives_bias_gradient(g: FlashGeometry) -> bool:
 
 
 def scratch(g: FlashGeometry) -> dict[str, jax.ShapeDtypeStruct]:
-    return {NAME: jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, g.kv_len), g.dtype)}
+    return {NAME: jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, _row_length(g)), g.dtype)}
 
 
 def store_map(g: FlashGeometry) -> TensorMap:
-    sizes = (g.kv_len, g.q_len, g.heads, g.batch)
+    sizes = (_row_length(g), g.q_len, g.heads, g.batch)
     strides = tuple(2 * math.prod(sizes[:axis]) for axis in (1, 2, 3))
     return TensorMap(NAME, 2, sizes, strides, (sm90.PANEL_COLUMNS, sm90.WARP_ROWS, 1, 1))
 
@@ -87,7 +92,8 @@ def zero_unvisited(block_lists: BlockLists) -> Launch:
         "d_scores": Pointer(NAME),
         "kinds": block_lists.kind_params(),
         "warps": warps,
-        **{name: getattr(g, name) for name in ("heads", "q_len", "kv_len")},
+        **{name: getattr(g, name) for name in ("heads", "q_len")},
+        "kv_len": _row_length(g),
         **{name: getattr(block_lists, name) for name in ("heads_per_list", "block_q", "block_kv")},
     }
     constants = {**dict.fromkeys(score_options.mask_constants(g.problem, g.inputs), False), "HAS_BLOCK_MASK": True}

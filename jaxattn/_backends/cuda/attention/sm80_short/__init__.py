@@ -1,0 +1,1 @@
+"""Attention over many short sequences with mma.sync, where a CTA holds a whole sequence at a time."""
