@@ -20,6 +20,7 @@ from jaxattn._backends.cuda.attention.sm80 import tangent as sm80_tangent
 from jaxattn._backends.cuda.attention.sm80.tiles import Pass
 from jaxattn._backends.cuda.attention.sm80_large_head import launches as sm80_large
 from jaxattn._backends.cuda.attention.sm80_large_head import tangent as sm80_large_tangent
+from jaxattn._backends.cuda.attention.sm80_short import plans as sm80_short
 from jaxattn._backends.cuda.attention.sm90 import backward as sm90_backward
 from jaxattn._backends.cuda.attention.sm90 import forward as sm90_forward
 from jaxattn._backends.cuda.attention.sm90 import mla as sm90_mla
@@ -123,6 +124,11 @@ def _captured_gradient(family: Family) -> Entry:
     return dataclasses.replace(entry, for_captured=True)
 
 
+def _short_sequences(family: Family) -> Iterator[Entry]:
+    for kernel, passes in ((sm80_short.FORWARD, FORWARD), (sm80_short.BACKWARD, BACKWARD)):
+        yield _flash(family, kernel, sm80_short.run, passes, (128, 128), sm80_short.limits)
+
+
 def _rotary_in_place(kernel: EntryPoint, planner: flash.Planner, passes: tuple[Mode, ...], max_dim: int) -> Entry:
     entry = _flash(HOPPER, kernel, sm90_mla.running(planner), passes, (max_dim, max_dim), sm90_mla.limits)
     return dataclasses.replace(entry, problems=(MlaAttention,), takes=entry.takes | rotary.FEATURES)
@@ -138,6 +144,7 @@ def _sm80_backward(dq: sm80_plans.Launches, dkv: sm80_plans.Launches) -> Run:
 
 _CUDA_ATTENTION = [
     _few_queries(HOPPER),
+    *_short_sequences(HOPPER),
     _flash(HOPPER, sm90_forward.KERNEL, flash.running(sm90_forward.plan), FORWARD, (256, 256)),
     _flash(HOPPER, sm90_large_forward.KERNEL, flash.running(sm90_large_forward.plan), FORWARD, (576, 512)),
     _flash(HOPPER, sm90_backward.FUSED, sm90_backward.run_fused, BACKWARD, (128, 128)),
@@ -147,6 +154,7 @@ _CUDA_ATTENTION = [
     _captured_gradient(PORTABLE),
     _flash(HOPPER, sm90_tangent.KERNEL, flash.running(sm90_tangent.plan), TANGENT, (256, 256), tangent.limits),
     _few_queries(PORTABLE),
+    *_short_sequences(PORTABLE),
     _flash(PORTABLE, sm80.KERNELS[Pass.FORWARD], _sm80_forward(sm80), FORWARD, (576, 256), sm80.limits(Pass.FORWARD)),
     _flash(PORTABLE, sm80_large.FORWARD, _sm80_forward(sm80_large), FORWARD, (576, 512)),
     _flash(

@@ -10,6 +10,7 @@
 struct ScoreParams {
   MaskParams mask;
   BroadcastTensor bias, keep;               // `keep` is the dense boolean mask.
+  BroadcastTensor packed_bias[2];           // With queries as its rows, and with keys; see packed_bias.cuh.
   BroadcastTensor block_table;              // The caller's block_mask; see block_table.cuh.
   const Segment *q_segments, *kv_segments;  // [batch, q_len] and [batch, kv_len]
   const float* scales;                      // [batch]: a traced scale, in place of `scale`.

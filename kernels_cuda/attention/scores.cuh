@@ -16,6 +16,7 @@
 #include "attention/block_table.cuh"
 #include "attention/dropout.cuh"
 #include "attention/fragment.cuh"
+#include "attention/packed_bias.cuh"
 #include "attention/per_key.cuh"
 #include "attention/repair/flag.cuh"
 #include "attention/row_max.cuh"
@@ -50,10 +51,12 @@ struct RowResult {
   float max_logit;  // The largest score that the RowMax observed, with WRITES_MAX_LOGIT.
 };
 
-template <int N, bool TRANSPOSED, bool IS_PER_KEY = BIAS_IS_PER_KEY>
+template <int N, bool TRANSPOSED, bool IS_PER_KEY = BIAS_IS_PER_KEY, bool IS_PACKED = BIAS_IS_PACKED>
 struct BiasFragment : MatrixFragment<Bias, N, TRANSPOSED> {};
 template <int N, bool TRANSPOSED>
-struct BiasFragment<N, TRANSPOSED, true> : PerKeyFragment<Bias, N, TRANSPOSED> {};
+struct BiasFragment<N, TRANSPOSED, true, false> : PerKeyFragment<Bias, N, TRANSPOSED> {};
+template <int N, bool TRANSPOSED>
+struct BiasFragment<N, TRANSPOSED, false, true> : PackedFragment<Bias, N, TRANSPOSED> {};
 
 // Applies the score options for one head of one sequence. The constructor starts a few loads, so call it ahead of a
 // wait. Queries and keys are named by their rows in the arrays, which must not be negative.
@@ -186,7 +189,8 @@ class Scores {
 
   template <int N, bool TRANSPOSED>
   DEVICE void load_bias(BiasFragment<N, TRANSPOSED>& fragment, FragmentOrigin<TRANSPOSED> origin) const {
-    if constexpr (HAS_BIAS) fragment.load(bias(), origin);
+    const BroadcastTensor& from = BIAS_IS_PACKED ? p.packed_bias[TRANSPOSED] : p.bias;
+    if constexpr (HAS_BIAS) fragment.load(head_matrix_of<Bias>(from, batch_, head_), origin);
   }
 
   // For the forward pass: transforms raw scores in place, and sets the hidden ones to minus infinity.

@@ -216,5 +216,6 @@ class TangentRows {
 
  private:
   RowStats stats_[2];
-  BiasFragment<N, false> bias_, d_bias_;
+  BiasFragment<N, false> bias_;
+  BiasFragment<N, false, BIAS_IS_PER_KEY, false> d_bias_;  // The tangent is never packed.
 };

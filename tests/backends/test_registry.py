@@ -29,6 +29,12 @@ def mla(head_dim, rotary_dim, value_dim, q_len=256):
     return jaxattn.mla_attention, queries + cache(head_dim, rotary_dim, value_dim), {"scale": 0.1, "is_causal": False}
 
 
+def short_sequences():
+    heads = shaped(8, 49, 2, 24)
+    yield jaxattn.dot_product_attention, [heads] * 3, {}
+    yield jaxattn.mla_attention, [heads] * 5, {"scale": 0.1, "is_causal": False}
+
+
 def cache(*dims):
     return [shaped(1, 2048, 1, dim) for dim in dims]
 
@@ -55,6 +61,7 @@ def op_calls():
         yield mla(head_dim - 32, 32, value_dim)
     yield from (attention(64, 64, q_len=1), mla(32, 32, 64, q_len=1), mla(64, 32, 64), mla(128, 64, 128), quantized())
     yield quantized(4)
+    yield from short_sequences()
     yield from (learned(*attention(64, 64)), learned(*mla(32, 32, 64)))
     yield jaxattn.attention_with_weights, *attention(64, 64)[1:]
     yield jaxattn.decode_attention, *attention(64, 64, q_len=1)[1:]

@@ -133,8 +133,10 @@ def attention(implementation, kind, size):
     if size.chance(0.12):  # The planners have special paths for few queries with many keys, and the reverse.
         few, many = size.one_of(("q_len", "kv_len"), ("q_len", "kv_len"), ("kv_len", "q_len"))
         sizes |= {few: size.between(1, 12), many: size.between(1024, 1300)}
-    if "bias" in names and size.chance(0.5):
-        sizes["kv_len"] += -sizes["kv_len"] % 8
+    if kind.chance(0.2):  # Many short sequences have their own kernels, and a bias that they share is packed.
+        head_dim, value_dim = (min(dim, kind.one_of(32, 64, 128)) for dim in (head_dim, value_dim))
+        sizes |= {name: kind.length(kind.one_of(64, 64, 200)) for name in ("q_len", "kv_len")}
+        sizes["batch"] = size.one_of((8,), (19,), (2, 9), (8, 2))
     query, key, value = compare.inputs(**sizes, head_dim=head_dim, value_dim=value_dim, dtype=dtype, seed=size.seed())
     arrays = {"query": _amplified(size, query), "key": key, "value": value}
     options, for_oracle = _options(kind, size, names, _scores(sizes), dtype, head_dim)

@@ -56,6 +56,12 @@ def _masked(implementation, size):
     return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
 
 
+def _short(size):
+    arrays = _operands(batch=(16 * size,), q_len=49, heads=2, kv_heads=2, head_dim=32)
+    arrays["bias"] = compare.normal((2, 49, 49), DTYPE)
+    return _training(jaxattn.dot_product_attention, arrays, implementation="cuda")
+
+
 def _captured(size):
     def attend(query, key, value, **tables):
         return jaxattn.dot_product_attention(
@@ -137,6 +143,7 @@ def _of_a_family(name):
 WORKLOADS = {
     **_of_a_family("cuda"),
     **_of_a_family("cuda_sm80"),
+    "short": _short,
     "captured": _captured,
     "large-head-masked-tangent": functools.partial(_tangent, "cuda", 264, segment_ids=np.arange(200) // 150),
     "padded-by-bias": _padded_by_bias,

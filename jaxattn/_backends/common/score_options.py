@@ -169,6 +169,7 @@ class ScoreOptions:
             "HAS_BIAS": "bias" in inputs,
             "Bias": np.dtype(inputs["bias"].dtype if "bias" in inputs else np.float32),
             "BIAS_IS_PER_KEY": self.bias_is_per_key,
+            "BIAS_IS_PACKED": "bias_by_query" in inputs,
             "HAS_MASK": "mask" in inputs,
             "MASK_IS_PER_KEY": self.mask_is_per_key,
             "HAS_BLOCK_TABLE": "block_mask" in inputs,
@@ -211,6 +212,7 @@ class ScoreOptions:
         return {
             "mask": self.mask_params(),
             "bias": self._broadcast_tensor("bias"),
+            "packed_bias": [self._broadcast_tensor(name) for name in ("bias_by_query", "bias_by_key")],
             "keep": self._broadcast_tensor("mask"),
             "block_table": self._broadcast_tensor("block_mask"),
             **{name: self._pointer(name) for name in ("q_segments", "kv_segments", "sinks")},

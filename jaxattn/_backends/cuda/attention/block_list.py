@@ -72,7 +72,7 @@ class BlockLists:
 
     def params(self) -> dict[str, Any]:
         """The fields of `BlockListParams`."""
-        if not self.geometry.options.has_block_mask:
+        if not (self.geometry.options.has_block_mask and self.has_lists):
             return {"lists": None, "batch_stride": 0, "head_stride": 0, "tile_stride": 0, "heads_per_list": 1}
         tiles, blocks = self._tiles_and_blocks(self.kv_is_resident)
         matrix = tiles * (1 + blocks)

@@ -1,18 +1,17 @@
 """The launches of the forward, dQ and dK/dV kernels of attention/sm80/, whose tiles span the whole head dim."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxattn._backends.common.batch import aligned_size
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.common.support import Decline
 from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._backends.cuda.attention import flash
 from jaxattn._backends.cuda.attention.sm80.tiles import Pass, Tiles, choose, shared_bytes
 from jaxattn._backends.cuda.attention.sm80.work import Work
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Launch, Pointer
-from jaxattn._problems import Attention, Call, Shapes
+from jaxattn._problems import Call, Shapes
 
 KERNELS = {kernel: EntryPoint(f"attention/sm80/{kernel.value}.cu") for kernel in Pass}
 
@@ -27,13 +26,7 @@ def limits(*kernels: Pass) -> Decline:
     """Returns the registry's `limits` for a pass that launches these kernels."""
 
     def decline(call: Call, shapes: Shapes, target: Target) -> str | None:
-        assert isinstance(call.problem, Attention)
-        sizes = {
-            "batch": math.prod(call.batch_shape(shapes)),
-            "head_dim": aligned_size(shapes["key"].shape[-1], shapes["key"].dtype),
-            "value_dim": aligned_size(shapes["value"].shape[-1], shapes["value"].dtype),
-        }
-        g = FlashGeometry.of(call.problem, shapes, **sizes)
+        g = flash.geometry_of(call, shapes)
         fits = all(choose(kernel, g, target.cuda_gpu) for kernel in kernels)
         return None if fits else "no tile size fits the registers and shared memory at these shapes"
 
