@@ -14,10 +14,11 @@
 
 #include "attention/block_list.cuh"
 #include "attention/block_table.cuh"
+#include "attention/column_votes.cuh"
 #include "attention/dropout.cuh"
 #include "attention/fragment.cuh"
 #include "attention/packed_bias.cuh"
-#include "attention/per_key.cuh"
+#include "attention/per_key_bias.cuh"
 #include "attention/repair/flag.cuh"
 #include "attention/row_max.cuh"
 #include "attention/row_stats.cuh"
@@ -41,7 +42,7 @@ constexpr bool DS_FACTOR_IS_P = !HAS_SLOPE && !HAS_DROPOUT;
 // Whether a partial block needs a test of each pair, the third layer of masking; see mask.cuh.
 constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_TABLE;
 // Whether that includes a mask for which `hide` has no quicker test than one of each pair by itself.
-constexpr bool HAS_PAIR_MASK = (HAS_MASK && !MASK_IS_PER_KEY) || HAS_SEGMENTS || HAS_MASK_MOD;
+constexpr bool HAS_PAIR_MASK = (HAS_MASK && !MASK_IS_PER_KEY) || HAS_MASK_MOD;
 
 // The result of the online softmax for one row, which the forward pass's epilogue applies.
 struct RowResult {
@@ -102,13 +103,11 @@ class Scores {
 
   // Whether the block table, the dense mask, the segment ids and the mask_mod all keep a pair. The Mask's range and the
   // bias are not tested. Rows past the end of the arrays are safe to ask about.
-  template <bool TESTS_TABLE = true, bool TESTS_MASK = true>
   DEVICE bool keeps_pair(int query, int key) const {
-    bool kept = true;
-    if constexpr (HAS_BLOCK_TABLE && TESTS_TABLE) kept &= block_table().keeps(query, key);
-    if constexpr (HAS_MASK && TESTS_MASK) kept &= dense_mask().at(query, key) != 0;
+    bool kept = pair_masks_keep(query, key);
+    if constexpr (HAS_BLOCK_TABLE) kept &= block_table().keeps(query, key);
+    if constexpr (HAS_MASK && MASK_IS_PER_KEY) kept &= dense_mask().at(query, key) != 0;
     if constexpr (HAS_SEGMENTS) kept &= q_segment(query) == kv_segment(key);
-    if constexpr (HAS_MASK_MOD) kept &= mask_mod(*this, batch_index_, head_index_, q_pos(query), kv_pos(key));
     return kept;
   }
   DEVICE Segment q_segment(int query) const {
@@ -240,13 +239,17 @@ class Scores {
     }
     if (HAS_BLOCK_TABLE && kind.is_partial()) block_table().hide(s, origin);
     if (HAS_MASK && MASK_IS_PER_KEY && kind.is_partial()) hide_keys(s, dense_mask(), origin);
+    if (HAS_SEGMENTS && kind.is_partial()) {
+      hide_other_segments(
+          s, origin, [&](int row) { return TRANSPOSED ? kv_segment(row) : q_segment(row); },
+          [&](int column) { return TRANSPOSED ? q_segment(column) : kv_segment(column); });
+    }
     if (HAS_PAIR_MASK && kind.is_partial()) {
-      const auto keeps = [&](int query, int key) { return keeps_pair<false, !MASK_IS_PER_KEY>(query, key); };
       // With all the tests unrolled, their loads would take as many registers as the scores.
       constexpr int AT_ONCE = N > 32 && N <= 64 && N % 16 == 0 ? 16 : N;
       if constexpr (AT_ONCE == N) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) s[i] = keeps(origin.query(i), origin.key(i)) ? s[i] : minus_infinity();
+        for (int i = 0; i < N; ++i) s[i] = pair_masks_keep(origin.query(i), origin.key(i)) ? s[i] : minus_infinity();
       } else {
         u64 kept = 0;
 #pragma unroll 1
@@ -254,7 +257,7 @@ class Scores {
           const FragmentOrigin<TRANSPOSED> moved = {origin.warp_row, origin.warp_column + 2 * first};
           u32 bits = 0;
 #pragma unroll
-          for (int i = 0; i < AT_ONCE; ++i) bits |= keeps(moved.query(i), moved.key(i)) ? 1 << i : 0;
+          for (int i = 0; i < AT_ONCE; ++i) bits |= pair_masks_keep(moved.query(i), moved.key(i)) ? 1 << i : 0;
           kept |= u64(bits) << first;
         }
 #pragma unroll
@@ -272,6 +275,14 @@ class Scores {
   }
 
  private:
+  // Tests a pair against the masks that HAS_PAIR_MASK stands for.
+  DEVICE bool pair_masks_keep(int query, int key) const {
+    bool kept = true;
+    if constexpr (HAS_MASK && !MASK_IS_PER_KEY) kept &= dense_mask().at(query, key) != 0;
+    if constexpr (HAS_MASK_MOD) kept &= mask_mod(*this, batch_index_, head_index_, q_pos(query), kv_pos(key));
+    return kept;
+  }
+
   DEVICE i64 flat_head() const { return i64(batch_) * p.heads + head_; }
 
   int batch_, head_;

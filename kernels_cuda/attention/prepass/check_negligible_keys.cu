@@ -34,7 +34,7 @@ DEVICE float times_zero(u32 word, float sum) {
   }
 }
 
-KERNEL(THREADS, 4) jaxattn_attention_prepass_check_negligible_keys(PARAMS(Params) p) {
+KERNEL(THREADS, 6) jaxattn_attention_prepass_check_negligible_keys(PARAMS(Params) p) {
   const u32 groups = ceil_div(p.kv_len, CHECKED_KEYS);
   const int batch = block_index() / groups, first = block_index() % groups * CHECKED_KEYS;
   bool is_wanted = false;

@@ -28,7 +28,7 @@ struct Params {
 // since they share whatever depends on the query alone.
 constexpr int KEY_LANES = HAS_MASK || HAS_BIAS ? 32 : 8, QUERY_LANES = 32 / KEY_LANES;
 constexpr int KEYS_PER_LANE = ceil_div(BLOCK_KV, KEY_LANES);
-constexpr bool VARIES_BY_QUERY = HAS_PAIR_MASK || (HAS_BIAS && !BIAS_IS_PER_KEY);
+constexpr bool VARIES_BY_QUERY = HAS_PAIR_MASK || HAS_SEGMENTS || HAS_BLOCK_TABLE || (HAS_BIAS && !BIAS_IS_PER_KEY);
 // A lane takes this many queries in one iteration, so that their loads are in flight together.
 constexpr int QUERIES_PER_LANE = !VARIES_BY_QUERY ? 1 : KEY_LANES == 32 ? 8 : 4;
 // Whether a mask other than the block table may make a block partial.
@@ -85,7 +85,7 @@ DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Finding
     for (int i = 0; i < QUERIES_PER_LANE * KEYS_PER_LANE; ++i) {
       const int query = min(first + i / KEYS_PER_LANE * QUERY_LANES + lane_index() / KEY_LANES, queries.end - 1);
       const int key = min(keys.begin + i % KEYS_PER_LANE * KEY_LANES + lane_index() % KEY_LANES, keys.end - 1);
-      const bool kept = scores.keeps_pair<false>(query, key);
+      const bool kept = scores.keeps_pair(query, key);
       hidden |= !kept;
       seen |= kept & (!HAS_BIAS || found.any_seen || to_float(scores.bias().at(query, key)) != minus_infinity());
     }

@@ -1,5 +1,7 @@
 """Which blocks the pre-pass lets the kernels skip, as read from its scratch, and that the results are right."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -18,9 +20,26 @@ def inputs(batch=1):
     return compare.inputs(batch=(batch,), q_len=LENGTH, heads=2, kv_heads=1, head_dim=128, dtype="bfloat16")
 
 
+@dataclasses.dataclass
+class Blocks:
+    is_visited: np.ndarray
+    rows: int
+    columns: int
+
+    def holding(self, pairs):
+        """Which blocks hold any of the pairs `[..., T, S]`."""
+        pairs = np.broadcast_to(pairs, (len(self.is_visited), LENGTH, LENGTH))
+        pairs = np.logical_or.reduceat(pairs, np.arange(0, LENGTH, self.rows), 1)
+        return np.logical_or.reduceat(pairs, np.arange(0, LENGTH, self.columns), 2)
+
+    def assert_just(self, pairs):
+        assert not self.is_visited.all()
+        np.testing.assert_array_equal(self.is_visited, self.holding(pairs))
+
+
 @pytest.fixture
 def visited(implementation, monkeypatch):
-    """Checks a forward pass, and gives the pairs `[matrices, T, S]` that lie in the blocks that it visited."""
+    """Checks a forward pass, and gives its `Blocks`."""
     found, run = {}, handler.run
 
     def record(plan, arrays, gpu):
@@ -34,8 +53,7 @@ def visited(implementation, monkeypatch):
         jax.effects_barrier()
         compare.Expected(*arrays, **options, implementation=implementation).check_results(out=out)
         rows, columns = map(int, found["name"].split("_")[1:3])
-        kinds = found["kinds"].reshape(-1, -(-LENGTH // rows), -(-LENGTH // columns))
-        return (kinds != 0).repeat(rows, 1).repeat(columns, 2)[:, :LENGTH, :LENGTH]
+        return Blocks(found["kinds"].reshape(-1, -(-LENGTH // rows), -(-LENGTH // columns)) != 0, rows, columns)
 
     jax.clear_caches()
     monkeypatch.setattr(handler, "run", record)
@@ -43,25 +61,21 @@ def visited(implementation, monkeypatch):
     jax.clear_caches()
 
 
-def by_blocks(pattern):
-    return np.kron(np.array(pattern, bool), np.ones((128, 128), bool))
-
-
 def test_segment_ids_in_any_order(visited):
     """The ranges of all three blocks' ids overlap, but only the first and last share one."""
     ids = np.concatenate([np.resize(x, 128) for x in ([5, -9, 70], [0, 99, 6], [1, 71, 5, -8])]).astype(np.int32)
-    assert (visited(*inputs(), segment_ids=ids) == by_blocks([[1, 0, 1], [0, 1, 0], [1, 0, 1]])).all()
+    visited(*inputs(), segment_ids=ids).assert_just(ids[:, None] == ids)
 
 
 def test_block_mask(visited):
     pattern = [[[0, 0, 1], [0, 0, 0], [1, 1, 0]], [[1, 0, 0], [1, 0, 1], [0, 1, 0]]]
-    assert (visited(*inputs(), block_mask=np.array(pattern)) == by_blocks(pattern)).all()
+    visited(*inputs(), block_mask=np.array(pattern)).assert_just(np.kron(pattern, np.ones((128, 128))) != 0)
 
 
 def test_mask_per_key(visited):
     keys = np.arange(LENGTH)
     mask = ((keys % 3 == 0) & (keys < 128)) | (keys >= 256)
-    assert (visited(*inputs(), mask=mask) == by_blocks([[1, 0, 1]] * 3)).all()
+    visited(*inputs(), mask=mask).assert_just(mask)
 
 
 def padding_bias(*spans):
@@ -72,11 +86,10 @@ def padding_bias(*spans):
 
 def test_the_lowest_bias_is_skipped_only_beside_an_ordinary_key(visited):
     """With padding on the left, the first queries see nothing else, and average over it as a plain softmax does."""
-    found = visited(*inputs(3), bias=padding_bias((0, 100), (200, LENGTH), (0, 0)), is_causal=True)
-    blocks = found[:, 127::128, 127::128].astype(int).tolist()
-    assert blocks[0] == [[1, 0, 0]] * 3
-    assert (blocks[1][0], blocks[1][2]) == ([1, 0, 0], [0, 1, 1])
-    assert blocks[2] == np.tri(3).tolist()
+    bias = padding_bias((0, 100), (256, LENGTH), (0, 0))
+    is_past, is_ordinary = np.tri(LENGTH, dtype=bool), bias[:, 0] > LOWEST
+    sees_none = ~(is_past & is_ordinary).any(-1, keepdims=True)
+    visited(*inputs(3), bias=bias, is_causal=True).assert_just(is_past & (is_ordinary | sees_none))
 
 
 @pytest.mark.parametrize("name", ["key", "value"])

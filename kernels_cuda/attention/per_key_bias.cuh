@@ -1,28 +1,7 @@
-// A mask or a bias that is the same for all queries, as one that hides padding is. It needs far fewer loads than
-// a whole matrix does.
+// A bias that is the same for all queries, as one for padding is. It needs far fewer loads than a whole matrix does.
 #pragma once
 
 #include "attention/fragment.cuh"
-#include "ptx/scatter.cuh"
-
-// Sets the scores of a fragment's hidden keys to minus infinity. All lanes of a warp take part.
-template <int N, bool TRANSPOSED>
-DEVICE void hide_keys(float (&s)[N], const HeadMatrix<u8>& mask, FragmentOrigin<TRANSPOSED> origin) {
-  if constexpr (TRANSPOSED) {
-    const bool kept[2] = {mask.at(0, origin.key(0)) != 0, mask.at(0, origin.key(2)) != 0};
-#pragma unroll
-    for (int i = 0; i < N; ++i) s[i] = kept[i / 2 % 2] ? s[i] : minus_infinity();
-  } else {
-    constexpr int WORDS = ceil_div(2 * N, 32);
-    u32 kept[WORDS];
-#pragma unroll
-    for (int w = 0; w < WORDS; ++w) kept[w] = mask.at(0, origin.warp_column + 32 * w + lane_index());
-#pragma unroll
-    for (int w = 0; w < WORDS; ++w) kept[w] = warp_votes(kept[w] != 0) >> lane_index() % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < N; ++i) s[i] = kept[i / 16] & 1u << (i / 4 % 4 * 8 + i % 2) ? s[i] : minus_infinity();
-  }
-}
 
 // Takes the place of a MatrixFragment for a matrix of one row.
 template <typename T, int N, bool TRANSPOSED>
