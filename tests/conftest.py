@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from unittest import mock
 
 # Several workers share one GPU, and tuning each of the tests' small products would take longer than running them.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -16,6 +17,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("tests.support.compare", "tests.support")
 
+from jaxattn._backends.xla import tile_sizes  # noqa: E402
 from tests import support  # noqa: E402
 from tests.stress import near_misses  # noqa: E402
 
@@ -73,6 +75,16 @@ def _release_executables():
     """Each CPU executable holds memory mappings, and a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _small_tiles():
+    """Gives the CPU an accelerator's smaller tiles, so that a few hundred tokens reach the loops of `jax.numpy`.
+
+    tests/backends/test_xla_tiles.py has the CPU's own.
+    """
+    with mock.patch.object(tile_sizes, "_CPUS", ()):
+        yield
 
 
 @pytest.fixture(params=["xla", "cuda", "cuda_sm80", "metal"])

@@ -42,6 +42,11 @@ class Target:
     """What is missing or broken, if kernels that suit this target cannot be used in this process."""
 
     @property
+    def is_plugin(self) -> bool:
+        """Whether this is the device of some other plugin than NVIDIA's or the TPU's, such as jax-mps."""
+        return self.gpu is None and self.name not in ("cpu", "metal", "cuda", "tpu")
+
+    @property
     def cuda_gpu(self) -> Gpu:
         """The GPU, for a CUDA planner. The registry offers those only targets that have one."""
         assert self.gpu is not None

@@ -1,13 +1,17 @@
-"""`dot_product_attention`, tile by tile with an online softmax. Both passes take memory linear in the lengths."""
+"""`dot_product_attention`, tile by tile with an online softmax. Both passes take memory linear in the lengths.
 
-from collections.abc import Sequence
+A tile that holds all the keys needs only a plain softmax, which both passes compute alike. XLA can then fuse it with a
+matmul, and compute it once where it sees both passes.
+"""
+
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxattn._backends.common.sinks import sink_gradient
-from jaxattn._backends.xla import dropout, gradients, masks, modifiers, scores
+from jaxattn._backends.xla import dropout, gradients, masks, modifiers, scores, tile_sizes
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._problems import Arrays, Attention, derivative
 
@@ -19,20 +23,26 @@ Last, if the call returns it, comes the largest score without the sink.
 
 
 def forward(problem: Attention, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
-    return forward_on(Grid(problem, arrays, batch, *_block_sizes(arrays["query"].shape[-3])))
+    grid = _grid(problem, arrays, batch)
+    return _gather_rows(grid, _attend_whole_rows) if _has_plain_softmax(grid) else forward_on(grid)
 
 
 def backward(problem: Attention, arrays: Arrays, batch: tuple[int, ...], wanted: Sequence[str]) -> Arrays:
-    sums = _backward(Grid(problem, arrays, batch, *_block_sizes(arrays["query"].shape[-3])), wanted)
+    sums = _backward(_grid(problem, arrays, batch), wanted)
     return {derivative(name): x.astype(arrays[name].dtype) for name, x in sums.items()}
 
 
-def _block_sizes(q_len: int) -> tuple[int | None, int | None]:
-    """The most queries and keys in a tile. Small tiles follow a mask more closely; large ones cost fewer steps."""
-    if not isinstance(q_len, int):
-        return None, 256
-    side = 512 if q_len > 2048 else 256
-    return side, side * max(side // max(q_len, 16), 1)
+def _grid(problem: Attention, arrays: Arrays, batch: tuple[int, ...]) -> Grid:
+    q_len, kv_len = (arrays[name].shape[-3] for name in ("query", "key"))
+    return Grid(problem, arrays, batch, *tile_sizes.for_attention(q_len, kv_len, problem.window[0] is not None))
+
+
+def _has_plain_softmax(grid: Grid) -> bool:
+    """Whether each tile holds all the terms of its rows' softmax, and the masks alone tell which rows have none."""
+    problem = grid.problem
+    assert isinstance(problem, Attention)
+    has_other_terms = problem.is_merged or "sinks" in grid.arrays
+    return grid.blocks["kv_len"].count == 1 and grid.kv_len != 0 and not has_other_terms and problem.score_mod is None
 
 
 def forward_on(grid: Grid) -> Arrays:
@@ -41,8 +51,14 @@ def forward_on(grid: Grid) -> Arrays:
     def attend(tile: Tile, state: _SoftmaxState) -> _SoftmaxState:
         return masks.unless_hidden(tile, lambda: _online_softmax(tile, state), lambda: state)
 
+    return _gather_rows(grid, lambda rows: _epilogue(grid, grid.over_key_blocks(rows, attend, _initial_state(rows))))
+
+
+def _gather_rows(grid: Grid, attend: Callable[[Tile], Arrays]) -> Arrays:
+    """The call's results, given a function that computes those of one block of queries."""
+
     def visit(rows: Tile, results: Arrays) -> Arrays:
-        tile_results = _epilogue(grid, grid.over_key_blocks(rows, attend, _initial_state(rows)))
+        tile_results = attend(rows)
         return {name: rows.add(name, x, tile_results[name]) for name, x in results.items()}
 
     out = grid.zeros(grid.q_len, grid.heads, grid.value_dim, dtype=grid.dtype)
@@ -70,6 +86,31 @@ def _backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
         d_sinks = sink_gradient(grid.arrays, delta)
         sums["sinks"] = d_sinks.sum([i for i, size in enumerate(sinks.shape) if size == 1], keepdims=True)
     return sums
+
+
+def _attend_whole_rows(rows: Tile) -> Arrays:
+    """`out` depends on neither the rows' maxima nor their sums but through P, so XLA drops those if `lse` is unused."""
+    probs, row_max, row_sum = _softmax(scores.scores(rows, scores.load(rows, scores.score_operands(rows.grid))))
+    out = scores.pv_matmul(rows, _apply_dropout(rows, probs), _value(rows))
+    statistics = _epilogue(rows.grid, (row_max, row_sum, out, row_max))
+    return statistics | {"out": jnp.swapaxes(jnp.where(_sees_keys(rows)[..., None], out, 0), -3, -2)}
+
+
+def _softmax(s: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """P, and each row's maximum and sum. A row without keys gets zeros, but by no select, which would end a fusion."""
+    floats = jnp.finfo(s.dtype)
+    row_max = lax.stop_gradient(s).max(-1)
+    terms = jnp.exp(s - jnp.maximum(row_max, floats.min)[..., None])
+    row_sum = terms.sum(-1)  # It is 0 or at least 1, and only 0 is changed by the addition below.
+    return terms / (row_sum + floats.eps / 4)[..., None], row_max, row_sum
+
+
+def _sees_keys(tile: Tile) -> jax.Array:
+    """Which of the tile's rows see any key, in a shape that broadcasts to `[..., H, T]`."""
+    if not _has_plain_softmax(tile.grid):
+        return ~jnp.isneginf(tile.take("lse"))
+    keep = masks.visible(tile)
+    return jnp.ones((1, 1), bool) if keep is None else keep.any(-1)
 
 
 def _initial_state(rows: Tile) -> _SoftmaxState:
@@ -116,7 +157,7 @@ def _epilogue(grid: Grid, state: _SoftmaxState) -> Arrays:
 
 def _cotangent(tile: Tile, name: str) -> jax.Array:
     """Loads `d_out` or `d_lse`, with zeros in the rows that are padding or see no key, because those may hold NaN."""
-    is_used = ~jnp.isneginf(tile.take("lse"))
+    is_used = _sees_keys(tile)
     if (is_valid := tile.is_unpadded("q_len")) is not None:
         is_used &= is_valid[..., None, :]
     is_used = is_used if name == "d_lse" else jnp.swapaxes(is_used, -1, -2)[..., None]
@@ -134,14 +175,20 @@ def _tile_gradients(tile: Tile, delta: jax.Array, wanted: Sequence[str]) -> Arra
     s, pullback = gradients.score_pullback(tile, wanted)
     probs, d_out = _probs(tile, s), _cotangent(tile, "d_out")
     d_probs = _apply_dropout(tile, scores.qk_matmul(tile, d_out, _value(tile)))
-    addends = pullback(probs * (d_probs - tile.take("lse", delta)[..., None]))
+    if _has_plain_softmax(tile.grid) and scores.are_only_scaled(tile) and "d_lse" not in tile.grid.arrays:
+        delta = (probs * d_probs).sum(-1)  # This is the same, and XLA fuses it with the matmul and with dS.
+    else:
+        delta = tile.take("lse", delta)
+    addends = pullback(probs * (d_probs - delta[..., None]))
     if "value" in wanted:
-        addends["value"] = gradients.over_queries(tile, "value", _apply_dropout(tile, probs), d_out)
+        addends["value"] = scores.gradient_matmul(tile, "value", _apply_dropout(tile, probs), d_out)
     return addends
 
 
 def _probs(tile: Tile, s: jax.Array) -> jax.Array:
-    """Recomputes P from the scores and the saved log-sum-exp."""
+    """Recomputes P from the scores and, unless they are whole rows, the saved log-sum-exp."""
+    if _has_plain_softmax(tile.grid):
+        return _softmax(s)[0]
     s = s - _finite(tile.take("lse"))[..., None]
     s = s - tile.take("lse_lo")[..., None] if "lse_lo" in tile.grid.arrays else s
     # A very large score may come out an ulp higher than it did in the forward pass, so P is clamped to 1.

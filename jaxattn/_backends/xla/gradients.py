@@ -31,29 +31,17 @@ def score_pullback(tile: Tile, wanted: Sequence[str]) -> tuple[jax.Array, Callab
     s, to_qk = jax.vjp(lambda x, primals: scores.from_raw_scores(tile, operands | primals, x), qk, primals)
 
     def pullback(d_scores: jax.Array) -> Arrays:
-        d_qk, addends = to_qk(d_scores)
+        # A scale that multiplied dS as well as the scores would be expanded to their shape, by XLA's CPU back end.
+        scales_later = scores.are_only_scaled(tile)
+        d_qk, addends = (d_scores, {}) if scales_later else to_qk(d_scores)
         if "query" in wanted:
             addends["query"] = to_query(d_qk)[0]
         if "key" in wanted:
-            addends["key"] = over_queries(tile, "key", d_qk, scores.without_padding(tile, "query", operands["query"]))
-        return addends
+            query = scores.without_padding(tile, "query", operands["query"])
+            addends["key"] = scores.gradient_matmul(tile, "key", d_qk, query)
+        return {name: x * tile.grid.problem.scale for name, x in addends.items()} if scales_later else addends
 
     return s, pullback
-
-
-def over_queries(tile: Tile, name: str, pairs: jax.Array, rows: jax.Array) -> jax.Array:
-    """Contracts `pairs [..., H, T, S]` with `rows [..., T, H, D]` over the queries: dS with Q, or P with dO.
-
-    The result is the gradient of `name`, the key or the value. Here `pairs` is the matmul's right operand. The
-    derivative of `scores.raw_scores` would make it the left one, which XLA's CPU back end transposes first, at the cost
-    of three or four matmuls.
-    """
-
-    def matmul(x: jax.Array) -> jax.Array:
-        return scores.pv_matmul(tile, pairs, scores.without_padding(tile, name, x))
-
-    result, pullback = jax.vjp(matmul, scores.load(tile, [name])[name])
-    return pullback(jnp.broadcast_to(jnp.swapaxes(rows, -3, -2), result.shape))[0]
 
 
 def add(tile: Tile, sums: Arrays, addends: Arrays) -> Arrays:

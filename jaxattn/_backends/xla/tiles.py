@@ -5,6 +5,7 @@ The loops are scans with a `cond` inside, not loops with dynamic bounds, because
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxattn._backends.xla import tile_sizes
 from jaxattn._mods import tracing
 from jaxattn._problems import Arrays, Scores, accumulator_dtype, primal
 
@@ -36,13 +38,16 @@ class Blocks:
         count = -(-length // max_size)
         return cls(length, min(-(-length // (16 * count)) * 16, max_size), count)
 
+    def start(self, index: Any) -> Any:
+        return np.int32(0) if self.count == 1 else jnp.minimum(index * self.size, self.length - self.size)
+
     @property
     def overlaps(self) -> bool:
         return self.count * self.size != self.length
 
 
 class Grid:
-    """The tiles of one call. `block_q` and `block_kv` are their largest sides; None takes the whole axis."""
+    """The tiles of one call. `block_q` and `block_kv` are their largest sides, except on a plugin's device."""
 
     def __init__(
         self, problem: Scores, arrays: Arrays, batch: tuple[int, ...], block_q: int | None, block_kv: int | None
@@ -55,6 +60,8 @@ class Grid:
         # 16-bit operands are widened on loading. These precisions lose none of their bits, on a GPU or a TPU.
         exact = {"bfloat16": lax.Precision.DEFAULT, "float16": lax.Precision.HIGH, "float64": lax.Precision.HIGHEST}
         self.precision = exact.get(self.dtype.name, problem.precision)
+        sizes = math.prod(batch) * self.heads, self.q_len, self.kv_len, arrays["query"].shape[-1]
+        block_q, block_kv = tile_sizes.enlarged((block_q, block_kv), *sizes)
         self.blocks = {"q_len": Blocks.of(self.q_len, block_q), "kv_len": Blocks.of(self.kv_len, block_kv)}
         self.has_rows = 0 not in (*batch, self.q_len, self.heads)
 
@@ -97,23 +104,23 @@ class Grid:
         return _loop(count, lambda i, state: visit(Tile(self, rows.block_index | {"kv_len": first + i}), state), state)
 
 
-@dataclasses.dataclass(frozen=True)
 class Tile:
-    """One block of queries by one block of keys. It slices the call's arrays by their named axes."""
+    """One block of queries by one block of keys. It slices the call's arrays by their named axes.
 
-    grid: Grid
-    block_index: dict[str, Any]
-    """The tile's block index along "q_len" and along "kv_len". An axis that is left out is taken whole."""
+    `block_index` has the tile's index along "q_len" and along "kv_len". An axis that is left out is taken whole.
+    """
+
+    def __init__(self, grid: Grid, block_index: dict[str, Any]) -> None:
+        self.grid, self.block_index = grid, block_index
+        # Each start is computed once, or XLA would not see that two slices of one array are the same.
+        self._starts = {axis: grid.blocks[axis].start(index) for axis, index in block_index.items()}
 
     def size(self, axis: str) -> int:
         blocks = self.grid.blocks[axis]
         return blocks.size if axis in self.block_index else blocks.length
 
     def start(self, axis: str) -> Any:
-        blocks = self.grid.blocks[axis]
-        if axis not in self.block_index or blocks.count == 1:
-            return np.int32(0)
-        return jnp.minimum(self.block_index[axis] * blocks.size, blocks.length - blocks.size)
+        return self._starts.get(axis, np.int32(0))
 
     def indices(self, axis: str) -> jax.Array:
         return self.start(axis) + jnp.arange(self.size(axis), dtype=np.int32)

@@ -18,6 +18,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxattn._backends.xla.matmul_guard import never_a_scalar
+
 _ROLES = ("pairs", "rows", "keys")
 _LARGEST_OPERAND = float(jnp.finfo(jnp.bfloat16).max)
 """A float32 above this would become infinite when a GPU or a TPU rounds it for a matmul."""
@@ -40,23 +42,42 @@ def _dense_matmul(first: jax.Array, second: jax.Array, gives: str, precision: la
     shared = tuple(range(last - 2))
     if gives == "keys":
         # The pairs are the right operand. XLA's CPU back end would transpose a left one, at the cost of three matmuls.
+        # The guard keeps it from folding the transposition into the matmul, which would swap the operands back.
         summed = (last - 2, last - 1)
-        return lax.dot_general(second, first, ((summed, summed), (shared, shared)), precision=precision).mT
+        return never_a_scalar(
+            lax.dot_general(second, first, ((summed, summed), (shared, shared)), precision=precision)
+        ).mT
     key_axis = last - 1 if gives == "pairs" else last - 2
     return lax.dot_general(first, second, (((last,), (key_axis,)), (shared, shared)), precision=precision)
 
 
-def _evaluate(visible: jax.Array, first: jax.Array, second: jax.Array, *, gives: str, precision: Any) -> jax.Array:
+def _evaluate(
+    visible: jax.Array, first: jax.Array, second: jax.Array, *, gives: str, precision: Any, may_branch: bool = False
+) -> jax.Array:
     with jax.numpy_rank_promotion("allow"):
         if gives == "pairs":
             return jnp.where(visible, _dense_matmul(first, second, gives, precision), 0)
-        # A vector that is not finite enters the matmul as zeros, and makes its visible pairs NaN instead.
-        is_finite = jnp.isfinite(second).all(-1, keepdims=True)
-        pair_is_finite = is_finite if gives == "keys" else is_finite.mT[..., None, :, :]
-        pairs = jnp.where(visible, jnp.where(pair_is_finite, first, jnp.nan), 0)
+        # What is not finite enters the matmul as zero, and the results that see its vector are made NaN afterwards. So
+        # the pairs do not depend on `second`, and matmuls that take the same pairs share one masked copy.
+        is_finite = jnp.isfinite(second)
         if second.dtype == jnp.float32 and precision != lax.Precision.HIGHEST:
             second = jnp.clip(second, -_LARGEST_OPERAND, _LARGEST_OPERAND)
-        return _dense_matmul(pairs, jnp.where(is_finite, second, 0), gives, precision)
+        result = _dense_matmul(jnp.where(visible, first, 0), jnp.where(is_finite, second, 0), gives, precision)
+        return jnp.where(_reached(visible, ~is_finite.all(-1), gives, may_branch)[..., None], jnp.nan, result)
+
+
+def _reached(visible: jax.Array, is_marked: jax.Array, gives: str, may_branch: bool) -> jax.Array:
+    """Which rows see a marked key, or which keys a marked row."""
+
+    def search() -> jax.Array:
+        if gives == "rows":
+            return (visible & is_marked[..., None, None, :]).any(-1)
+        return (visible & is_marked[..., None]).any((-3, -2))
+
+    if not may_branch:
+        return search()
+    is_any = is_marked.any()
+    return lax.cond(is_any, search, lambda: jnp.broadcast_to(is_any, jax.eval_shape(search).shape))
 
 
 def _abstract_eval(*avals: Any, **params: Any) -> Any:
@@ -85,6 +106,10 @@ _matmul_p = Primitive("jaxattn_visible_product")
 _matmul_p.def_impl(_evaluate)
 _matmul_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(_matmul_p, mlir.lower_fun(_evaluate, multiple_results=False))
+# A branch is free on a CPU. Other devices would stall on it, and can fuse the search instead.
+mlir.register_lowering(
+    _matmul_p, mlir.lower_fun(functools.partial(_evaluate, may_branch=True), multiple_results=False), platform="cpu"
+)
 batching.primitive_batchers[_matmul_p] = _batch
 ad.defjvp(
     _matmul_p,
