@@ -50,7 +50,7 @@ def _backward(grid: Grid, wanted: Sequence[str]) -> Arrays:
         _, pullback = gradients.score_pullback(rows, wanted)
         addends = pullback(weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)))
         if "value" in wanted:
-            addends["value"] = gradients.over_queries(rows, "value", weights, operands["d_out"])
+            addends["value"] = scores.gradient_matmul(rows, "value", weights, operands["d_out"])
         return gradients.add(rows, sums, addends)
 
     return grid.over_query_blocks(visit, gradients.zeros(grid, wanted))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxattn._backends.common.support import Run
 from jaxattn._backends.common.target import Target
+from jaxattn._backends.xla import tile_sizes
 from jaxattn._problems import Arrays, Call, Mode, derivative, primal
 
 Forward = Callable[[Any, Arrays, tuple[int, ...]], Arrays]
@@ -22,7 +23,7 @@ def running(forward: Forward, backward: Backward) -> Run:
     def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
         batch = call.batch_shape(arrays)
         # The program must not depend on the settings of whoever happens to lower it.
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), tile_sizes.chosen_for(target):
             if call.mode is Mode.FORWARD:
                 return forward(call.problem, arrays, batch)
             if call.mode is Mode.BACKWARD:

@@ -9,23 +9,46 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn._backends.xla import masks, modifiers, visible_matmul
-from jaxattn._backends.xla.matmul_guard import never_a_scalar
+from jaxattn._backends.xla.matmul_guard import never_a_scalar, rounded
 from jaxattn._backends.xla.tiles import Grid, Tile
 from jaxattn._problems import Arrays
 
 
 def qk_matmul(tile: Tile, rows: jax.Array, keys: jax.Array) -> jax.Array:
     """Multiplies `[..., T, H, D]` by `[..., S, G, D]` to give `[..., H, T, S]`: Q by K, or dO by V."""
-    grid = tile.grid
-    rows = never_a_scalar(rows).reshape(*rows.shape[:-2], grid.kv_heads, grid.heads // grid.kv_heads, rows.shape[-1])
-    result = _gqa_matmul(tile, keys, rows=jnp.moveaxis(rows, -4, -2))
-    return result.reshape(*grid.batch, grid.heads, *result.shape[-2:])
+    result = _gqa_matmul(tile, rows=_as_rows(tile.grid, rows), keys=_as_keys(tile.grid, keys))
+    return result.reshape(*tile.grid.batch, tile.grid.heads, *result.shape[-2:])
 
 
 def pv_matmul(tile: Tile, probs: jax.Array, values: jax.Array) -> jax.Array:
     """Multiplies `[..., H, T, S]` by `[..., S, G, Dv]` to give `[..., H, T, Dv]`."""
-    result = never_a_scalar(_gqa_matmul(tile, values, pairs=_by_group(tile.grid, probs)))
+    result = never_a_scalar(_gqa_matmul(tile, pairs=_by_group(tile.grid, probs), keys=_as_keys(tile.grid, values)))
     return result.reshape(*tile.grid.batch, tile.grid.heads, *result.shape[-2:])
+
+
+def gradient_matmul(tile: Tile, name: str, pairs: jax.Array, rows: jax.Array) -> jax.Array:
+    """Contracts `[..., H, T, S]` with `[..., T, H, D]` over the queries: dS with Q, or P with dO.
+
+    The result is the gradient of `name`, the key or the value. JAX's own derivative of `qk_matmul` or `pv_matmul` would
+    be the same, in a form that XLA's CPU back end runs several times slower.
+    """
+    _, pullback = jax.vjp(lambda x: _as_keys(tile.grid, without_padding(tile, name, x)), load(tile, [name])[name])
+    return pullback(_gqa_matmul(tile, pairs=_by_group(tile.grid, pairs), rows=_as_rows(tile.grid, rows)))[0]
+
+
+def _as_rows(grid: Grid, x: jax.Array) -> jax.Array:
+    """Lays out `[..., T, H, D]` as `[..., G, H / G, T, D]`."""
+    x = never_a_scalar(x).reshape(*x.shape[:-2], grid.kv_heads, grid.heads // grid.kv_heads, x.shape[-1])
+    return jnp.moveaxis(x, -4, -2)
+
+
+def _as_keys(grid: Grid, x: jax.Array) -> jax.Array:
+    """Lays out `[..., S, G, D]` as `[..., G, S, D]`, for each sequence."""
+    return _for_each_sequence(grid, never_a_scalar(jnp.moveaxis(x, -3, -2)))
+
+
+def _for_each_sequence(grid: Grid, x: jax.Array) -> jax.Array:
+    return grid.vary(jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :]))
 
 
 def _by_group(grid: Grid, x: jax.Array) -> jax.Array:
@@ -34,13 +57,10 @@ def _by_group(grid: Grid, x: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
 
 
-def _gqa_matmul(tile: Tile, keys: jax.Array, **other: jax.Array) -> jax.Array:
+def _gqa_matmul(tile: Tile, **operands: jax.Array) -> jax.Array:
     """Runs one matmul for each GQA group. Batch and head axes stay apart: folding sharded axes would gather them."""
     grid = tile.grid
-    inputs = other | {"keys": never_a_scalar(jnp.moveaxis(keys, -3, -2))}
-    inputs = {
-        role: grid.vary(jnp.broadcast_to(x, grid.batch + x.shape[len(grid.batch) :])) for role, x in inputs.items()
-    }
+    inputs = {role: _for_each_sequence(grid, x) for role, x in operands.items()}
     keep = masks.visible(tile) if masks.has_element_mask(grid) or "bias" in grid.arrays else None
     return visible_matmul.matmul(None if keep is None else grid.vary(_by_group(grid, keep)), grid.precision, **inputs)
 
@@ -86,9 +106,16 @@ def from_raw_scores(tile: Tile, operands: Arrays, s: jax.Array) -> jax.Array:
         s = s + operands["bias"]
     if keep is not None:
         return jnp.where(keep, s, -jnp.inf)
-    # A score of infinity makes its row NaN anyway. Selecting keeps the scaling from being fused, unrounded, into the
+    # A score of infinity makes its row NaN anyway. Both forms keep the scaling from being fused, unrounded, into the
     # softmax's subtraction, where the largest of very large scores would then differ from their maximum.
-    return jnp.where(jnp.isposinf(s), jnp.nan, s)
+    return rounded(s) if are_only_scaled(tile) else jnp.where(jnp.isposinf(s), jnp.nan, s)
+
+
+def are_only_scaled(tile: Tile) -> bool:
+    """Whether the tile's scores are its raw scores times a constant."""
+    problem = tile.grid.problem
+    is_modified = any(getattr(problem, name, None) is not None for name in ("soft_cap", "score_mod"))
+    return problem.scale is not None and not is_modified and masks.visible(tile) is None
 
 
 def _captured(grid: Grid) -> tuple[str, ...]:
