@@ -35,6 +35,12 @@ DEVICE u32 repeat_half(u32 pair, int half) {
   return pair;
 }
 
+// Returns the value of one of the WIDTH consecutive lanes that the caller is among. All 32 lanes take part.
+template <int WIDTH>
+DEVICE u32 shuffle_within(u32 x, int index) {
+  return __shfl_sync(~0u, x, index, WIDTH);
+}
+
 // Computes sum += a * b under a predicate. In C++ the condition would cost a select instruction.
 DEVICE void add_product_if(bool active, float& sum, float a, float b) {
   asm("{.reg .pred p; setp.ne.b32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0;}"

@@ -6,6 +6,9 @@
 // Returns a word whose bit i is lane i's vote. All 32 lanes take part.
 DEVICE u32 warp_votes(bool x) { return __ballot_sync(~0u, x); }
 
+// Atomically adds 1 to a counter in shared memory.
+DEVICE void increment_shared(u32 address) { asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory"); }
+
 // Adds atomically to global memory, in no particular order. Four floats at once need sm_90 and an aligned address.
 DEVICE void add_atomically(float* to, const float (&x)[1], bool active) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(to), "f"(x[0]),

@@ -35,7 +35,8 @@ constexpr u32 power_with_unit_at(int bit) {
 constexpr u32 PAIR_OF_ONES = in_both_halves(power_with_unit_at(MANTISSA_BITS));
 constexpr u32 PAIR_OF_SIGNS = in_both_halves(0x8000);
 
-DEVICE u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<MmaType>(a, PAIR_OF_ONES, b ^ PAIR_OF_SIGNS); }
+DEVICE u32 add_pairs(u32 a, u32 b) { return multiply_add_pairs<MmaType>(a, PAIR_OF_ONES, b); }
+DEVICE u32 subtract_pairs(u32 a, u32 b) { return add_pairs(a, b ^ PAIR_OF_SIGNS); }
 
 static_assert(QUANT_BITS < 8 || (QUANT_FLIP == 128 && QUANT_ZERO == 128), "8-bit quants must be in two's complement");
 
@@ -48,8 +49,8 @@ struct Quants {
 
   // Returns the mantissa bit at which an octet's quants go. Two octets that fit there together share a shift.
   static constexpr int mantissa_bit(int octet) { return 2 * QUANT_BITS <= MANTISSA_BITS ? octet % 2 * QUANT_BITS : 0; }
-  static constexpr u32 offsets(int octet) {
-    return in_both_halves(power_with_unit_at(mantissa_bit(octet)) | QUANT_ZERO << mantissa_bit(octet));
+  static constexpr u32 offsets(int octet, int centre = 0) {
+    return in_both_halves(power_with_unit_at(mantissa_bit(octet)) | (QUANT_ZERO + centre) << mantissa_bit(octet));
   }
 
   // Returns the lane's two quants of an octet as 16-bit floats, each still too large by `offsets(octet)`.
@@ -67,21 +68,20 @@ struct Quants {
   // neighbouring octets share those.
   DEVICE u32 entries(int row, int octet) const {
     const u32 indices = permute_bytes(word(row, octet / 4), 0, octet % 4 < 2 ? 0x20 : 0x31);
-    const auto widen = [=](u32 bytes) {
-      return permute_bytes(bytes, power_with_unit_at(0), octet % 2 ? 0x5351 : 0x5250);
+    const auto widen = [=](u32 bytes, int sign) {
+      return permute_bytes(bytes, power_with_unit_at(0) | (sign < 0) << 15, octet % 2 ? 0x5351 : 0x5250);
     };
-    const u32 first = widen(permute_bytes(CODEBOOK_0, CODEBOOK_1, indices));
-    const u32 second = widen(permute_bytes(CODEBOOK_2, CODEBOOK_3, indices ^ 0x8888));
-    return CODEBOOK_SIGN > 0 ? subtract_pairs(first, second) : subtract_pairs(second, first);
+    return add_pairs(widen(permute_bytes(CODEBOOK_0, CODEBOOK_1, indices), CODEBOOK_SIGN),
+                     widen(permute_bytes(CODEBOOK_2, CODEBOOK_3, indices ^ 0x8888), -CODEBOOK_SIGN));
   }
 
-  // Returns the lane's two quants of an octet as exact 16-bit floats.
-  DEVICE u32 pair(int row, int octet) const {
+  // Returns the lane's two quants of an octet as exact 16-bit floats. Only unsigned quants take a `centre` to subtract.
+  DEVICE u32 pair(int row, int octet, int centre = 0) const {
     if constexpr (HAS_CODEBOOK) return entries(row, octet);
-    if constexpr (QUANT_BITS <= MANTISSA_BITS) return subtract_pairs(offset_pair(row, octet), offsets(octet));
+    if constexpr (QUANT_BITS <= MANTISSA_BITS) return subtract_pairs(offset_pair(row, octet), offsets(octet, centre));
     // The sign bit is worth -128, so it can go in what is subtracted.
     const u32 bytes = word(row, octet / 2) >> octet % 2 * 8, power = in_both_halves(power_with_unit_at(0));
-    return subtract_pairs(and_xor(bytes, 0x007f007f, power), and_xor(bytes, 0x00800080, power));
+    return add_pairs(and_xor(bytes, 0x007f007f, power), and_xor(bytes, 0x00800080, power | PAIR_OF_SIGNS));
   }
 };
 

@@ -24,6 +24,8 @@ BLOCKS = {
     "MXFP4": (32, 17, []),
 }
 QTYPES = list(BLOCKS)
+# These tolerances are what float32's own roundings leave, and what operands of 16 significant bits do.
+EXACT, SIXTEEN_BITS = 4e-6, 5e-5
 
 
 def random_bytes(qtype, shape, seed=0, deviation=1.0):
@@ -50,6 +52,11 @@ def random_matrix(qtype, *shape):
     return w, np.asarray(gguf.dequantize(w), np.float64)
 
 
+def some_matrix(qtype):
+    """A matrix whose numbers of rows and columns are multiples of no tile size."""
+    return random_matrix(qtype, 65, 576 if BLOCKS[qtype][0] == 32 else 768)
+
+
 def random_rows(shape, dtype="bfloat16", seed=1):
     return np.random.default_rng(seed).normal(size=shape).astype(jnp.dtype(dtype))
 
@@ -65,3 +72,12 @@ def assert_product(found, x, weights, *, tolerance=None):
     tolerance = tolerance or 4 * max(rounding, 2**-10)
     excess = np.abs(np.asarray(found, np.float64) - exact) - (tolerance * size + rounding / 2 * np.abs(exact))
     assert (excess <= 0).all(), f"{np.count_nonzero(~(excess <= 0))} of {excess.size} are off, by up to {excess.max()}"
+
+
+def assert_routed_product(found, x, weights, experts, **options):
+    """Checks each row of `found` against the matrix that `experts` names, and for zeros if it names none."""
+    assert found.shape == (*experts.shape, weights.shape[1])
+    found, x = np.asarray(found), np.broadcast_to(x, (*experts.shape, x.shape[-1]))
+    assert not found[(experts < 0) | (experts >= len(weights))].any()
+    for expert in np.intersect1d(experts, np.arange(len(weights))):
+        assert_product(found[experts == expert], x[experts == expert], weights[expert], **options)

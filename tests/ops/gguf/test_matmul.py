@@ -15,26 +15,29 @@ import jaxattn
 from jaxattn import gguf
 from jaxattn._backends.xla import quant_matmul as fallback
 from tests import simulator, support
-from tests.support.quants import BLOCKS, QTYPES, assert_product, random_bytes, random_matrix, random_rows
+from tests.support.quants import (
+    BLOCKS,
+    EXACT,
+    QTYPES,
+    SIXTEEN_BITS,
+    assert_product,
+    random_bytes,
+    random_matrix,
+    random_rows,
+    some_matrix,
+)
 
-# EXACT is what float32's own roundings leave. The kernel rounds no operand, except float32 to 16 bits by default.
-EXACT, SIXTEEN_BITS = 4e-6, 5e-5
 # On a GPU, XLA's matmul sums the 768 products one by one. Even rounded correctly, that leaves 4.4e-6 here.
 ONE_BY_ONE = 2 * EXACT
 
 
-# One kernel serves every GPU, so "cuda_sm80" would only repeat "cuda".
+# One GEMV kernel serves every GPU, so "cuda_sm80" would only repeat "cuda". test_gemm.py has the other kernels.
 each_implementation = pytest.mark.parametrize("implementation", ["xla", "cuda"], indirect=True)
 
 
 @pytest.fixture
 def matmul(implementation):
     return functools.partial(gguf.matmul, implementation=implementation)
-
-
-def some_matrix(qtype):
-    """A matrix whose numbers of rows and columns are multiples of no tile size."""
-    return random_matrix(qtype, 65, 576 if BLOCKS[qtype][0] == 32 else 768)
 
 
 @each_implementation
@@ -82,9 +85,9 @@ def test_nothing_is_read_past_the_end_of_a_row(matmul, qtype, columns):
 @pytest.mark.parametrize(("qtype", "features"), [("Q6_K", 1), ("Q5_1", 3), ("Q4_K", 65)])
 def test_one_hot_rows_pick_columns(matmul, qtype, features):
     w, weights = some_matrix(qtype)
-    columns = np.random.default_rng(0).permutation(w.shape[1])[:9]
+    columns = np.random.default_rng(0).permutation(w.shape[1])[:8]
     x = np.eye(w.shape[1], dtype=jnp.bfloat16)[columns]
-    found = jax.jit(lambda x, w: [matmul(x[:rows], w[:features]) for rows in range(1, 10)])(x, w)
+    found = jax.jit(lambda x, w: [matmul(x[:rows], w[:features]) for rows in range(1, 9)])(x, w)
     for rows, out in enumerate(found, 1):
         np.testing.assert_array_equal(out, weights[:features, columns[:rows]].T.astype(jnp.bfloat16), strict=True)
 
@@ -181,17 +184,18 @@ def test_a_matrix_past_four_gigabytes():
 # ---------------------------------------------------------------- who runs what
 
 
-def test_the_kernel_takes_up_to_eight_rows():
+def test_the_gemv_takes_up_to_eight_rows():
     w, _ = some_matrix("Q4_0")
 
-    def chosen(fn, *batch):
+    def chosen(fn, *batch, target="sm_80"):
         x = jax.ShapeDtypeStruct((*batch, 576), "bfloat16")
-        return [choice.implementation for choice in jaxattn.explain(fn, x, target="sm_80")]
+        return [choice.kernel for choice in jaxattn.explain(fn, x, target=target)]
 
-    named = functools.partial(gguf.matmul, w=w, implementation="cuda")
-    assert chosen(named, 2, 4) == chosen(jax.vmap(named), 8) == ["cuda_sm80"]
-    assert chosen(named, 9) == chosen(jax.vmap(named), 3, 3) == ["xla"]
-    assert chosen(jax.grad(lambda x: named(x).sum()), 1) == ["cuda_sm80", "xla"]
+    named, gemv = functools.partial(gguf.matmul, w=w, implementation="cuda"), "jaxattn_quant_matmul_gemv"
+    assert chosen(named, 2, 4) == chosen(jax.vmap(named), 8) == chosen(named, 8, target="sm_90") == [gemv]
+    assert chosen(named, 9) == chosen(jax.vmap(named), 3, 3) == ["jaxattn_quant_matmul_sm80_gemm"]
+    assert chosen(named, 9, target="sm_90") == ["jaxattn_quant_matmul_sm90_gemm"]
+    assert chosen(jax.grad(lambda x: named(x).sum()), 1) == [gemv, None]
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         jaxattn.explain(named, np.ones((9, 576), np.float32), target="cpu")
 
@@ -200,7 +204,7 @@ def test_slices_of_the_matrix(monkeypatch):
     monkeypatch.setattr(fallback, "_SLICE_WEIGHTS", 20 * 768)
     w, weights = some_matrix("Q6_K")
     x, cotangent = random_rows((13, 768), "float32"), random_rows((13, 65), "float32")
-    out, pull_back = jax.vjp(lambda x: gguf.matmul(x, w, precision="highest"), x)
+    out, pull_back = jax.vjp(lambda x: gguf.matmul(x, w, precision="highest", implementation="xla"), x)
     assert_product(out, x, weights, tolerance=ONE_BY_ONE if support.has_gpu() else EXACT)
     assert_product(pull_back(cotangent)[0], cotangent, weights.T, tolerance=EXACT)
 

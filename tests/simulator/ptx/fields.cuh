@@ -23,6 +23,11 @@ DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
 
 DEVICE u32 repeat_half(u32 pair, int half) { return (half ? pair >> 16 : pair & 0xffff) * 0x10001; }
 
+template <int WIDTH>
+DEVICE u32 shuffle_within(u32 x, int index) {
+  return sim::Shuffle(x, lane_index() / WIDTH * WIDTH + index);
+}
+
 DEVICE void add_product_if(bool active, float& sum, float a, float b) {
   if (active) sum = fmaf(a, b, sum);
 }

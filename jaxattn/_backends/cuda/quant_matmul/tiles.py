@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 
 from jaxattn._backends.common.target import Gpu
+from jaxattn._backends.cuda.quant_matmul.operands import RESERVED_BYTES, STEP, step_header_bytes
 from jaxattn._quants.formats import Format
 
 MAX_ROWS = 8
-STEP = 256
-_RESERVED_BYTES = 1024  # The shared memory that the driver reserves for each CTA.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,12 +41,8 @@ class Footprint:
     x_addends: int
     max_rows: int
 
-    @property
-    def header_bytes(self) -> int:
-        return self.format.header_bytes * STEP // self.format.block
-
     def shared_bytes(self, tiles: Tiles) -> int:
-        headers = tiles.stage_steps * self.header_bytes
+        headers = tiles.stage_steps * step_header_bytes(self.format)
         header_chunks = math.ceil((headers + 16 - math.gcd(headers, 16)) / 16) | 1
         row_bytes = tiles.stage_steps * STEP * self.format.quant_bits // 8 + 16 * header_chunks
         stage = tiles.features * row_bytes + tiles.stage_steps * self.x_addends * self.max_rows * 2 * STEP
@@ -56,9 +51,9 @@ class Footprint:
 
 def choose(footprint: Footprint, matrices: int, out_features: int, gpu: Gpu) -> Tiles:
     def fits(tiles: Tiles) -> bool:
-        return tiles.blocks_per_sm * (footprint.shared_bytes(tiles) + _RESERVED_BYTES) <= room
+        return tiles.blocks_per_sm * (footprint.shared_bytes(tiles) + RESERVED_BYTES) <= room
 
-    room = gpu.shared_bytes + _RESERVED_BYTES
+    room = gpu.shared_bytes + RESERVED_BYTES
     row_tiles = math.ceil(out_features / 16)
     candidates = _for_one_row() if footprint.max_rows == 1 else _for_several_rows(footprint, matrices, row_tiles, gpu)
     return next(filter(fits, candidates))

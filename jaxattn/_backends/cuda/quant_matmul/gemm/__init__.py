@@ -1,0 +1,1 @@
+"""What the planners of the two GEMM kernels share."""
