@@ -33,6 +33,9 @@ from jaxattn._backends.cuda.decode.sm80 import split_kv
 from jaxattn._backends.cuda.decode.sm90 import mla as mla_decode
 from jaxattn._backends.cuda.materialized import planner as materialized
 from jaxattn._backends.cuda.quant_matmul import gemv
+from jaxattn._backends.cuda.quant_matmul import sm80 as quant_sm80
+from jaxattn._backends.cuda.quant_matmul import sm90 as quant_sm90
+from jaxattn._backends.cuda.quant_matmul.gemm import plans as gemm
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._backends.cuda.sparse_mla import sm80 as sparse_sm80
 from jaxattn._backends.cuda.sparse_mla import sm90 as sparse_sm90
@@ -142,6 +145,14 @@ def _sm80_backward(dq: sm80_plans.Launches, dkv: sm80_plans.Launches) -> Run:
     return flash.running(functools.partial(sm80_plans.plan_backward, dq, dkv))
 
 
+def _quantized(family: Family, kernel: EntryPoint, choose: gemm.Chooser) -> Iterator[Entry]:
+    """The kernels of `gguf.matmul`: the GEMV, which serves both families, then the family's own GEMM."""
+    entry = functools.partial(Entry, family, passes=FORWARD, problems=(QuantizedMatmul,), takes=QUANT_MATMUL)
+    run = functools.partial(gemm.run, choose)
+    yield entry(gemv.KERNEL.name, gemv.run, limits=gemv.limits)
+    yield entry(kernel.name, run, problems=(QuantizedMatmul, ExpertMatmul), takes=EXPERT_MATMUL, limits=gemm.limits)
+
+
 _CUDA_ATTENTION = [
     _few_queries(HOPPER),
     *_short_sequences(HOPPER),
@@ -228,15 +239,8 @@ _CUDA_OTHER_OPS = [
     ),
     _materialized(PORTABLE, materialized.SOFTMAX.name, materialized.run, passes=FORWARD),
     _materialized(PORTABLE, materialized.MATMUL.name, materialized.run, passes=BACKWARD),
-    Entry(
-        PORTABLE,
-        gemv.KERNEL.name,
-        gemv.run,
-        problems=(QuantizedMatmul,),
-        passes=FORWARD,
-        takes=QUANT_MATMUL,
-        limits=gemv.limits,
-    ),
+    *_quantized(HOPPER, quant_sm90.KERNEL, quant_sm90.choose),
+    *_quantized(PORTABLE, quant_sm80.KERNEL, quant_sm80.choose),
 ]
 
 # ---------------------------------------------------------------- Metal

@@ -39,10 +39,10 @@ def cache(*dims):
     return [shaped(1, 2048, 1, dim) for dim in dims]
 
 
-def quantized(*experts):
+def quantized(*experts, rows=2):
     data = shaped(*experts, 64, 34, dtype="uint8")
     w = jax.eval_shape(functools.partial(gguf.QuantizedMatrix.from_bytes, qtype="Q8_0"), data)
-    return gguf.matmul, [shaped(2, 32), w], {"experts": [0, 1]} if experts else {}
+    return gguf.matmul, [shaped(rows, 32), w], {"experts": [0, 1]} if experts else {}
 
 
 def learned(op, args, options):
@@ -60,7 +60,7 @@ def op_calls():
         yield attention(head_dim, value_dim)
         yield mla(head_dim - 32, 32, value_dim)
     yield from (attention(64, 64, q_len=1), mla(32, 32, 64, q_len=1), mla(64, 32, 64), mla(128, 64, 128), quantized())
-    yield quantized(4)
+    yield from (quantized(4), quantized(rows=9))
     yield from short_sequences()
     yield from (learned(*attention(64, 64)), learned(*mla(32, 32, 64)))
     yield jaxattn.attention_with_weights, *attention(64, 64)[1:]

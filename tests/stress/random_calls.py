@@ -255,13 +255,22 @@ def latent_decode(implementation, kind, size):
 
 
 def quantized(implementation, kind, size):
-    qtype, dtype, rows = kind.one_of(*quants.QTYPES), _dtype(kind), kind.between(1, 8)
-    block = quants.BLOCKS[qtype][0]
-    shape = size.length(1000), block * kind.between(1, 5000 // block)
+    qtype, dtype = kind.one_of(*quants.QTYPES), _dtype(kind)
+    rows, stack = kind.one_of(kind.between(1, 8), kind.length(70), kind.length(600)), kind.one_of((), (), (3,), (17,))
+    block, budget = quants.BLOCKS[qtype][0], 1000 if rows <= 70 and not stack else 200
+    shape = *stack, size.length(budget), block * kind.between(1, 5 * budget // block + 4)
     w = gguf.QuantizedMatrix.from_bytes(quants.random_bytes(qtype, shape, size.seed()), qtype)
-    x = quants.random_rows((rows, shape[1]), dtype, size.seed())
-    matmul = functools.partial(gguf.matmul, implementation=implementation, **_precision(kind, dtype))
-    quants.assert_product(jax.jit(matmul)(x, w), x, np.asarray(gguf.dequantize(w), np.float64))
+    weights = np.asarray(gguf.dequantize(w), np.float64)
+    matmul = jax.jit(functools.partial(gguf.matmul, implementation=implementation, **_precision(kind, dtype)))
+    if not stack:
+        x = quants.random_rows((rows, shape[-1]), dtype, size.seed())
+        quants.assert_product(matmul(x, w), x, weights)
+        return
+    slots = kind.between(1, 3)
+    x = quants.random_rows((rows, size.one_of(1, slots), shape[-1]), dtype, size.seed())
+    uneven = size.rng.geometric(0.3, (rows, slots)) - 1
+    ids = np.int32(size.one_of(uneven, size.between(-1, *stack, (rows, slots))))
+    quants.assert_routed_product(matmul(x, w, experts=ids), x, weights, ids)
 
 
 def ring(implementation, kind, size):

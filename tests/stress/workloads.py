@@ -124,9 +124,17 @@ def _latent_decode(implementation, size):
     return _forward(jaxattn.mla_decode, *latent.arrays, **latent.options, implementation=implementation)
 
 
-def _quantized(rows, size):
+def _quantized(implementation, rows, size):
     w, _ = quants.random_matrix("Q4_K", 100 * size, 4096)
-    return _forward(gguf.matmul, quants.random_rows((rows, 4096)), w, implementation="cuda")
+    return _forward(gguf.matmul, quants.random_rows((rows, 4096)), w, implementation=implementation)
+
+
+def _experts(implementation, size):
+    w, _ = quants.random_matrix("Q4_K", 100 * size, 4096)
+    stack = w[np.arange(5 * (40 + 4 * size)).reshape(5, -1) % w.shape[0]]
+    ids = np.random.default_rng(0).geometric(0.4, (20 + 2 * size, 2)).astype(np.int32) - 1
+    x = quants.random_rows((len(ids), 1, 4096))
+    return _forward(gguf.matmul, x, stack, experts=ids, implementation=implementation)
 
 
 def _of_a_family(name):
@@ -137,6 +145,8 @@ def _of_a_family(name):
         f"{name}-tangent": functools.partial(_tangent, name, 72),
         f"{name}-sparse": functools.partial(_sparse, name),
         f"{name}-latent-decode": functools.partial(_latent_decode, name),
+        **{f"{name}-quantized-rows{rows}": functools.partial(_quantized, name, rows) for rows in (20, 130)},
+        f"{name}-experts": functools.partial(_experts, name),
     }
 
 
@@ -150,6 +160,6 @@ WORKLOADS = {
     "rotary": _rotary,
     "weights": _weights,
     "decode": _decode,
-    **{f"quantized-rows{rows}": functools.partial(_quantized, rows) for rows in (1, 8)},
+    **{f"quantized-rows{rows}": functools.partial(_quantized, "cuda", rows) for rows in (1, 8)},
 }
 """Each takes a `size`, which scales its work: 1 is enough for the simulator's few SMs, and 80 for an H100's."""

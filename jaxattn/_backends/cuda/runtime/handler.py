@@ -19,6 +19,7 @@ TARGETS = (
     "jaxattn_weights_forward",
     "jaxattn_weights_backward",
     "jaxattn_quantized_matvec",
+    "jaxattn_quantized_matmul",
     "jaxattn_sparse_forward",
     "jaxattn_sparse_backward",
     "jaxattn_decode",
