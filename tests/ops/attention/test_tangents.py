@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.custom_derivatives import SymbolicZero
 
 import jaxattn
 from tests import simulator
@@ -243,19 +242,11 @@ def test_vmap_over_the_tangents_of_a_captured_array_and_a_bias(implementation):
 
 @pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
 def test_a_derivative_that_no_kernel_can_compute_is_left_to_jax_numpy(implementation):
-    @jax.custom_jvp
-    def shifted(score, shifts):
-        return score + shifts.sum()
+    """JAX differentiates a product by padding."""
 
-    def rule(primals, tangents):
-        (score, shifts), moved = primals, [x for x in tangents if not isinstance(x, SymbolicZero)]
-        return shifted(*primals), sum((x * jnp.sort(shifts * score)).sum() if x.ndim else x for x in moved)
-
-    shifted.defjvp(rule, symbolic_zeros=True)
-
-    def attend(shifts):
-        def score_mod(score, *_):
-            return shifted(score, shifts)
+    def attend(factors):
+        def score_mod(s, b, h, i, j):
+            return s + jnp.prod(factors * j)
 
         return jaxattn.dot_product_attention(**arrays(), score_mod=score_mod, implementation=implementation)
 
