@@ -44,10 +44,14 @@ class Target:
     @property
     def is_plugin(self) -> bool:
         """Whether this is the device of some other plugin than NVIDIA's or the TPU's, such as jax-mps."""
-        return self.gpu is None and self.name not in ("cpu", "metal", "cuda", "tpu")
+        return self.gpu is None and self.name not in ("cpu", "metal", "cuda", "tpu", ANY_DEVICE.name)
 
     @property
     def cuda_gpu(self) -> Gpu:
         """The GPU, for a CUDA planner. The registry offers those only targets that have one."""
         assert self.gpu is not None
         return self.gpu
+
+
+ANY_DEVICE = Target("any device")
+"""The target of `jax.numpy` code that is traced before its platform is known."""

@@ -32,14 +32,15 @@ def score_pullback(tile: Tile, wanted: Sequence[str]) -> tuple[jax.Array, Callab
 
     def pullback(d_scores: jax.Array) -> Arrays:
         # A scale that multiplied dS as well as the scores would be expanded to their shape, by XLA's CPU back end.
-        scales_later = scores.are_only_scaled(tile)
-        d_qk, addends = (d_scores, {}) if scales_later else to_qk(d_scores)
+        scale = tile.grid.problem.scale if scores.are_only_scaled(tile) else None
+        addends: Arrays
+        d_qk, addends = to_qk(d_scores) if scale is None else (d_scores, {})
         if "query" in wanted:
             addends["query"] = to_query(d_qk)[0]
         if "key" in wanted:
             query = scores.without_padding(tile, "query", operands["query"])
             addends["key"] = scores.gradient_matmul(tile, "key", d_qk, query)
-        return {name: x * tile.grid.problem.scale for name, x in addends.items()} if scales_later else addends
+        return addends if scale is None else {name: x * scale for name, x in addends.items()}
 
     return s, pullback
 

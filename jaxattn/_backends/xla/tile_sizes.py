@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from jaxattn._backends.common.target import Target
+from jaxattn._backends.common.target import ANY_DEVICE, Target
 
 Sides = tuple[int | None, int | None]
 """The most queries and keys in a tile. None takes the whole axis."""
@@ -19,7 +19,7 @@ _CPU_KEYS, _CPU_SCORES = 1024, 768 * 768
 # arrays of this size, which a Mac with 8 GB can spare.
 _PLUGIN_SCORES = 2**26
 
-_target: contextvars.ContextVar[Target] = contextvars.ContextVar("target", default=Target("cpu"))  # noqa: B039
+_target: contextvars.ContextVar[Target] = contextvars.ContextVar("target", default=ANY_DEVICE)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,8 @@ _LARGEST_OPERAND = float(jnp.finfo(jnp.bfloat16).max)
 def matmul(visible: jax.Array | None, precision: lax.Precision, **operands: jax.Array) -> jax.Array:
     """Takes two of `pairs`, `rows` and `keys`, and gives the third.
 
-    `visible` has the rank of `pairs` and broadcasts to it. None means that all pairs are visible.
+    `visible` has the rank of `pairs` and broadcasts to it. None means that all pairs are visible. Hidden `pairs` must
+    be zero, except in a row that is NaN anyway, as P's are.
     """
     (gives,) = set(_ROLES) - set(operands)
     first, second = (operands[role] for role in _ROLES if role != gives)
@@ -44,9 +45,8 @@ def _dense_matmul(first: jax.Array, second: jax.Array, gives: str, precision: la
         # The pairs are the right operand. XLA's CPU back end would transpose a left one, at the cost of three matmuls.
         # The guard keeps it from folding the transposition into the matmul, which would swap the operands back.
         summed = (last - 2, last - 1)
-        return never_a_scalar(
-            lax.dot_general(second, first, ((summed, summed), (shared, shared)), precision=precision)
-        ).mT
+        transposed = lax.dot_general(second, first, ((summed, summed), (shared, shared)), precision=precision)
+        return never_a_scalar(transposed).mT
     key_axis = last - 1 if gives == "pairs" else last - 2
     return lax.dot_general(first, second, (((last,), (key_axis,)), (shared, shared)), precision=precision)
 
@@ -62,7 +62,8 @@ def _evaluate(
         is_finite = jnp.isfinite(second)
         if second.dtype == jnp.float32 and precision != lax.Precision.HIGHEST:
             second = jnp.clip(second, -_LARGEST_OPERAND, _LARGEST_OPERAND)
-        result = _dense_matmul(jnp.where(visible, first, 0), jnp.where(is_finite, second, 0), gives, precision)
+        pairs = jnp.where(visible, first, 0) if gives == "keys" else first
+        result = _dense_matmul(pairs, jnp.where(is_finite, second, 0), gives, precision)
         return jnp.where(_reached(visible, ~is_finite.all(-1), gives, may_branch)[..., None], jnp.nan, result)
 
 
@@ -89,6 +90,8 @@ def _transpose(cotangent: Any, visible: jax.Array, *operands: Any, gives: str, p
         return [None] * 3
     given = dict(zip((role for role in _ROLES if role != gives), operands, strict=True))
     known = {role: x for role, x in given.items() if not ad.is_undefined_primal(x)}
+    if gives == "pairs":
+        cotangent = jnp.where(visible, cotangent, 0)
     gradient = matmul(visible, precision, **known, **{gives: cotangent})
     return [None, *(None if role in known else gradient for role in given)]
 
