@@ -5,7 +5,7 @@ import functools
 import warnings
 
 from jaxattn._backends import registry
-from jaxattn._backends.common.target import Target, Unusable
+from jaxattn._backends.common.target import ANY_DEVICE, Target, Unusable
 from jaxattn._backends.registry import Decision
 from jaxattn._problems import Arrays, Call, Shapes, primal
 
@@ -36,7 +36,7 @@ def run(target: Target, call: Call, arrays: Arrays) -> Arrays:
 
 def run_fallback(call: Call, arrays: Arrays) -> Arrays:
     """Runs the call in `jax.numpy`, whatever implementation it names."""
-    return registry.fallback(call, arrays).run(call, arrays, Target("cpu"))
+    return registry.fallback(call, arrays).run(call, arrays, ANY_DEVICE)
 
 
 def _run(call: Call, decision: Decision, arrays: Arrays, target: Target) -> Arrays:
