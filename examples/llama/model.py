@@ -92,11 +92,11 @@ class Model:
 
     def _feed_forward(self, x: jax.Array, layer: Weights) -> jax.Array:
         if not self.config.experts_used:
-            return _swiglu(x, *(layer[name] for name in _DENSE))
+            return _swiglu(x, [layer[name] for name in _DENSE])
         # The router works in float32, because bfloat16 would often make its scores tie.
         scores = gguf.matmul(x.astype(jnp.float32), layer["ffn_gate_inp"])
         scores, experts = jax.lax.top_k(scores, self.config.experts_used)
-        outputs = _swiglu(x[..., None, :], *(layer[name] for name in _EXPERTS), experts=experts)
+        outputs = _swiglu(x[..., None, :], [layer[name] for name in _EXPERTS], experts)
         return (jax.nn.softmax(scores)[..., None] * outputs).sum(-2).astype(x.dtype)
 
     def _normalise(self, x: jax.Array, gain: jax.Array) -> jax.Array:
@@ -110,7 +110,8 @@ class Model:
         return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
-def _swiglu(x: jax.Array, gate: Matrix, up: Matrix, down: Matrix, experts: jax.Array | None = None) -> jax.Array:
+def _swiglu(x: jax.Array, matrices: list[Matrix], experts: jax.Array | None = None) -> jax.Array:
+    gate, up, down = matrices
     hidden = jax.nn.silu(gguf.matmul(x, gate, experts=experts)) * gguf.matmul(x, up, experts=experts)
     return gguf.matmul(hidden, down, experts=experts)
 

@@ -5,7 +5,7 @@ import os
 import pathlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jaxattn.gguf._parts import Part
 
 Path = str | os.PathLike[str]
-Place = Sharding | PartitionSpec | jax.Device | None  # type: ignore[name-defined]
+Place: TypeAlias = Sharding | PartitionSpec | jax.Device | None  # type: ignore[valid-type]
 
 _NAMES_SHOWN = 3
 _UNITS = {"GB": 1e9, "MB": 1e6, "kB": 1e3}

@@ -41,6 +41,8 @@ class Part:
     """Its place among the model's parts, from 0."""
     count: int
     """How many parts the model has."""
+    tensor_count: int
+    """How many tensors they hold together, or 0 if the file does not say."""
 
     def bytes_of(self, tensor: _header.Tensor) -> np.ndarray:
         return self.data[self.header.data_start + tensor.offset :][: tensor.nbytes]
@@ -70,25 +72,28 @@ def open_one(path: pathlib.Path) -> Part:
         raise BadValue(f"{path} is not a valid GGUF file: {error}") from None
 
 
-def _place(header: _header.Header) -> tuple[int, int]:
-    """Returns the file's index among the parts, and their count. A merged file has a count of 0."""
-    index, count = (header.metadata.get(key, 0) for key in (_SPLIT.LLM_KV_SPLIT_NO, _SPLIT.LLM_KV_SPLIT_COUNT))
-    if not (isinstance(index, int) and isinstance(count, int) and 0 <= index < max(count, 1)):
+def _place(header: _header.Header) -> tuple[int, int, int]:
+    """Returns the file's index among the parts, and the counts of parts and tensors. A merged file counts 0 parts."""
+    keys = _SPLIT.LLM_KV_SPLIT_NO, _SPLIT.LLM_KV_SPLIT_COUNT, _SPLIT.LLM_KV_SPLIT_TENSORS_COUNT
+    index, count, tensor_count = numbers = [header.metadata.get(key, 0) for key in keys]
+    if not all(isinstance(number, int) for number in numbers):
+        raise ValueError(f"its {', '.join(keys)} are not all integers.")
+    if not 0 <= index < max(count, 1):
         raise ValueError(f"its split.no, {index}, does not fit its split.count, {count}.")
-    return index, max(count, 1)
+    return index, max(count, 1), tensor_count
 
 
 def complete(given: Sequence[Part]) -> list[Part]:
     """Returns all parts of a model in order, given either one or all of them."""
     parts = sorted(_siblings(given[0]) if len(given) == 1 else given, key=lambda part: part.index)
-    first, by_index = parts[0], {}
-    totals = [part.header.metadata.get(_SPLIT.LLM_KV_SPLIT_TENSORS_COUNT) for part in parts]
-    for part, total in zip(parts, totals, strict=True):
+    first, total = parts[0], parts[0].tensor_count
+    by_index: dict[int, Part] = {}
+    for part in parts:
         if part.count != first.count:
             raise BadValue(f"{part}, but {first}, so they belong to different models.")
-        if not np.array_equal(total, totals[0]):
+        if part.tensor_count != total:
             raise BadValue(
-                f"{part.path} belongs to a model of {total} tensors, but {first.path} to one of {totals[0]}."
+                f"{part.path} belongs to a model of {part.tensor_count} tensors, but {first.path} to one of {total}."
             )
         if part.index in by_index:
             raise BadValue(f"{part}, and so is {by_index[part.index].path}.")
@@ -103,10 +108,8 @@ def complete(given: Sequence[Part]) -> list[Part]:
                 raise BadValue(
                     f"{owner.path} and {part.path} both hold {tensor.name}, so they are of different splits."
                 )
-    if first.count > 1 and totals[0] is not None and not np.array_equal(totals[0], len(owners)):
-        raise BadValue(
-            f"{first}, which should hold {totals[0]} tensors but hold {len(owners)}, so splits are mixed up."
-        )
+    if first.count > 1 and total not in (0, len(owners)):
+        raise BadValue(f"{first}, which should hold {total} tensors but hold {len(owners)}, so splits are mixed up.")
     return parts
 
 

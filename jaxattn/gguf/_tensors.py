@@ -96,7 +96,8 @@ def _put(
 
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
         assert index is not None
-        return read_once(*((axis.start, axis.stop) for axis in index[:-1]))[..., *index[-1:]]
+        rows = read_once(*((axis.start, axis.stop) for axis in index[:-1]))
+        return rows[..., index[-1]] if index else rows
 
     return jax.make_array_from_callback(shape, sharding, shard)
 
