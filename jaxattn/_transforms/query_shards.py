@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._problems import Arrays, Attention, Call, Mode
+from jaxattn._problems import Arrays, Attention, Call, Mode, Scores
 
 
 def starting_at(first: jax.Array, call: Call, arrays: Arrays) -> tuple[Call, Arrays]:
@@ -17,12 +17,12 @@ def starting_at(first: jax.Array, call: Call, arrays: Arrays) -> tuple[Call, Arr
     Arrays with a `q_len` axis hold the shard's rows already. This moves all that is counted from the first query.
     """
     problem, (*batch, q_len, _, _) = call.problem, arrays["query"].shape
-    assert isinstance(problem, Attention)
+    assert isinstance(problem, Scores)
     offset = arrays["q_offset"] if problem.q_offset is None else np.full((1,) * len(batch), problem.q_offset, np.int32)
     problem, arrays = dataclasses.replace(problem, q_offset=None), arrays | {"q_offset": first + offset}
     if "q_lengths" in arrays:
         arrays["q_lengths"] = jnp.clip(arrays["q_lengths"] - first, 0, q_len)
-    if problem.block_size is not None and arrays["block_mask"].shape[-2] != 1:
+    if isinstance(problem, Attention) and problem.block_size and arrays["block_mask"].shape[-2] != 1:
         # A shard may begin inside a block. Blocks of `finer` rows lie within one shard and within one given block.
         rows, columns = problem.block_size
         finer = math.gcd(rows, q_len)

@@ -17,6 +17,12 @@ from tests.support.plain import assert_same, each_way, gradient, inputs, jit, on
 pytestmark = pytest.mark.skipif(jax.device_count() < 6, reason="needs six devices")
 
 BY_SEQUENCE = P(None, "y")
+two_ways = pytest.mark.parametrize(
+    ("implementation", "axis_type"),
+    [pytest.param("xla", AUTO, id="xla-Auto"), pytest.param("cuda", EXPLICIT, id="cuda-Explicit")],
+    indirect=["implementation"],
+)
+"""Half of the combinations, for tests of what depends on neither choice."""
 
 
 def assert_stays_sharded(fn, reference, mesh, args, specs):
@@ -40,11 +46,10 @@ def test_both_passes(implementation, axis_type):
     assert_stays_sharded(with_gradient(ours(implementation)), with_gradient(plain), mesh, args, [P("x", "y")] * 3)
 
 
-@each_axis_type
-def test_several_tiles_in_jax_numpy(axis_type):
+def test_several_tiles_in_jax_numpy():
     """Left to XLA, the loop over tiles would gather the queries."""
     args = inputs("xla", batch=(1,), heads=2, kv_heads=1, q_len=600, kv_len=300)
-    mesh = mesh_of(axis_type, (1, 2))
+    mesh = mesh_of(AUTO, (1, 2))
     assert_stays_sharded(gradient(ours("xla")), gradient(plain), mesh, args, [BY_SEQUENCE] * 3)
 
 
@@ -118,28 +123,53 @@ def check_every_option(transform, implementation, axis_type):
     assert_stays_sharded(sharded, whole, mesh_of(axis_type, (1, 3)), args, specs)
 
 
-@each_axis_type
-@each_way
+@two_ways
 def test_every_option_follows_its_queries(implementation, axis_type):
     check_every_option(with_gradient, implementation, axis_type)
 
 
-@pytest.mark.sampled
-@each_axis_type
-def test_forward_mode(axis_type):
-    check_every_option(forward_mode, "xla", axis_type)
+@pytest.mark.slow
+def test_every_option_in_forward_mode():
+    check_every_option(forward_mode, "xla", EXPLICIT)
 
 
 @each_axis_type
-@each_way
+@on_kernels
+def test_forward_mode(implementation, axis_type):
+    args, mesh = inputs(implementation, q_len=15, kv_len=18), mesh_of(axis_type, (2, 3))
+    assert_stays_sharded(forward_mode(ours(implementation)), forward_mode(plain), mesh, args, [P("x", "y")] * 3)
+
+
+@two_ways
 def test_mla_attention(implementation, axis_type):
     def attend(name):
         options = {"scale": 0.1, "is_causal": True, "q_offset": 2, "return_residual": True}
         return with_gradient(functools.partial(jaxattn.mla_attention, implementation=name, **options))
 
-    shapes = (10, 4, 128), (10, 4, 64), (12, 4, 128), (12, 1, 64), (12, 4, 128)
+    shapes = (9, 4, 128), (9, 4, 64), (12, 4, 128), (12, 1, 64), (12, 4, 128)
     args = [normal((2, *x), "float32" if implementation == "xla" else "bfloat16", i) for i, x in enumerate(shapes)]
-    assert_stays_sharded(attend(implementation), attend("xla"), mesh_of(axis_type, (1, 2)), args, [BY_SEQUENCE] * 5)
+    assert_stays_sharded(attend(implementation), attend("xla"), mesh_of(axis_type, (1, 3)), args, [BY_SEQUENCE] * 5)
+
+
+@two_ways
+def test_sparse_mla_attention(implementation, axis_type):
+    def attend(name):
+        options = {"scale": 0.1, "q_offset": "end", "implementation": name, "return_residual": True}
+        return with_gradient(lambda *xs: jaxattn.sparse_mla_attention(*xs[:4], None, xs[4], **options))
+
+    shapes = (9, 4, 64), (9, 4, 64), (12, 1, 64), (12, 1, 64)
+    args = [normal((2, *x), "float32" if implementation == "xla" else "bfloat16", i) for i, x in enumerate(shapes)]
+    args.append(np.broadcast_to(np.int32([0, 4, 6, 9, 11]), (2, 9, 1, 5)))
+    assert_stays_sharded(attend(implementation), attend("xla"), mesh_of(axis_type, (1, 3)), args, [BY_SEQUENCE] * 5)
+
+
+@two_ways
+def test_attention_with_weights(implementation, axis_type):
+    def attend(name):
+        return with_gradient(functools.partial(jaxattn.attention_with_weights, is_causal=True, implementation=name))
+
+    args, mesh = inputs(implementation, q_len=9, kv_len=12), mesh_of(axis_type, (1, 3))
+    assert_stays_sharded(attend(implementation), attend("xla"), mesh, args, [BY_SEQUENCE] * 3)
 
 
 def test_one_query_in_each_shard_under_vmap():

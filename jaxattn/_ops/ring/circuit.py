@@ -1,6 +1,6 @@
 """Takes a pass round the ring, so that there is always just one transfer in flight, and a kernel to hide it.
 
-Each leg of the schedule runs like this. A forward pass has no gradients, and so no last row.
+Each leg of the schedule runs like this. Only a backward pass has gradients, and so the last row.
 
     While the device works on       it sends
     a part of its own block         its own keys
@@ -24,7 +24,7 @@ from jax import lax
 from jaxattn._ops.ring import parcels
 from jaxattn._ops.ring.blocks import TRAVELLING, Ring
 from jaxattn._ops.ring.parcels import Chunks, Contents
-from jaxattn._problems import Arrays, accumulator_dtype
+from jaxattn._problems import Arrays, accumulator_dtype, primal
 
 Work = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 """Takes a block's operands and its queries' running results. Gives those updated, and the block's KV gradients."""
@@ -40,9 +40,10 @@ def run(ring: Ring, arrays: Arrays, work: Work, running: Arrays, kv_gradients: S
     `running` starts the results that stay with the queries. Returns those, with the sums over all devices of the
     gradients of this device's arrays named in `kv_gradients`. All are still in the accumulator's dtype.
     """
-    # The keys' first transfer needs nothing else. XLA would be free to start a backward pass's during the forward pass,
-    # or to keep that one's chunks for it, and so to hold more copies of every layer's keys.
-    tied = lax.optimization_barrier({name: x for name, x in arrays.items() if name in _TIED})
+    # The chunks, the first parcel and the zeros that sums start from need nothing of other layers. XLA would be free to
+    # make those of every layer at once, or to keep the forward pass's for the backward pass. The barrier prevents that.
+    tied, zero = lax.optimization_barrier(({name: x for name, x in arrays.items() if name in _TIED}, np.float32(0)))
+    running = {name: x + zero.astype(x.dtype) for name, x in running.items()}
     return _Circuit(ring, arrays | tied, work, running, kv_gradients).run()
 
 
@@ -51,8 +52,10 @@ class _Circuit:
         self._ring, self._schedule, self._work, self._kv_gradients = ring, ring.schedule, work, kv_gradients
         self._dtype = np.dtype(arrays["key"].dtype)
         self._device = ring.schedule.device()
-        self._queries = ring.cut({name: x for name, x in arrays.items() if name not in (*TRAVELLING, "kv_segments")})
-        self._keys = dict(enumerate(ring.cut({name: arrays[name] for name in TRAVELLING})))
+        self._travelling = [name for name in sorted(arrays) if primal(name) in TRAVELLING]
+        staying = [name for name in arrays if name not in (*self._travelling, "kv_segments")]
+        self._queries = ring.cut({name: arrays[name] for name in staying})
+        self._keys = dict(enumerate(ring.cut({name: arrays[name] for name in self._travelling})))
         # Segment ids are small and have a dtype of their own, so each device gets all of them at the start.
         ids = {name: ring.schedule.gather(x) for name, x in arrays.items() if name == "kv_segments"}
         self._segments = ring.cut(ids)
@@ -66,7 +69,7 @@ class _Circuit:
             if leg != legs[0]:
                 self._fence()
             chunks = {kv: self._keys[kv] for _, kv in self._schedule.pairs(leg)}
-            keys, gradients = Contents(chunks, TRAVELLING), Contents(chunks, self._kv_gradients)
+            keys, gradients = Contents(chunks, self._travelling), Contents(chunks, self._kv_gradients)
             parcel = self._schedule.shift(keys.pack(chunks), leg.step)
             self._visit_own(next(parts))
             if (sums := self._visit_others(leg, parcel, keys, gradients)) is not None:

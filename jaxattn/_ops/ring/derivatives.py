@@ -16,11 +16,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxattn._ops.ring import passes
 from jaxattn._ops.ring.blocks import TRAVELLING, Ring
-from jaxattn._problems import Arrays, derivative, primal
+from jaxattn._problems import Arrays, Call, Mode, derivative, primal
 from jaxattn._transforms import autodiff, debugging, primitive, sharding
 
 _RESULTS = ("out", "lse")
-Names = tuple[str, ...]
 
 
 def apply(ring: Ring, operands: Arrays) -> Arrays:
@@ -49,7 +48,8 @@ def _jvp(
     ring: Ring, finite_residuals: bool, primals: tuple[Arrays], tangents: tuple[dict[str, Any]]
 ) -> tuple[Arrays, Arrays]:
     def linear(arrays: Arrays) -> Arrays:
-        return dict(zip(_RESULTS, _tangent_p.bind(*arrays.values(), ring=ring, names=tuple(arrays)), strict=True))
+        call = Call(ring.problem, Mode.TANGENT, tuple(arrays), tuple(map(derivative, _RESULTS)))
+        return dict(zip(_RESULTS, _tangent_p.bind(*arrays.values(), ring=ring, call=call), strict=True))
 
     results, moved = autodiff.with_tangents(
         linear, primals[0], passes.forward(ring, *primals), tangents[0], finite_residuals
@@ -64,17 +64,15 @@ def _differentiable(results: Arrays) -> Arrays:
 _forward.defjvp(_jvp, symbolic_zeros=True)
 
 
-def _tangent(*args: jax.Array, ring: Ring, names: Names) -> list[jax.Array]:
-    arrays = dict(zip(names, args, strict=True))
+def _tangent(*args: jax.Array, ring: Ring, call: Call) -> list[jax.Array]:
+    arrays = dict(zip(call.inputs, args, strict=True))
     operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in (*_RESULTS, "lse_lo")}
-    moves = {primal(name): x for name, x in arrays.items() if name != primal(name)}
-    moving = {name: operands[name] for name in moves}
-    _, moved = jax.jvp(lambda moving: passes.forward(ring, operands | moving), (moving,), (moves,))
-    return [moved[name] for name in _RESULTS]
+    moved = passes.tangent(ring, operands, {name: x for name, x in arrays.items() if name != primal(name)})
+    return [moved[name] for name in call.outputs]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, ring: Ring, names: Names) -> list[jax.Array | None]:
-    arrays = dict(zip(names, args, strict=True))
+def _transpose(cotangents: Sequence[Any], *args: Any, ring: Ring, call: Call) -> list[jax.Array | None]:
+    arrays = dict(zip(call.inputs, args, strict=True))
     saved = {name: x for name, x in arrays.items() if name == primal(name)}
     nonzero = {name: x for name, x in zip(_RESULTS, cotangents, strict=True) if not isinstance(x, ad.Zero)}
     if "out" not in nonzero:
@@ -96,9 +94,10 @@ def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any)
 
 
 _tangent_p = Primitive("jaxattn_ring_tangent")
+"""The tangent pass round the ring. Its parameter `call` names its operands, and stands for its blocks in `explain`."""
 _tangent_p.multiple_results = True
 _tangent_p.def_impl(_tangent)
-_tangent_p.def_abstract_eval(lambda *avals, ring, names: [avals[names.index(name)] for name in _RESULTS])
+_tangent_p.def_abstract_eval(lambda *avals, ring, call: [avals[call.inputs.index(name)] for name in _RESULTS])
 mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent))
 batching.primitive_batchers[_tangent_p] = _batch
 ad.primitive_jvps[_tangent_p] = primitive.jvp_rule(_tangent)

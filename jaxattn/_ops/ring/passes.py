@@ -1,6 +1,8 @@
-"""The arithmetic of the ring's forward and backward passes: what a block adds to the results, or to the gradients."""
+"""The arithmetic of the ring's passes: what a block adds to the results, to their tangents, or to the gradients."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,26 +19,28 @@ from jaxattn._transforms import autodiff, primitive
 
 def forward(ring: Ring, operands: Arrays) -> Arrays:
     """Returns `out`, `lse` and `lse_lo`, with the axes that the problem gives them."""
-    dtype, value_dim = operands["query"].dtype, operands["value"].shape[-1]
-    accumulator = accumulator_dtype(dtype)
 
     def absorb(block: Arrays, running: Arrays) -> tuple[Arrays, Arrays]:
-        part = primitive.bind(autodiff.forward_call(ring.problem, block), block)
-        lses, lses_lo = (jnp.stack([running[name], part[name]]) for name in ("lse", "lse_lo"))
-        weights, lse, lse_lo = merge_weights(lses, lses_lo, axis=0)
-        # The outputs are not stacked, so that XLA can update the running one in place.
-        old, new = weights.mT[..., None]
-        return {"out": old * running["out"] + new * part["out"].astype(accumulator), "lse": lse, "lse_lo": lse_lo}, {}
+        return _merged(running, primitive.bind(autodiff.forward_call(ring.problem, block), block)), {}
 
-    # These zeros are derived from the query so that they have its type within any mesh.
-    rows = jnp.zeros_like(operands["query"], accumulator).sum(-1)
-    start = {
-        "out": jnp.broadcast_to(rows[..., None], (*rows.shape, value_dim)),
-        "lse": rows.mT + (_sinks_by_row(ring, operands) if "sinks" in operands else -np.inf),
-        "lse_lo": rows.mT,
-    }
-    results = circuit.run(ring, _without_sinks(operands), absorb, start)
-    return results | {"out": results["out"].astype(dtype)}
+    results = circuit.run(ring, _without_sinks(operands), absorb, _before_any_key(ring, operands))
+    return results | {"out": results["out"].astype(operands["query"].dtype)}
+
+
+def tangent(ring: Ring, operands: Arrays, tangents: Arrays) -> Arrays:
+    """Returns `d_out` and `d_lse`, given each nonzero `d_<operand>`. Those of keys and values travel with them."""
+
+    def absorb(block: Arrays, running: Arrays) -> tuple[Arrays, Arrays]:
+        given = {name: x for name, x in block.items() if name == primal(name)}
+        call = autodiff.forward_call(ring.problem, given)
+        part = primitive.bind(call, given)
+        if moves := {name: x for name, x in block.items() if name not in given}:
+            part |= primitive.tangent_call(call, given | part, moves)
+        return _with_tangents(_merged, running, part), {}
+
+    start = _with_tangents(functools.partial(_before_any_key, ring), operands | tangents)
+    results = circuit.run(ring, _without_sinks(operands | tangents), absorb, start)
+    return {"d_out": results["d_out"].astype(operands["query"].dtype), "d_lse": results["d_lse"]}
 
 
 def backward(ring: Ring, saved: Arrays, cotangents: Arrays, wanted: Sequence[str]) -> Arrays:
@@ -71,9 +75,37 @@ def backward(ring: Ring, saved: Arrays, cotangents: Arrays, wanted: Sequence[str
     return {name: x.astype(saved[name].dtype) for name, x in found.items()}
 
 
+def _before_any_key(ring: Ring, operands: Arrays) -> Arrays:
+    """Returns the running results at the start, when a query has only its sink."""
+    # These zeros are derived from the query so that they have its type within any mesh.
+    rows = jnp.zeros_like(operands["query"], accumulator_dtype(operands["query"].dtype)).sum(-1)
+    return {
+        "out": jnp.broadcast_to(rows[..., None], (*rows.shape, operands["value"].shape[-1])),
+        "lse": rows.mT + (_sinks_by_row(ring, operands) if "sinks" in operands else -np.inf),
+        "lse_lo": rows.mT,
+    }
+
+
+def _merged(running: Arrays, part: Arrays) -> Arrays:
+    """Returns the running results with a block's merged into them."""
+    lses, lses_lo = (jnp.stack([running[name], part[name]]) for name in ("lse", "lse_lo"))
+    weights, lse, lse_lo = merge_weights(lses, lses_lo, axis=0)
+    # The outputs are not stacked, so that XLA can update the running one in place.
+    old, new = weights.mT[..., None]
+    return {"out": old * running["out"] + new * part["out"].astype(new.dtype), "lse": lse, "lse_lo": lse_lo}
+
+
+def _with_tangents(fn: Callable[..., Arrays], *arguments: Arrays) -> Arrays:
+    """Calls a function that gives running results, and adds their tangents, from any `d_<name>` in its arguments."""
+    moves = [{primal(name): x for name, x in arrays.items() if name != primal(name)} for arrays in arguments]
+    moving = [{name: arrays[name] for name in moved} for arrays, moved in zip(arguments, moves, strict=True)]
+    results, moved = jax.jvp(lambda moving: fn(*map(operator.or_, arguments, moving)), (moving,), (moves,))
+    return results | {derivative(name): moved[name] for name in ("out", "lse")}
+
+
 def _without_sinks(arrays: Arrays) -> Arrays:
     """A sink counts once for each query, so it belongs to no block."""
-    return {name: x for name, x in arrays.items() if name != "sinks"}
+    return {name: x for name, x in arrays.items() if primal(name) != "sinks"}
 
 
 def _sinks_by_row(ring: Ring, operands: Arrays) -> jax.Array:

@@ -91,6 +91,11 @@ def test_a_kernel_hides_every_transfer(compile_on_mesh, name):
     assert sorted(found) == sorted((size * KEYS_AND_VALUES, True) for size in sizes)
 
 
+def test_tangents_travel_with_their_keys(compile_on_mesh):
+    found = transfers(compile_on_mesh(lambda *xs: jax.jvp(ring(is_causal=True), xs, xs[:1] + xs[:0:-1])[1]))
+    assert found == [(2 * KEYS_AND_VALUES, True)] * 2
+
+
 def test_options_add_no_transfer(compile_on_mesh):
     def attend(*arrays):
         options = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0), "key_value_seq_lengths": [100_000]}

@@ -59,7 +59,7 @@ def test_every_option(implementation, layout):
     check(implementation, layout, 3, *arrays, segments, shared, is_causal=True, soft_cap=5.0)
 
 
-def with_positions(attend, query, key, value, table, gates, sinks, documents, lengths, seed):
+def with_positions(attend, query, key, value, sinks, table, gates, documents, lengths, seed):
     """A call in which all that can depend on a position does."""
     return attend(
         query,
@@ -82,7 +82,7 @@ def assert_like_one_call(transform, implementation, layout, mesh):
     shards, rng = mesh.size, np.random.default_rng(1)
     query, key, value = inputs(implementation, q_len=24, kv_len=24)
     query[0, 17:], key[1, 10:], value[1, 10:] = np.nan, np.nan, np.nan
-    floats = [rng.uniform(0.5, 1, shape).astype(np.float32) for shape in ((4, 8), (2, 24), (4,))]
+    floats = [rng.uniform(0.5, 1, shape).astype(np.float32) for shape in ((4,), (4, 8), (2, 24))]
     integers = np.arange(24) // 9, np.int32([[17, 99], [24, 10]]), np.uint32([1, 2])
     ring = functools.partial(jaxattn.ring_attention, axis_name="x", layout=layout, implementation=implementation)
     specs = {"in_specs": (*[BY_SEQUENCE] * 3, *[P()] * 6), "out_specs": BY_SEQUENCE}
@@ -108,8 +108,11 @@ def test_positions_are_those_of_the_whole_sequence(implementation, layout, shard
 @pytest.mark.slow
 @each_way
 def test_positions_in_forward_mode(implementation):
+    """The tangents of captured arrays have no kernel, so on the kernels only the others move."""
+    count = 6 if implementation == "xla" else 4
+
     def transform(f):
-        return lambda *xs: jax.jvp(lambda *floats: f(*floats, *xs[6:]), xs[:6], xs[:6])
+        return lambda *xs: jax.jvp(lambda *floats: f(*floats, *xs[count:]), xs[:count], xs[:count])
 
     assert_like_one_call(transform, implementation, "contiguous", mesh_of(AUTO, (2, 1)))
 
@@ -189,6 +192,8 @@ def test_heads_on_another_axis(manual):
 
 TRANSFORMS = {
     "jvp": lambda f: lambda *xs: jax.jvp(f, xs, xs),
+    "jvp of values alone": lambda f: lambda q, k, v: jax.jvp(lambda v: f(q, k, v)[0], (v,), (k,)),
+    "grad of jvp": lambda f: gradient(lambda *xs: jax.jvp(f, xs, xs)[1]),
     "keys alone": lambda f: jax.grad(lambda *xs: jnp.cos(f(*xs)[1]).sum(), 1),
     "second order": lambda f: jax.grad(lambda *xs: sum((g**2).sum() for g in gradient(f)(*xs)), (0, 1, 2)),
     "grad of vmap": lambda f: gradient(lambda q, k, v: jax.vmap(f, (0, None, None))(jnp.stack([q, -q]), k, v)),
@@ -201,6 +206,12 @@ TRANSFORMS = {
 def test_transformations(name):
     args, transform = [x / 2 for x in inputs("xla", q_len=8, kv_len=8)], TRANSFORMS[name]
     assert_same(jit(transform(on_mesh(causal, 2)))(*args), jit(transform(plain))(*args))
+
+
+def test_explain_lists_the_tangent():
+    args = inputs("cuda", q_len=8, kv_len=8)
+    choices = jaxattn.explain(TRANSFORMS["jvp"](on_mesh(causal)), *args, target="sm_90")
+    assert [x.kernel for x in choices if x.tangent] == ["jaxattn_attention_sm90_tangent"]
 
 
 @needs_devices
