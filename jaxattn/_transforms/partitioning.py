@@ -46,6 +46,9 @@ def can_leave_to_xla(call: Call, avals: Mapping[str, Any]) -> bool:
     A program that needs no callback can be exported, and is found in the persistent cache. Nearly any call's queries
     might be cut, and few are, so that alone is no reason to make the cache miss.
     """
+    modifiers = (getattr(call.problem, name, None) for name in ("score_mod", "mask_mod"))
+    if any(modifier and modifier.objects for modifier in modifiers):
+        return True  # It may hold a host callback, and one that is lowered while XLA partitions crashes the process.
     heads, kv_heads = sharding.head_counts(call, {name: x.shape for name, x in avals.items()})
     mesh = sharding.mesh_of(avals)
     sizes = [mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1]
@@ -89,6 +92,7 @@ def on_auto_axes(
 ) -> Arrays:
     """Runs `backend` on each shard, through `custom_partitioning`. `whole` is traced only for the outputs' types."""
     avals = {name: jax.typeof(x) for name, x in arrays.items()}
+    has_x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64  # XLA may call back later, or on another thread.
 
     def by_position(fn: Callable[[Arrays], Arrays]) -> Callable[..., list[jax.Array]]:
         def positional(digest: jax.Array, *args: jax.Array) -> list[jax.Array]:
@@ -103,7 +107,7 @@ def on_auto_axes(
         inputs, outputs = ([NamedSharding(mesh, split.spec(x)) for x in names] for names in (call.inputs, call.outputs))
 
         def on_shard(local: Arrays) -> Arrays:
-            with jax.sharding.use_abstract_mesh(_NO_MESH):
+            with jax.sharding.use_abstract_mesh(_NO_MESH), jax.enable_x64(has_x64):
                 return split.on_shard(backend, {name: _drop_mesh_p.bind(x) for name, x in local.items()})
 
         return mesh, by_position(on_shard), outputs, (NamedSharding(mesh, PartitionSpec()), *inputs)

@@ -212,3 +212,22 @@ def test_jax_numpy_does_not_make_the_persistent_cache_miss(ignores_callbacks):
             jax.config.update(name, value)
         jax.clear_caches()
     assert ("CustomSPMDPartitioning" in text) == ignores_callbacks
+
+
+def test_float64_that_is_enabled_only_on_this_thread(x64):
+    args = [x.astype(np.float64) for x in inputs("xla", q_len=9)]
+    attend = functools.partial(jaxattn.dot_product_attention, is_causal=True)
+    found, _ = run_sharded(attend, mesh_of(AUTO, (1, 3)), args, [BY_SEQUENCE, P(), P()])
+    np.testing.assert_allclose(found, jit(attend)(*args), rtol=0, atol=1e-13)
+
+
+def test_a_modifier_with_a_host_callback():
+    def on_host(score, b, h, p, j):
+        return score + jax.pure_callback(np.float32, jax.typeof(score), p - j, vmap_method="broadcast_all")
+
+    def attend(score_mod):
+        return functools.partial(jaxattn.dot_product_attention, score_mod=score_mod)
+
+    args = inputs("xla", q_len=9)
+    found, _ = run_sharded(attend(on_host), mesh_of(AUTO, (2, 3)), args, [P("x")] * 3)
+    assert_same(found, jit(attend(lambda score, b, h, p, j: score + (p - j)))(*args))

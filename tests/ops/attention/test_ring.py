@@ -18,7 +18,7 @@ from jaxattn._ops.ring.schedule import Schedule
 from jaxattn._transforms import primitive
 from tests import support
 from tests.support import compare
-from tests.support.meshes import AUTO, EXPLICIT, mesh_of, moves_in, place
+from tests.support.meshes import AUTO, EXPLICIT, mesh_of, moves_in, place, run_sharded
 from tests.support.plain import assert_same, each_way, gradient, inputs, jit, plain, with_gradient
 from tests.support.rings import BY_SEQUENCE, check
 
@@ -190,6 +190,14 @@ def test_heads_on_another_axis(manual):
     assert_same(found, jit(with_gradient(plain))(*args))
 
 
+@pytest.mark.slow
+def test_keys_and_values_that_are_sharded_differently():
+    mesh, args = mesh_of(EXPLICIT), inputs("xla", q_len=8, kv_len=8)
+    specs = P(None, "x", "y"), P(None, "x", "y"), P(None, "x", None, "y")
+    ring = jax.shard_map(causal, in_specs=BY_SEQUENCE, out_specs=BY_SEQUENCE, axis_names={"x"})
+    assert_same(run_sharded(gradient(ring), mesh, args, specs)[0], jit(gradient(plain))(*args))
+
+
 TRANSFORMS = {
     "jvp": lambda f: lambda *xs: jax.jvp(f, xs, xs),
     "jvp of values alone": lambda f: lambda q, k, v: jax.jvp(lambda v: f(q, k, v)[0], (v,), (k,)),
@@ -226,7 +234,7 @@ def test_remat_can_save_the_whole_ring():
 @needs_devices
 @pytest.mark.parametrize(("layout", "scores"), [("contiguous", [16, 32, 48, 64]), ("zigzag", [36, 36, 36, 36])])
 def test_empty_blocks_are_skipped(monkeypatch, layout, scores):
-    counts, bind = collections.Counter(), primitive.bind
+    calls, bind = [], primitive.bind
 
     def counted(call, arrays):
         size = arrays["query"].shape[-3] * arrays["key"].shape[-3]
@@ -237,11 +245,11 @@ def test_empty_blocks_are_skipped(monkeypatch, layout, scores):
         jax.debug.callback(count, jax.lax.axis_index("x"), arrays["q_offset"])  # The offset keeps it inside the loop.
         return bind(call, arrays)
 
-    calls = []
     monkeypatch.setattr(primitive, "bind", counted)
     args = inputs("xla", batch=(1,), heads=1, kv_heads=1, q_len=16, kv_len=16)  # No other test traces these shapes.
     jax.block_until_ready(jit(gradient(on_mesh(functools.partial(causal, layout=layout))))(*args))
     jax.effects_barrier()
+    counts = collections.Counter()
     for mode, device, size in calls:
         counts[mode, device] += size
     assert [[counts[mode, device] for device in range(4)] for mode in ("forward", "backward")] == [scores] * 2
