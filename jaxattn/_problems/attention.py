@@ -64,6 +64,8 @@ MAX_LENGTH = 2**30
 class Scores(Problem):
     """The options of every op that scores queries against keys."""
 
+    independent_axes: ClassVar[Axes] = ("heads", "q_len")
+
     scale: float | None
     """The softmax scale, or None when it is an operand."""
     q_offset: int | None
@@ -89,7 +91,6 @@ class Attention(Scores):
 
     op = "dot_product_attention"
     differentiable_results = ("out", "lse")
-    independent_axes: ClassVar[Axes] = ("heads", "q_len")
 
     soft_cap: float | None = None
     block_size: tuple[int, int] | None = None

@@ -8,8 +8,8 @@ import jax
 from jax.extend import core
 
 from jaxattn._backends import platforms
-from jaxattn._problems import Implementation, Mode
-from jaxattn._transforms import dispatch, primitive, second_order
+from jaxattn._problems import Call, Implementation, Mode
+from jaxattn._transforms import dispatch, second_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
 
 def _calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
-        if equation.primitive in (primitive.call_p, second_order.marker_p):
+        if isinstance(equation.params.get("call"), Call):
             yield equation
         for inner in jax.tree.leaves(equation.params):
             if isinstance(inner, core.ClosedJaxpr):
