@@ -20,7 +20,6 @@ _RESERVED_BYTES = 1024
 
 # Each list is ordered fastest first, as measured on an H100.
 _SIXTEEN_BITS = (
-    Tiles(max_head_dim=64, max_pressure=1, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
     Tiles(max_head_dim=96, max_pressure=3, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
     Tiles(max_head_dim=128, max_pressure=5, block_q=64, block_kv=64, warps=4, blocks_per_sm=2),
     Tiles(max_head_dim=256, block_q=64, block_kv=32, warps=4, blocks_per_sm=2),
