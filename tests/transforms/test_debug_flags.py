@@ -80,6 +80,21 @@ def test_the_residuals_that_leave_a_jitted_function_are_finite(name, implementat
 
 
 @on_hopper
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_gradient_through_a_tangent(implementation, wrap):
+    arrays, forward = arrays_for("dot_product_attention", implementation), OPS["dot_product_attention"].forward
+    floats = {name: x for name, x in arrays.items() if name in ("query", "key", "value")}
+
+    def residual(floats):
+        u, du = jax.jvp(lambda floats: forward(implementation)(arrays | floats), (floats,), (floats,))
+        return u - jax.lax.stop_gradient(du)
+
+    with every_flag():
+        results = with_gradients(wrap(residual))(floats)
+    assert_finite(results)
+
+
+@on_hopper
 def test_without_jit(implementation):
     arrays = arrays_for("dot_product_attention", implementation)
     run = with_gradients(OPS["dot_product_attention"].forward(implementation))
