@@ -1,6 +1,6 @@
 """`decode_attention`: checks its arguments and builds its `Decode` problem."""
 
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -15,17 +15,17 @@ from jaxattn._transforms import autodiff, debugging
 # fmt: off
 @overload
 def decode_attention(
-    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike, lengths: ArrayLike | None = None,
+    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike | None, lengths: ArrayLike | None = None,
     *, return_residual: Literal[False] = False, **options: Unpack[DecodeOptions],
 ) -> jax.Array: ...
 @overload
 def decode_attention(
-    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike, lengths: ArrayLike | None = None,
+    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike | None, lengths: ArrayLike | None = None,
     *, return_residual: Literal[True], **options: Unpack[DecodeOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 @overload
 def decode_attention(
-    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike, lengths: ArrayLike | None = None,
+    query: ArrayLike, key_cache: ArrayLike, value_cache: ArrayLike | None, lengths: ArrayLike | None = None,
     *, return_residual: bool, **options: Unpack[DecodeOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 # fmt: on
@@ -33,10 +33,11 @@ def decode_attention(
 def decode_attention(
     query: ArrayLike,
     key_cache: ArrayLike,
-    value_cache: ArrayLike,
+    value_cache: ArrayLike | None,
     lengths: ArrayLike | None = None,
     *,
     page_table: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     scale: ArrayLike | None = None,
@@ -68,12 +69,16 @@ def decode_attention(
       query: `[B, T, H, D]`, in float16, bfloat16, float32 or float64. `T` is 1, or a few for speculative decoding.
       key_cache: `[B, S, G, D]`, or a pool `[pages, page_size, G, D]` with a `page_table`. It has the query's dtype,
         float8_e4m3fn or int8. `H` must be a multiple of `G`. Pages may have any size, and sequences may share them.
-      value_cache: `[B, S, G, Dv]` or `[pages, page_size, G, Dv]`, in the query's dtype, float8_e4m3fn or int8.
+      value_cache: `[B, S, G, Dv]` or `[pages, page_size, G, Dv]`, in the query's dtype, float8_e4m3fn or int8. None
+        means that `key_cache` is fused: it has `2 G` heads, each KV head's key and then its value. It is read in place.
       lengths: `[B]` integers: the tokens in each sequence's cache, the new ones included. By default `S`. What lies
         past a length is ignored, NaN too. A length above `S` still sets the queries' positions.
       page_table: `[B, max_pages]` integers, for a paged cache. Token `j` of sequence `b` lies in page
         `page_table[b, j // page_size]`, and is masked if the pool has no such page. `S` is then
         `max_pages * page_size`.
+      query_seq_lengths: `[B]` integers, for padded queries: only the first so many of the `T` are real, as with
+        `update_cache(lengths=)`. Query `i` then has position `lengths[b] - query_seq_lengths[b] + i`. The others see no
+        key, and may hold NaN.
       bias: An array that is added to the scores, and broadcasts to `[B, H, T, S]`. `-inf` masks a key.
       mask: A bool or integer array that broadcasts to `[B, H, T, S]`. Nonzero keeps a key.
       scale: The softmax scale, which multiplies `q·k`: a finite number or a traced scalar. By default `D ** -0.5`.
@@ -119,27 +124,45 @@ def decode_attention(
       (2, 1, 8, 64)
     """
     with arguments.errors_from(Decode.op):
-        operands = caches.CacheOperands(query, lengths, page_table)
+        operands = caches.CacheOperands(query, lengths, page_table, query_seq_lengths)
         operands.add_keys_and_values(key_cache, value_cache)
         operands.add_cache_scales(key_scale, value_scale)
         operands.add_bias(bias)
         operands.add_mask(mask)
         operands.add_sinks(sinks)
-        static_scale = operands.add_scale(scale)
-        if score_mod is not None:
-            operands.add_batch_and_head_indices()
         window = indices.window(local_window_size, arguments.flag("is_causal", is_causal))
-        left, right = (side and min(side, MAX_OFFSET) for side in window)
-        problem = Decode(
-            implementation=arguments.implementation(implementation),
-            precision=arguments.precision(precision, operands.dtype),
-            scale=static_scale,
-            window=(left, right),
-            soft_cap=arguments.soft_cap(soft_cap),
-            score_mod=modifiers.add(operands, score_mod=score_mod).get("score_mod"),
-            is_paged=operands.is_paged,
-            num_splits=None if num_splits is None else arguments.positive_int("num_splits", num_splits),
+        problem = problem_of(
+            Decode, operands, window, scale, soft_cap, score_mod, num_splits, precision, implementation
         )
         return_residual = arguments.flag("return_residual", return_residual)
     results = autodiff.apply(problem, operands.arrays)
     return (results["out"], results["lse"]) if return_residual else results["out"]
+
+
+def problem_of(
+    kind: type[Decode],
+    operands: caches.CacheOperands,
+    window: indices.Window,
+    scale: Any,
+    soft_cap: Any,
+    score_mod: Any,
+    num_splits: Any,
+    precision: Any,
+    implementation: Any,
+) -> Decode:
+    """Checks the options that `ragged_paged_attention` has too, and builds the problem. Add other operands first."""
+    static_scale = operands.add_scale(scale)
+    if score_mod is not None:
+        operands.add_batch_and_head_indices()
+    left, right = (side and min(side, MAX_OFFSET) for side in window)
+    return kind(
+        implementation=arguments.implementation(implementation),
+        precision=arguments.precision(precision, operands.dtype),
+        scale=static_scale,
+        window=(left, right),
+        soft_cap=arguments.soft_cap(soft_cap),
+        score_mod=modifiers.add(operands, score_mod=score_mod).get("score_mod"),
+        is_paged=operands.is_paged,
+        is_fused="value" not in operands.arrays,
+        num_splits=None if num_splits is None else arguments.positive_int("num_splits", num_splits),
+    )

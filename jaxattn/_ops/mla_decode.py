@@ -43,6 +43,7 @@ def mla_decode(
     *,
     scale: ArrayLike,
     page_table: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
     output_scale: ArrayLike = 1.0,
     num_splits: int | None = None,
     precision: jax.lax.PrecisionLike = None,
@@ -72,6 +73,9 @@ def mla_decode(
       page_table: `[B, max_pages]` integers, for a paged cache. Token `j` of sequence `b` lies in page
         `page_table[b, j // page_size]`, and is masked if the pool has no such page. `S` is then
         `max_pages * page_size`.
+      query_seq_lengths: `[B]` integers, for padded queries: only the first so many of the `T` are real, as with
+        `update_cache(lengths=)`. Query `i` then has position `lengths[b] - query_seq_lengths[b] + i`. The others see no
+        key, and may hold NaN.
       output_scale: A number or a traced scalar that multiplies `out`, but not `lse`.
       num_splits: The split-KV schedule. None balances the keys of the whole batch over the GPU, so a sequence's last
         bits depend on the other lengths. A number cuts each sequence into that many splits, which makes its result
@@ -101,7 +105,7 @@ def mla_decode(
       (2, 1, 16, 512)
     """
     with arguments.errors_from(MlaDecode.op):
-        operands = caches.CacheOperands(query, lengths, page_table)
+        operands = caches.CacheOperands(query, lengths, page_table, query_seq_lengths)
         operands.add_latent(query_pe, latent, key_pe)
         if not (isinstance(output_scale, int | float) and output_scale == 1):
             operands.add_head_scales("value_scale", "output_scale", output_scale)
@@ -126,6 +130,7 @@ def mla_decode_partials(
     num_splits: int,
     split_length: int | None = None,
     page_table: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -152,6 +157,9 @@ def mla_decode_partials(
       page_table: `[B, max_pages]` integers, for a paged cache. Token `j` of sequence `b` lies in page
         `page_table[b, j // page_size]`, and is masked if the pool has no such page. `S` is then
         `max_pages * page_size`.
+      query_seq_lengths: `[B]` integers, for padded queries: only the first so many of the `T` are real, as with
+        `update_cache(lengths=)`. Query `i` then has position `lengths[b] - query_seq_lengths[b] + i`. The others see no
+        key, and may hold NaN.
       precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
         `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
       implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
@@ -178,7 +186,7 @@ def mla_decode_partials(
       (2, 1, 16, 512)
     """
     with arguments.errors_from(MlaDecodePartials.op):
-        operands = caches.CacheOperands(query, lengths, page_table)
+        operands = caches.CacheOperands(query, lengths, page_table, query_seq_lengths)
         operands.add_latent(query_pe, latent, key_pe)
         count, capacity = arguments.positive_int("num_splits", num_splits), operands.kv_len
         length = -(-capacity // count) if split_length is None else arguments.positive_int("split_length", split_length)

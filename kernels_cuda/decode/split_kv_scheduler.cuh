@@ -31,6 +31,7 @@ DEVICE int value_or(const PerSequence& x, int batch, int otherwise) {
 
 struct SplitKvScheduler {
   PerSequence lengths;     // KV lengths, which may hold any value. The default is `capacity`.
+  PerSequence q_lengths;   // The real queries, which may hold any value too. The default is `q_len`.
   PerSequence q_offsets;   // First query positions, for causal calls. By default the last query is at the last key.
   PerSequence first_keys;  // A sequence sees at most `split_length` keys from this one on. The default is 0.
   int batch_size, q_len, capacity;
@@ -46,24 +47,26 @@ struct SplitKvScheduler {
 // Where one sequence's queries are, and which keys they see.
 struct Sequence {
   int q_offset;  // The position of the first query.
+  int q_len;     // The queries that are real. The others see no key.
   Span keys;     // The positions of the keys that any query sees. No other key may be read.
 
   static DEVICE Sequence of(const SplitKvScheduler& s, int batch) {
     // A length past the capacity still places the queries. The upper clamp keeps sums of positions within an int.
     const int length = min(max(value_or(s.lengths, batch, s.capacity), 0), 1 << 30);
-    const int q_offset = HAS_RIGHT_BOUND ? value_or(s.q_offsets, batch, length - s.q_len) : length - s.q_len;
+    const int queries = min(max(value_or(s.q_lengths, batch, s.q_len), 0), 1 << 30);
+    const int q_offset = HAS_RIGHT_BOUND ? value_or(s.q_offsets, batch, length - queries) : length - queries;
     Span keys = {HAS_LEFT_BOUND ? max(q_offset - s.left, 0) : 0,
-                 min(max(q_offset + s.q_len, 0), min(length, s.capacity))};
+                 queries ? min(max(q_offset + queries, 0), min(length, s.capacity)) : 0};
     const int first = value_or(s.first_keys, batch, 0);
     keys = {max(keys.begin, first), min(keys.end, first + s.split_length)};
-    return {q_offset, {min(keys.begin, keys.end), keys.end}};
+    return {q_offset, min(queries, s.q_len), {min(keys.begin, keys.end), keys.end}};
   }
 
   DEVICE int blocks() const { return ceil_div(keys.end - keys.begin, BLOCK_KV); }
 };
 
 struct Split {
-  int batch, q_offset;
+  int batch, q_offset, q_len;
   Span keys;  // The range may be empty. Only a sequence's last split ends in an incomplete block.
   int index;  // The index among the sequence's splits, in key order. Only a group's first split can have one above 0.
   int count;  // The sequence's number of splits. It is at least 1, so every sequence's result gets written.
@@ -94,7 +97,8 @@ class SplitIterator {
       const int index = cta_group_ - batch * s_.groups_per_seq.value,
                 count = max(ceil_div(sequence.blocks(), blocks_per_group_), 1);
       batch_ = s_.batch_size;
-      return {batch, sequence.q_offset, keys_from(sequence, index * blocks_per_group_), index, count, cta_group_};
+      const Span keys = keys_from(sequence, index * blocks_per_group_);
+      return {batch, sequence.q_offset, sequence.q_len, keys, index, count, cta_group_};
     }
     const int start = cta_group_ * blocks_per_group_, seq_end = seq_start_ + cost(sequence);
     const int first_group = floor_div(seq_start_, blocks_per_group_),
@@ -102,7 +106,8 @@ class SplitIterator {
     const Span keys = keys_from(sequence, start - seq_start_ - s_.overhead_blocks);
     batch_ = seq_end < start + blocks_per_group_ ? batch + 1 : s_.batch_size;
     seq_start_ = seq_end;
-    return {batch, sequence.q_offset, keys, cta_group_ - first_group, last_group - first_group + 1, cta_group_ + batch};
+    const int index = cta_group_ - first_group, count = last_group - first_group + 1;
+    return {batch, sequence.q_offset, sequence.q_len, keys, index, count, cta_group_ + batch};
   }
 
  private:

@@ -60,8 +60,18 @@ def expected(implementation, query, key, value, lengths, *, is_causal=True, key_
     options = {name: x for name, x in options.items() if name != "num_splits"}
     if "score_mod" in options:
         options["score_mod_slope"] = lambda *_: 1.0
-    positions = {"key_value_seq_lengths": lengths, "q_offset": lengths - query.shape[1], "is_causal": is_causal}
+    queries = np.clip(np.asarray(options.get("query_seq_lengths", query.shape[1]), np.int64), 0, 2**30)
+    positions = {"key_value_seq_lengths": lengths, "q_offset": lengths - queries, "is_causal": is_causal}
     return compare.Expected(query, key, value, implementation=implementation, **positions, **options)
+
+
+def fused(key, value):
+    """One cache with each head's key and then its value."""
+    return np.stack([key, value], -2).reshape(*key.shape[:-2], -1, key.shape[-1])
+
+
+def left_side(window):
+    return window[0] if isinstance(window, tuple) else window
 
 
 def call(op, *arrays, **options):
@@ -89,6 +99,7 @@ def check(
     dtype="bfloat16",
     key_dtype=None,
     value_dtype=None,
+    is_fused=False,
     seed=0,
     **options,
 ):
@@ -97,10 +108,11 @@ def check(
     query = compare.normal((len(lengths), q_len, heads, head_dim), dtype, seed + 1)
     key = cache((*rows, head_dim), key_dtype or dtype, seed + 2)
     value = cache((*rows, head_dim if value_dim is None else value_dim), value_dtype or dtype, seed + 3)
-    window = options.get("local_window_size")
-    left = window[0] if isinstance(window, tuple) else window
-    first_keys = 0 if left is None else np.clip(lengths, 0, 2**30) - q_len - left
+    left, queries = left_side(options.get("local_window_size")), options.get("query_seq_lengths", q_len)
+    first_keys = 0 if left is None else np.clip(lengths, 0, 2**30) - np.clip(queries, 0, 2**30) - left
     caches, table = stored([key, value], lengths, page_size, first_keys)
+    caches = [fused(*caches), None] if is_fused else caches
+    query[np.broadcast_to(np.arange(q_len) >= np.reshape(queries, (-1, 1)), query.shape[:2])] = np.nan
     common = {"page_table": table, "implementation": implementation, "return_residual": True}
     out, lse = call(jaxattn.decode_attention, query, *caches, np.array(lengths, np.int32), **common, **options)
     expected(implementation, query, key, value, lengths, **options).check_results(out=out, lse=lse)

@@ -10,11 +10,14 @@ import numpy as np
 from jax import lax
 
 from jaxattn._backends.xla import attention
+from jaxattn._backends.xla.passes import Forward
 from jaxattn._backends.xla.tiles import Grid, State, Tile
 from jaxattn._problems import MAX_LENGTH, Arrays, Attention, accumulator_dtype, derivative
 from jaxattn._problems.decode import CACHES, Decode
 
 _BLOCK_Q, _BLOCK_KV = 256, 256
+_FAN_OUT = 16
+"""A loop over more blocks of keys than this is nested, so that one test skips a whole run of unused blocks."""
 
 
 def forward(problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
@@ -23,7 +26,9 @@ def forward(problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
     return {"out": out.astype(problem.result_dtypes(arrays)["out"]), "lse": jnp.swapaxes(results["lse"], -1, -2)}
 
 
-def backward(problem: Decode, arrays: Arrays, batch: tuple[int, ...], wanted: Sequence[str]) -> Arrays:
+def backward(
+    problem: Decode, arrays: Arrays, batch: tuple[int, ...], wanted: Sequence[str], forward: Forward = forward
+) -> Arrays:
     primals = {name: arrays[name] for name in wanted}
     results, pullback = jax.vjp(lambda primals: forward(problem, arrays | primals, batch), primals)
     cotangents = {
@@ -54,7 +59,8 @@ def _precision(problem: Decode, arrays: Arrays) -> lax.Precision:
 class _CacheGrid(Grid):
     """Dense attention over keys and values that are gathered from the KV cache one tile at a time.
 
-    A split of the keys counts their positions from its own `first_key`.
+    A split of the keys counts their positions from its own `first_key`. `ragged_paged_attention` adds two operands:
+    `tree_mask [..., T, W]` masks the keys from position `tree_start [...]` on.
     """
 
     def __init__(self, problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> None:
@@ -63,13 +69,19 @@ class _CacheGrid(Grid):
         kv_len = capacity if problem.split_length is None else jax.core.min_dim(problem.split_length, capacity)
         lengths = arrays.get("lengths", jnp.full((1,) * len(batch), capacity, np.int32))
         ends = jnp.clip(lengths, 0, MAX_LENGTH) - arrays.get("first_key", 0)
-        sequence = (*batch, kv_len, *arrays.get("value", arrays["key"]).shape[-2:])
+        self.is_fused = problem.is_fused
+        sequence = (*batch, kv_len, arrays["key"].shape[-2], arrays.get("value", query).shape[-1])
         dense_arrays: dict[str, Any] = {
             "query": _scaled(_with_rotary(arrays, "query", accumulator_dtype(query.dtype)), arrays.get("key_scale")),
             "q_offset": ends - query.shape[-3],
             "kv_lengths": jnp.clip(ends, 0, jnp.minimum(kv_len, capacity - arrays.get("first_key", 0))),
             "value": jax.ShapeDtypeStruct(sequence, query.dtype),
         }
+        if "q_lengths" in arrays:
+            dense_arrays["q_offset"] = ends - jnp.clip(arrays["q_lengths"], 0, MAX_LENGTH)
+            dense_arrays["q_lengths"] = jnp.clip(arrays["q_lengths"], 0, query.shape[-3])
+        if "tree_mask" in arrays:
+            dense_arrays["mask"] = arrays["tree_mask"]
         dense = Attention(
             implementation="xla",
             precision=_precision(problem, arrays),
@@ -87,7 +99,37 @@ class _CacheGrid(Grid):
         def step(block_index: dict[str, Any], state: State) -> State:
             return visit(_CacheTile(self, block_index), state)
 
-        return super().over_key_blocks(rows, lambda tile, state: step(tile.block_index, state), state)
+        keys, left = self.blocks["kv_len"], self.problem.window[0]
+        if keys.count <= _FAN_OUT:
+            return super().over_key_blocks(rows, lambda tile, state: step(tile.block_index, state), state)
+        first = 0 if left is None else (self.arrays["q_offset"].min() - left) // keys.size
+        end = -(-self.arrays["kv_lengths"].max() // keys.size)
+        return _over_range(
+            first, end, keys.count, lambda i, state: step(rows.block_index | {"kv_len": i}, state), state
+        )
+
+
+def _over_range(first: Any, end: Any, count: int, step: Callable[[Any, State], State], state: State) -> State:
+    """Folds `step` over the traced range `first .. end` within `0 .. count`, in a time that follows the range's length.
+
+    A loop with traced bounds would do that too, but has no transpose.
+    """
+
+    def run(start: Any, size: int, state: State) -> State:
+        if size == 1:
+            return step(start, state)
+        part = 1
+        while part * _FAN_OUT < size:
+            part *= _FAN_OUT
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def visit(state: State, at: jax.Array) -> tuple[State, None]:
+            is_needed = (at < end) & (at + part > first)
+            return lax.cond(is_needed, functools.partial(run, at, part), lambda state: state, state), None
+
+        return lax.scan(visit, state, start + jnp.arange(0, size, part, dtype=np.int32))[0]
+
+    return run(0, count, state)
 
 
 class _CacheTile(Tile):
@@ -97,9 +139,15 @@ class _CacheTile(Tile):
 
     def take(self, name: str, whole: jax.Array | None = None) -> jax.Array:
         grid = self.grid
+        if name == "mask" and "tree_mask" in grid.arrays:
+            columns = (self._positions() - grid.per_sequence("tree_start", None, trailing=1))[..., None, :]
+            entries = jnp.take_along_axis(grid.arrays["tree_mask"], jnp.maximum(columns, 0), axis=-1, mode="clip")
+            return (entries | (columns < 0))[..., None, :, :]
         if name not in CACHES:
             return super().take(name, whole)
-        if name == "key":
+        if grid.is_fused:
+            rows = jnp.split(self._fetch(grid.caches["key"]), 2, axis=-1)[name == "value"].astype(grid.accumulator)
+        elif name == "key":
             parts = {name: self._fetch(x) for name, x in grid.caches.items() if name != "value"}
             rows = _with_rotary(parts, "key", grid.accumulator)
         else:

@@ -4,8 +4,8 @@
 // The page table also comes by cp.async, a ring's length ahead of the keys that it locates. An ordinary load would
 // return only after the copies that were started before it, and so would keep all but one stage empty.
 //
-// Constants: Key, Value, HEAD_DIM, ROTARY_DIM, VALUE_DIM, KEY_IS_VALUE, IS_PAGED, BLOCK_KV, STAGES, HEAD_WARPS,
-// COLUMN_WARPS.
+// Constants: Key, Value, HEAD_DIM, ROTARY_DIM, VALUE_DIM, KEY_IS_VALUE, IS_PAGED, IS_FUSED, BLOCK_KV, STAGES,
+// HEAD_WARPS, COLUMN_WARPS.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -14,6 +14,9 @@
 
 // This many lanes copy one token together: a cache line's worth, or more where threads would be left over.
 constexpr int LANES_PER_TOKEN = THREADS / BLOCK_KV > 8 ? THREADS / BLOCK_KV : 8;
+
+// In a fused cache, each head's key is followed by its value, so a head takes two rows.
+constexpr int ROWS_PER_HEAD = IS_FUSED ? 2 : 1;
 
 // A shared-memory tile of BLOCK_KV tokens, each with HEAD_WARPS heads of WIDTH elements side by side. Each head is
 // padded with zeros to COLUMN_WARPS slices, each a multiple of 32 bytes. The 16-byte chunk c of token t is swizzled to
@@ -45,8 +48,9 @@ struct CacheTile {
       for (int pass = 0; pass < PASSES; ++pass) {
         const u32 byte = own + pass * BYTES_PER_PASS;
         if (byte >= HEAD_WARPS * HEAD_BYTES) break;
-        const u32 head = HEAD_BYTES == WIDTH_BYTES ? 0 : byte / HEAD_BYTES, within = byte - head * HEAD_BYTES;
-        const u8* from = reinterpret_cast<const u8*>(source) + head * WIDTH_BYTES + within;
+        const u32 head = HEAD_BYTES == WIDTH_BYTES && !IS_FUSED ? 0 : byte / HEAD_BYTES,
+                  within = byte - head * HEAD_BYTES;
+        const u8* from = reinterpret_cast<const u8*>(source) + head * (ROWS_PER_HEAD * WIDTH_BYTES) + within;
         copy(at(token, byte), from, valid && (HEAD_BYTES == WIDTH_BYTES || within < WIDTH_BYTES));
       }
     }
@@ -94,9 +98,9 @@ class KvLoader {
       : cache_(cache),
         address_(address),
         keys_(keys),
-        key_(batch_slice_of<Key>(cache.key, batch) + i64(first_kv_head) * HEAD_DIM),
+        key_(batch_slice_of<Key>(cache.key, batch) + i64(first_kv_head) * ROWS_PER_HEAD * HEAD_DIM),
         key_pe_(batch_slice_of<Element>(cache.key_pe, batch) + i64(first_kv_head) * ROTARY_DIM),
-        value_(batch_slice_of<Value>(cache.value, batch) + i64(first_kv_head) * VALUE_DIM),
+        value_(batch_slice_of<Value>(cache.value, batch) + (i64(first_kv_head) * ROWS_PER_HEAD + IS_FUSED) * VALUE_DIM),
         table_(batch_slice_of<int>(cache.page_table, batch)) {
     if (IS_PAGED) {
 #pragma unroll 1
@@ -165,9 +169,9 @@ class KvLoader {
       for (int pass = 0; pass < PASSES; ++pass) {
         const int token = first + pass * TOKENS_PER_PASS;
         const bool valid = is_valid[pass];
-        to.key().load(token, key_ + rows[pass] * HEAD_DIM, valid);
+        to.key().load(token, key_ + rows[pass] * (ROWS_PER_HEAD * HEAD_DIM), valid);
         to.key_pe().load(token, key_pe_ + rows[pass] * ROTARY_DIM, valid);
-        if constexpr (!KEY_IS_VALUE) to.value().load(token, value_ + rows[pass] * VALUE_DIM, valid);
+        if constexpr (!KEY_IS_VALUE) to.value().load(token, value_ + rows[pass] * (ROWS_PER_HEAD * VALUE_DIM), valid);
       }
     }
     commit_copies();

@@ -79,7 +79,7 @@ class Row {
         head(kv_head * p.results.heads_per_kv.value + remainder_of(index, p.results.heads_per_kv)),
         scores_(p.scores, {split.q_offset, 0, 0}, split.batch, head),
         seen_(scores_.mask.keys_seen_by({query, query + 1})) {
-    seen_.end = exists ? min(seen_.end, split.keys.end) : 0;
+    seen_.end = exists && query < split.q_len ? min(seen_.end, split.keys.end) : 0;
     if constexpr (HAS_BIAS) bias_matrix_ = scores_.bias();
     if constexpr (HAS_MASK) keep_matrix_ = head_matrix_of<u8>(p.scores.keep, split.batch, head);
   }

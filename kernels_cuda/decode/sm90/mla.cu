@@ -34,10 +34,11 @@ static_assert(VALUE_DIM == LATENT_PANELS * PANEL_COLUMNS && KEY_PANELS == LATENT
 struct alignas(16) Work {
   int batch;
   int slot;  // Where the partial result goes. It is negative if the split is its sequence's only one.
-  int q_offset, end_key;
+  int q_offset, q_len, end_key;
 
   DEVICE Work uniform() const {
-    return {warp_uniform(batch), warp_uniform(slot), warp_uniform(q_offset), warp_uniform(end_key)};
+    return {warp_uniform(batch), warp_uniform(slot), warp_uniform(q_offset), warp_uniform(q_len),
+            warp_uniform(end_key)};
   }
   DEVICE bool is_final() const { return slot < 0; }
   DEVICE i64 flat_row(const Results& r, int row) const { return i64(is_final() ? batch : slot) * r.rows + row; }
@@ -91,7 +92,7 @@ struct Loader {
     const int latent = warp_uniform(slice_index(p.query, batch)), rotary = warp_uniform(slice_index(p.query_pe, batch));
     slot.wait_empty();
     if (elect_one()) {
-      const Work work = {batch, split.count == 1 ? -1 : split.slot, split.q_offset, keys.end};
+      const Work work = {batch, split.count == 1 ? -1 : split.slot, split.q_offset, split.q_len, keys.end};
       slot.set_metadata(ended ? SlotKind::END : SlotKind::QUERIES, work);
       ended ? slot.keys_full(0).arrive() : slot.expect_keys();
       if (!ended) load_panels(slot, 0, p.query_map, {0, first_row(p), 0, latent}, p.query_pe_map, rotary);
@@ -205,11 +206,11 @@ struct ScorePolicy {
   DEVICE FragmentOrigin<false> evaluate(float (&s)[BLOCK / 2], const Slot&) const {
 #pragma unroll
     for (int i = 0; i < BLOCK / 2; ++i) s[i] = scores.transform(s[i], 0.f, 0, 0);
-    if (origin.warp_column + BLOCK > min(work.end_key, work.q_offset + 1)) {
+    if (origin.warp_column + BLOCK > min(work.end_key, work.q_offset + 1) || work.q_len < p.scheduler.q_len) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const int position = work.q_offset + floor_div(origin.row(2 * r), p.results.heads);
-        const int seen = min(work.end_key, position + 1) - origin.column();
+        const int query = floor_div(origin.row(2 * r), p.results.heads);
+        const int seen = query < work.q_len ? min(work.end_key, work.q_offset + query + 1) - origin.column() : 0;
 #pragma unroll
         for (int i = 0; i < BLOCK / 4; ++i) {
           if (i / 2 * 8 + i % 2 >= seen) s[i / 2 * 4 + 2 * r + i % 2] = minus_infinity();

@@ -141,6 +141,36 @@ def test_several_queries(implementation, options):
     check(implementation, [2100, 0, 2, 73, 75], q_len=4, page_size=8, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"is_causal": False}, {"local_window_size": (70, None)}], ids=str)
+def test_padded_queries(implementation, options):
+    counts = np.int32([2, 4, 0, 1, 3, -1, 6])
+    check(implementation, [2100, 73, 9, 1, 2, 5, 80], q_len=4, page_size=8, query_seq_lengths=counts, **options)
+
+
+def test_padded_queries_of_a_latent_cache(implementation):
+    latent = decoding.Latent([130, 2, 70, 9], page_size=16, q_len=4)
+    latent.check(implementation, query_seq_lengths=np.int32([1, 2, 4, 0]))
+
+
+def test_a_padded_update_and_padded_queries_agree(implementation):
+    query, key, value = compare.ramp(4, 4, "bfloat16", batch=2)
+    counts = np.array([2, 3])
+    caches = [jaxattn.update_cache(jnp.full_like(x, jnp.nan), x, 0, lengths=counts) for x in (key, value)]
+    out = jaxattn.decode_attention(query, *caches, counts, query_seq_lengths=counts, implementation=implementation)
+    compare.assert_rounds_to(out, np.reshape([1, 1.5, 0, 0, 1, 1.5, 2, 0], (2, 4, 1, 1)))
+
+
+@pytest.mark.no_metal_kernel
+@pytest.mark.parametrize("sizes", [{"page_size": 16}, {"head_dim": 20, "kv_heads": 4}], ids=str)
+def test_a_fused_cache(implementation, sizes):
+    check(implementation, RAGGED, is_fused=True, **sizes)
+
+
+def test_a_wide_table():
+    check("xla", [4500, 0, 300], capacity=4800, page_size=16, head_dim=8, local_window_size=(4000, None))
+    check("xla", [70_000], head_dim=8, heads=1, kv_heads=1, local_window_size=(5000, None))
+
+
 def test_soft_cap_and_sinks(implementation):
     sinks = np.array([-np.inf, 0.5, 7, -2], np.float32)
     check(implementation, RAGGED, soft_cap=1.5, sinks=sinks)

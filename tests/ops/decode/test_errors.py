@@ -21,7 +21,10 @@ LATENT = {
     "key_pe": ones(2, 6, 2),
     "scale": 1.0,
 }
+INDICES = {"lengths": [3, 4], "page_table": [[0], [1]], "cu_q_lens": [0, 1, 3]}
 GOOD = {
+    "ragged_paged_attention": {"query": ones(3, 4, 8), "key_cache": ones(2, 6, 2, 8), "value_cache": None, **INDICES},
+    "ragged_update_cache": {"cache": ones(2, 6, 2, 8), "new": ones(3, 2, 8), **INDICES},
     "decode_attention": {"query": ones(2, 1, 4, 8), "key_cache": ones(2, 6, 2, 8), "value_cache": ones(2, 6, 2, 8)},
     "mla_decode": LATENT,
     "mla_decode_partials": {**LATENT, "num_splits": 2},
@@ -29,6 +32,24 @@ GOOD = {
 }
 
 BAD = {
+    "ragged_paged_attention": [
+        ({"query": ones(1, 3, 4, 8)}, ValueError, "query must have shape [N, H, D], but has (1, 3, 4, 8)"),
+        ({"key_cache": ones(2, 6, 3, 8)}, ValueError, "key_cache must have shape [pages, page_size, 2 G, D], with"),
+        ({"key_cache": ones(2, 6, 6, 8)}, ValueError, "G must divide H = 4"),
+        ({"key_cache": ones(2, 6, 2, 8, dtype="int8"), "key_scale": 1.0}, ValueError, "needs value_scale="),
+        ({"cu_q_lens": [1, 3]}, ValueError, "cu_q_lens must have shape [B + 1] = (3,)"),
+        ({"cu_q_lens": ones(3)}, TypeError, "cu_q_lens must have an integer dtype"),
+        ({"lengths": [1, 2, 3]}, ValueError, "lengths must broadcast to [B] = (2,)"),
+        ({"page_table": [0, 1]}, ValueError, "page_table must have shape [B, max_pages], but has (2,)"),
+        ({"tree_mask": ones(2, 2, dtype="bool")}, ValueError, "tree_mask must have shape [N, W] with N = 3"),
+        ({"tree_mask": ones(3, 2)}, TypeError, "tree_mask must be bool or integer"),
+    ],
+    "ragged_update_cache": [
+        ({"new": ones(1, 3, 2, 8)}, ValueError, "new must have shape [N, G, D] or [N, D]"),
+        ({"new": ones(3, 1, 8)}, ValueError, "new, which is read as [N, G, D] = (3, 1, 8), but has"),
+        ({"new": ones(3, 2, 8, dtype="int8")}, TypeError, "new may be int8 only if the cache is too"),
+        ({"cache": ones(2, 6, 2, 8, dtype="int8")}, ValueError, "an int8 cache needs scale="),
+    ],
     "decode_attention": [
         ({"query": ones(2, 4, 8)}, ValueError, "query must have shape [B, T, H, D], but has (2, 4, 8)"),
         ({"query": ones(2, 1, 5, 8)}, ValueError, "5 query heads cannot share 2 key/value heads"),
@@ -40,6 +61,7 @@ BAD = {
         ({"value_cache": ones(2, 5, 2, 8)}, ValueError, "value_cache must start with key_cache's axes, (2, 6, 2)"),
         ({"lengths": ones(2)}, TypeError, "lengths must have an integer dtype, but is float32"),
         ({"lengths": [1, 2, 3]}, ValueError, "lengths must broadcast to [B] = (2,), but has shape (3,)"),
+        ({"query_seq_lengths": [1, 1, 1]}, ValueError, "query_seq_lengths must broadcast to [B] = (2,)"),
         ({"page_table": [0, 1]}, ValueError, "page_table must have shape [B, max_pages] with B = 2, but has (2,)"),
         ({"page_table": ones(2, 1)}, TypeError, "page_table must have an integer dtype"),
         ({"key_scale": ones(4)}, ValueError, "key_scale must be a scalar or have shape [G] = (2,), but has shape (4,)"),

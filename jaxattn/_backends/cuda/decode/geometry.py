@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from jaxattn._backends.common.target import Gpu, Target
 from jaxattn._backends.cuda.decode.fast_divmod import fast_divmod
 from jaxattn._backends.cuda.runtime import handler
 from jaxattn._plan import Plan, Pointer
-from jaxattn._problems import Arrays, Call, Shapes
+from jaxattn._problems import Arrays, Call, Scores, Shapes
 from jaxattn._problems.decode import Decode
 
 # Any sequences may share any operand but those listed here. attention/scores.cuh indexes these by sequence.
 _PER_SEQUENCE = ("scale", "batch_index", "head_index")
 # The scheduler takes either one of each for the whole batch, or one for each sequence.
-_SHARED_OR_PER_SEQUENCE = ("lengths", "q_offset", "first_key")
+_SHARED_OR_PER_SEQUENCE = ("lengths", "q_lengths", "q_offset", "first_key")
 _MAX_ROWS = 2**30
 
 
@@ -28,6 +28,14 @@ class DecodeGeometry(Geometry):
     """The inputs have the problem's axes after one batch axis, folded as by `batch.fold`."""
 
     problem: Decode
+
+    @classmethod
+    def of(cls, problem: Scores, inputs: Shapes, **fields: Any) -> Self:
+        return super().of(problem, inputs, value_dim=inputs.get("value", inputs["query"]).shape[-1], **fields)
+
+    @property
+    def key_is_value(self) -> bool:
+        return super().key_is_value and not self.problem.is_fused
 
     @property
     def rows(self) -> int:
@@ -76,6 +84,7 @@ class DecodeGeometry(Geometry):
         arrays = {name: self.batched_array(name) for name in ("key", "key_pe", "value", "page_table")}
         return {
             **arrays,
+            "value": arrays["key" if self.problem.is_fused else "value"],
             "kv_heads": self.kv_heads,
             "pages": min(pages, 2**31 - 1),
             "page_size": fast_divmod(page_size),

@@ -108,6 +108,7 @@ class SplitKvScheduler:
         g = self.g
         scheduler = {
             "lengths": g.per_sequence("lengths"),
+            "q_lengths": g.per_sequence("q_lengths"),
             "q_offsets": g.per_sequence("q_offset"),
             "first_keys": g.per_sequence("first_key"),
             "batch_size": g.batch,

@@ -37,6 +37,7 @@ def plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
         "ROTARY_DIM": g.rotary_dim,
         "KEY_IS_VALUE": g.key_is_value,
         "IS_PAGED": g.problem.is_paged,
+        "IS_FUSED": g.problem.is_fused,
         "TRUE_FLOAT32": g.is_true_float32,
         "KEY_WARPS": t.key_warps,
         "HEAD_WARPS": t.head_warps,
