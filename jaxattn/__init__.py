@@ -13,9 +13,10 @@ from jaxattn._ops.decode import decode_attention
 from jaxattn._ops.merge import merge_attention
 from jaxattn._ops.mla import mla_attention, sparse_mla_attention
 from jaxattn._ops.mla_decode import mla_decode, mla_decode_partials
+from jaxattn._ops.ragged import ragged_paged_attention
 from jaxattn._ops.ring.attention import ring_attention
 from jaxattn._ops.ring.zigzag import unzigzag, zigzag
-from jaxattn._ops.update_cache import update_cache
+from jaxattn._ops.update_cache import ragged_update_cache, update_cache
 from jaxattn._ops.weights import attention_with_weights
 from jaxattn._problems import Implementation
 from jaxattn._transforms.explain import Choice, Explanation, explain
@@ -37,6 +38,8 @@ __all__ = [
     "mla_attention",
     "mla_decode",
     "mla_decode_partials",
+    "ragged_paged_attention",
+    "ragged_update_cache",
     "ring_attention",
     "sparse_mla_attention",
     "unzigzag",

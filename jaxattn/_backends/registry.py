@@ -51,9 +51,10 @@ from jaxattn._backends.xla import expert_matmul as xla_expert_matmul
 from jaxattn._backends.xla import materialized as xla_materialized
 from jaxattn._backends.xla import passes as xla
 from jaxattn._backends.xla import quant_matmul as xla_quant_matmul
+from jaxattn._backends.xla import ragged as xla_ragged
 from jaxattn._backends.xla import sparse_mla as xla_sparse_mla
 from jaxattn._problems import MAX_OFFSET, Arrays, Attention, AttentionWithWeights, Call, Mode, Problem, Shapes, primal
-from jaxattn._problems.decode import Decode, MlaDecode, MlaDecodePartials
+from jaxattn._problems.decode import Decode, MlaDecode, MlaDecodePartials, RaggedDecode
 from jaxattn._problems.mla import MlaAttention, SparseMla
 from jaxattn._problems.quantized import ExpertMatmul, PlainExpertMatmul, QuantizedMatmul
 
@@ -78,8 +79,10 @@ METAL_ATTENTION = QKV | SOFTMAX | LENGTHS | POSITIONS | MASKS | SCORE_MOD | DROP
 CUDA_FEW_QUERIES = QKV | SOFTMAX | LENGTHS
 
 KV_CACHE = QKV | {"lse", "lengths", "page_table", "is_paged", "num_splits", "value_scale"}
-MLA_DECODE = KV_CACHE | {"query_pe", "key_pe", "first_key", "split_length"}
-DECODE = MLA_DECODE | DENSE_MASKS | SCORE_MOD | {"key_scale", "soft_cap", "sinks"}
+MLA_DECODE = KV_CACHE | {"q_lengths", "query_pe", "key_pe", "first_key", "split_length"}
+SERVING = KV_CACHE | SCORE_MOD | {"key_scale", "soft_cap", "sinks", "is_fused"}
+DECODE = MLA_DECODE | DENSE_MASKS | SERVING
+RAGGED = SERVING | {"cu_q_lens", "tree_mask"}
 
 SPARSE_MLA = QKV | rotary.FEATURES | {"lse", "indices", "key_is_value"}
 MATERIALIZED = QKV | DENSE_MASKS | {"weights"}
@@ -267,7 +270,8 @@ def _metal(family: Family) -> Iterator[Entry]:
         yield dataclasses.replace(few, limits=metal_decode.few_queries_limits)
     yield entry(metal_attention.FORWARD, functools.partial(metal_attention.run, variant), FORWARD)
     yield entry(metal_attention.BACKWARD_DKV, functools.partial(metal_attention.run, variant), BACKWARD)
-    yield dataclasses.replace(entry(metal_decode.KERNEL, metal_decode.run, FORWARD), problems=DECODING, takes=DECODE)
+    decoding = entry(metal_decode.KERNEL, metal_decode.run, FORWARD)
+    yield dataclasses.replace(decoding, problems=DECODING, takes=DECODE - {"is_fused"})
 
 
 # ---------------------------------------------------------------- jax.numpy
@@ -280,6 +284,7 @@ _XLA = [
     _XLA_ATTENTION,
     rotary.joining(_XLA_ATTENTION),
     _xla(xla.running(xla_decode.forward, xla_decode.backward), problems=DECODING, takes=DECODE),
+    _xla(xla.running(xla_ragged.forward, xla_ragged.backward), problems=(RaggedDecode,), takes=RAGGED),
     _xla(xla.running(xla_sparse_mla.forward, xla_sparse_mla.backward), problems=(SparseMla,), takes=SPARSE_MLA),
     _xla(
         xla.running(xla_materialized.forward, xla_materialized.backward),

@@ -31,10 +31,16 @@ class _Common(TypedDict, total=False):
     implementation: Implementation | None
 
 
-class _WindowAndSoftmax(_Common, total=False):
+class _Serving(_Common, total=False):
+    scale: ArrayLike | None
+    is_causal: bool
     local_window_size: WindowSize | None
     soft_cap: float | None
     sinks: ArrayLike | None
+    score_mod: ScoreMod | None
+    key_scale: ArrayLike | None
+    value_scale: ArrayLike | None
+    num_splits: int | None
 
 
 class _SequenceOptions(_Common, total=False):
@@ -79,16 +85,17 @@ class AttentionOptions(_Training, _ScaleAndPositions, DropoutOptions, total=Fals
     dropout_broadcast: bool
 
 
-class DecodeOptions(_WindowAndSoftmax, _DenseMasks, total=False):
+class DecodeOptions(_Serving, _DenseMasks, total=False):
     """The keywords of `decode_attention`."""
 
     page_table: ArrayLike | None
-    scale: ArrayLike | None
-    is_causal: bool
-    score_mod: ScoreMod | None
-    key_scale: ArrayLike | None
-    value_scale: ArrayLike | None
-    num_splits: int | None
+    query_seq_lengths: ArrayLike | None
+
+
+class RaggedOptions(_Serving, total=False):
+    """The keywords of `ragged_paged_attention`."""
+
+    tree_mask: ArrayLike | None
 
 
 class SparseMlaOptions(_Common, total=False):
@@ -118,6 +125,7 @@ class MlaDecodeOptions(_Common, total=False):
 
     scale: Required[ArrayLike]
     page_table: ArrayLike | None
+    query_seq_lengths: ArrayLike | None
     output_scale: ArrayLike
     num_splits: int | None
 

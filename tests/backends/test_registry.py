@@ -65,6 +65,8 @@ def op_calls():
     yield from (learned(*attention(64, 64)), learned(*mla(32, 32, 64)))
     yield jaxattn.attention_with_weights, *attention(64, 64)[1:]
     yield jaxattn.decode_attention, *attention(64, 64, q_len=1)[1:]
+    indices = [shaped(*shape, dtype="int32") for shape in ((2,), (2, 1), (3,))]
+    yield jaxattn.ragged_paged_attention, [shaped(256, 4, 64), *cache(64, 64), *indices], {}
     queries = [shaped(1, 1, 64, 512), shaped(1, 1, 64, 64)]
     yield jaxattn.mla_decode, [*queries, shaped(1, 2048, 512), shaped(1, 2048, 64)], {"scale": 0.1}
     sparse = [*queries, *cache(512, 64), None, shaped(1, 1, 1, 64, dtype="int32")]

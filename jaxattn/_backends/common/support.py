@@ -16,7 +16,7 @@ Run = Callable[[Call, Arrays, Target], Arrays]
 
 # If any of these axes or a batch axis has size 0, a call has nothing to multiply.
 _WORK_AXES = {"q_len", "heads", "kv_len", "pages", "page_size", "table", "topk", "in_features", "out_features"}
-_WORK_AXES |= {"tokens", "slots", "experts"}
+_WORK_AXES |= {"tokens", "slots", "experts", "sequences"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +79,8 @@ class Entry:
         if not all(isinstance(size, int) for x in shapes.values() for size in x.shape):
             return "the kernels need concrete shapes, not symbolic ones"
         if self.max_dims is not None:
-            head_dim = sum(shapes[name].shape[-1] for name in ("key", "key_pe") if name in shapes)
-            value_dim = shapes.get("value", shapes["key"]).shape[-1]
+            head_dim = sum(shapes[name].shape[-1] for name in ("query", "query_pe") if name in shapes)
+            value_dim = shapes.get("value", shapes["query"]).shape[-1]
             if head_dim > self.max_dims[0] or value_dim > self.max_dims[1]:
                 most = f"{self.max_dims[0]} for keys and {self.max_dims[1]} for values"
                 return f"{subject} take head dims up to {most}, not {head_dim} and {value_dim}"

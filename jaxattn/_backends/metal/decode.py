@@ -47,7 +47,9 @@ def run(call: Call, arrays: Arrays) -> Arrays:
     (batch_size, q_len, *_), capacity = inputs["query"].shape, problem.capacity(arrays)
     # On the CPU platform this arithmetic costs no launch.
     lengths = jnp.clip(inputs.pop("lengths", jnp.full(batch_size, capacity, np.int32)), 0, MAX_LENGTH)
-    inputs["q_offset"] = lengths - q_len
+    inputs["q_offset"] = lengths - jnp.clip(inputs.get("q_lengths", q_len), 0, MAX_LENGTH)
+    if "q_lengths" in inputs:
+        inputs["q_lengths"] = jnp.clip(inputs["q_lengths"], 0, q_len)
     lengths = jnp.minimum(lengths, capacity)
     if problem.split_length is not None:
         lengths = jnp.minimum(lengths, inputs["first_key"] + problem.split_length)
