@@ -57,6 +57,8 @@ class GradientCode:
     """Whether the index of any read depends on the score."""
     slopes_read_score: bool
     """Whether the derivative by any read does."""
+    adds_along_lines: bool
+    """Whether the modifier only adds to the score, and each index is the same along rows, columns or diagonals."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -91,11 +93,12 @@ def captured_gradient_code(modifier: Modifier, slots: tuple[int, ...]) -> Gradie
     reads = emit_reads.reads_in(tangent)
     strict = _strict_steps(_result(modifier.jaxpr, 0, parameters), tangent)
     lines = {"SAME_IN_ROW": (0, 1), "SAME_IN_COLUMN": (1, 0), "SAME_ON_DIAGONAL": (1, 1)}
-    text = ""
+    text, has_lines = "", True
     for number, read in enumerate(reads):
         facts = {
             x: emit_reads.is_unmoved(read.index, {score: None, q_pos: i, kv_pos: j}) for x, (i, j) in lines.items()
         }
+        has_lines &= any(facts.values())
         facts["HAS_CONSTANT_SLOPE"] = emit_reads.is_constant(read.slope)
         body = f"static constexpr int NUMBER = {number}, SLOT = {read.slot};\n"
         body += "".join(f"static constexpr bool {name} = {str(x).lower()};\n" for name, x in facts.items())
@@ -103,10 +106,10 @@ def captured_gradient_code(modifier: Modifier, slots: tuple[int, ...]) -> Gradie
         body += _function("slope", parameters, strict, convert(read.slope, FLOAT32))
         text += f"\nstruct Read{number} {{\n{textwrap.indent(body, '  ')}}};\n"
     calls = "".join(f"  fn(Read{number}{{}});\n" for number in range(len(reads)))
-    text += f"\nconstexpr int READS = {len(reads)};\n"
-    text += f"template <typename Fn>\nDEVICE void for_each_read(Fn fn) {{\n{calls}}}\n"
-    by_score = (bool(_reads([score], *xs)) for xs in ([x.index for x in reads], [x.slope for x in reads]))
-    return GradientCode(_with_header(text), len(reads), *by_score)
+    text += f"\ntemplate <typename Fn>\nDEVICE void for_each_read(Fn fn) {{\n{calls}}}\n"
+    by_score = [bool(_reads([score], *xs)) for xs in ([x.index for x in reads], [x.slope for x in reads])]
+    only_adds = _result(_slope_jaxpr(modifier), 0, parameters).value == 1 and not any(by_score)
+    return GradientCode(_with_header(text), len(reads), by_score[0], by_score[1], only_adds and has_lines)
 
 
 @functools.lru_cache(maxsize=256)

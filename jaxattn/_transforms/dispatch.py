@@ -13,13 +13,15 @@ from jaxattn._problems import Arrays, Call, Shapes, primal
 def parts(call: Call, shapes: Shapes, target: Target) -> list[tuple[Call, Decision]]:
     """Returns the call with the registry's decision for it.
 
-    A backward call that runs on a kernel becomes two if it wants the gradients of a modifier's captured arrays, because
-    those have an entry of their own.
+    A backward call that runs on a kernel becomes two if it wants the gradients of a modifier's captured arrays, and the
+    kernel does not give them. They then have an entry of their own.
     """
     captured = tuple(name for name in call.outputs if primal(name) in call.problem.captured)
     rest = dataclasses.replace(call, outputs=tuple(name for name in call.outputs if name not in captured))
     decision = registry.choose(rest, shapes, target)
     if decision.entry.kernel is None or not captured:
+        return [(call, decision)]
+    if rest.outputs and decision.entry.gives_captured(call, shapes):
         return [(call, decision)]
     apart = dataclasses.replace(call, outputs=captured)
     last = apart, registry.choose(apart, shapes, target)

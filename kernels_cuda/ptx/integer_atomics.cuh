@@ -3,8 +3,8 @@
 
 #include "ptx/base.cuh"
 
-// Adds to global memory. `active` is a predicate inside the PTX, which spares a branch.
-DEVICE void add_atomically(i64* to, i64 x, bool active) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.u64 [%0], %1;}" ::"l"(to), "l"(x),
+// Adds to an element in global memory. `active` is a predicate inside the PTX, which spares a branch.
+DEVICE void add_atomically(i64* array, u32 index, i64 x, bool active) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.u64 [%0], %1;}" ::"l"(array + index), "l"(x),
                "r"(int(active)));
 }

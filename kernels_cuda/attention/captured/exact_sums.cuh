@@ -9,28 +9,33 @@
 
 struct ExactSums {
   i64* words;  // [DIGITS + 1, count], from zero: the digits, lowest first, then the number of non-finite addends.
-  i64 count;
+  u32 count;   // At most 2^27, so that 32 bits index the words.
+};
+
+// The sums for the gradients of a score_mod's captured arrays.
+struct CapturedSums {
+  ExactSums sums;
+  i64 firsts[16];  // For each array, the index among the sums of its first element. It may lie outside them.
 };
 
 constexpr int DIGITS = 12, DIGIT_BITS = 24;
 
 // Adds `x` to a sum. An index outside the sums is ignored.
 DEVICE void add_exactly(const ExactSums& sums, i64 index, float x) {
-  if (x == 0.f || u64(index) >= u64(sums.count)) return;
   const u32 bits = bits_of(x), exponent = bits >> 23 & 255;
-  const u32 significand = (bits & 0x7fffff) | u32(exponent != 0) << 23, place = max(exponent, 1u) - 1;
-  const bool is_finite = exponent != 255;
-  // The magnitude is significand 2^place in units of the smallest subnormal.
-  const u64 shifted = is_finite ? u64(significand) << place % DIGIT_BITS : 1;
-  const int sign = is_finite && x < 0.f ? -1 : 1;
-  const int low = sign * int(shifted % (1 << DIGIT_BITS)), high = sign * int(shifted >> DIGIT_BITS);
-  i64* const word = sums.words + (is_finite ? place / DIGIT_BITS : DIGITS) * sums.count + index;
-  add_atomically(word, low, low != 0);
-  add_atomically(word + sums.count, high, high != 0);
+  const int size = (bits & 0x7fffff) | min(exponent, 1u) << 23;
+  // The addend is significand 2^place in units of the smallest subnormal.
+  const int significand = exponent == 255 ? 1 : x < 0.f ? -size : size;
+  const u32 place = exponent == 255 ? DIGITS * DIGIT_BITS : max(exponent, 1u) - 1, shift = place % DIGIT_BITS;
+  const int low = (u32(significand) << shift) % (1 << DIGIT_BITS), high = significand >> (DIGIT_BITS - shift);
+  const u32 word = place / DIGIT_BITS * sums.count + u32(index);
+  const bool is_inside = u64(index) < sums.count;
+  add_atomically(sums.words, word, low, is_inside & (low != 0));
+  add_atomically(sums.words, word + sums.count, high, is_inside & (high != 0));
 }
 
 // Returns a finished sum, or NaN if any of its addends was not finite.
-DEVICE float rounded_sum(const ExactSums& sums, i64 index) {
+DEVICE float rounded_sum(const ExactSums& sums, u32 index) {
   double sum = 0;
 #pragma unroll
   for (int digit = DIGITS - 1; digit >= 0; --digit) {

@@ -6,17 +6,19 @@
 //   dS = P * (dP - delta)
 // in float32, and adds it to the gradients (read_sums.cuh). round_sums.cu follows.
 //
-// Constants: KEEPS_QUERIES, BLOCKS_PER_SM, and those of read_sums.cuh.
+// Constants: KEEPS_QUERIES, BLOCKS_PER_SM, and those of gemms.cuh and read_sums.cuh.
+#include "attention/captured/gemms.cuh"
 #include "attention/captured/read_sums.cuh"
 #include "attention/sm80/saved_stats.cuh"
 
 struct Params {
   Operands operands;
   StatsParams stats;
-  GradientParams gradients;
+  CapturedSums captured;
   WorkParams work;
 };
 
+using WarpSums = ReadSums<WARP_ROWS, BLOCK_KV, false>;
 constexpr int ROW_TILES = ScoreAccumulator::ROW_TILES, SCORES = BLOCK_KV / 2;
 
 DEVICE RowStats row_stats_of(const Params& p, const QueryBlock& own, int row) {
@@ -32,7 +34,7 @@ DEVICE RowStats row_stats_of(const Params& p, const QueryBlock& own, int row) {
 
 template <typename Gemms>
 DEVICE void run(const Params& p) {
-  static_assert(Gemms::BYTES + THREADS / 32 * ReadSums::BYTES == SHARED_BYTES,
+  static_assert(Gemms::BYTES + THREADS / 32 * WarpSums::BYTES == SHARED_BYTES,
                 "the planner counts shared memory differently");
   const QueryBlock own = QueryBlock::own(p.work);
   const BlockList block_list = own.block_list();
@@ -46,7 +48,8 @@ DEVICE void run(const Params& p) {
   gemms.await_resident();
 
   const int first_query = own.first_row + warp_row;
-  ReadSums sums(p.gradients, scores, own.batch, first_query, shared_base() + Gemms::BYTES + warp * ReadSums::BYTES);
+  const u32 strip = shared_base() + Gemms::BYTES + warp * WarpSums::BYTES;
+  WarpSums sums;
 #pragma unroll 1
   for (int index = block_list.indices.begin; index < block_list.indices.end; ++index) {
     const BlockEntry entry = gemms.entry(index);
@@ -78,7 +81,13 @@ DEVICE void run(const Params& p) {
     });
     const bool continues =
         index + 1 < block_list.indices.end && block_list.at(p.work.block_lists, index + 1).block == entry.block + 1;
-    sums.add(ds, qk, first_key, continues);
+    const auto score = [&](int r, int c) {
+      float unused;
+      return scores.capped(qk(r, c), unused);
+    };
+    sums.add(
+        {p.captured, scores, own.batch, first_query, first_key, strip, true, continues},
+        [&](int r, int c) { return ds(r, c); }, score);
   }
 }
 

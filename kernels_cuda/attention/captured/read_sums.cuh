@@ -5,63 +5,78 @@
 // index is the same along a row, a column or a diagonal of the scores, the warp first sums along those lines in a fixed
 // order.
 //
-// Lanes exchange addends through a strip of shared memory that is the warp's own. It has a row for each lane_row().
+// Lanes exchange addends through a strip of shared memory that is the warp's own. It has a row for each quad.
 //
-// Constants: READS, for_each_read, INDEXES_BY_SCORE, and those of gemms.cuh.
+// Constants: READS, INDEXES_BY_SCORE, and those of attention/scores.cuh.
 #pragma once
 
 #include "attention/captured/exact_sums.cuh"
-#include "attention/captured/gemms.cuh"
+#include "attention/scores.cuh"
 
-struct GradientParams {
-  ExactSums sums;
-  i64 firsts[16];  // For each captured array, the index among the sums of its first element. It may lie outside them.
+// The generated constants.cuh defines this unless READS is 0.
+template <typename Fn>
+void for_each_read(Fn fn);
+
+// One step of a warp that keeps its rows of the scores and walks along the columns.
+struct SumStep {
+  const CapturedSums& p;
+  const Scores& scores;
+  int batch, row, column;  // The tile's first row and column.
+  u32 strip;
+  bool goes_right;  // Whether the walk is towards later columns.
+  bool continues;   // Whether the next step is the neighbouring tile of the same head. If not, nothing is held back.
 };
 
+// The tile is ROWS by COLUMNS, in fragments of 16 rows (fragment.cuh). Its rows are queries, or keys if TRANSPOSED. A
+// lane's element (r, c) lies 8 r rows below its first, and in the c-th of its columns.
+template <int ROWS, int COLUMNS, bool TRANSPOSED>
 class ReadSums {
-  static constexpr int LANE_ROWS = ScoreAccumulator::LANE_ROWS, LANE_COLUMNS = ScoreAccumulator::LANE_COLUMNS;
-  static_assert(WARP_ROWS <= 32 && BLOCK_KV % 32 == 0, "a lane holds one row's or one diagonal's sum between steps");
+  static constexpr int LANE_ROWS = ROWS / 8, LANE_COLUMNS = COLUMNS / 4;
+  static_assert(ROWS <= 32 && COLUMNS % 32 == 0, "a lane holds one row's or one diagonal's sum between steps");
   // An odd multiple of 8 floats between the strip's rows avoids bank conflicts.
-  static constexpr int STRIP_STRIDE = (BLOCK_KV + WARP_ROWS - 8) | 8, STRIP_FLOATS = 8 * STRIP_STRIDE;
+  static constexpr int STRIP_STRIDE = (COLUMNS + ROWS - 8) | 8, STRIP_BYTES = 8 * STRIP_STRIDE * sizeof(float);
 
  public:
   // A warp's shared memory. With INDEXES_BY_SCORE, a second strip holds the scores.
-  static constexpr int BYTES = (1 + INDEXES_BY_SCORE) * STRIP_FLOATS * sizeof(float);
+  static constexpr int BYTES = (1 + INDEXES_BY_SCORE) * STRIP_BYTES;
 
-  DEVICE ReadSums(const GradientParams& p, const Scores& scores, int batch, int first_query, u32 strip)
-      : p_(p), scores_(scores), batch_(batch), first_query_(first_query), strip_(strip) {}
-
-  // `ds` is the gradient by the final scores, and must be 0 for hidden pairs. `qk` holds the raw scores. `continues`
-  // says that the next call will be for the keys that follow these; if not, nothing is held back.
-  DEVICE void add(const ScoreAccumulator& ds, const ScoreAccumulator& qk, int first_key, bool continues) {
-    const auto score = [&](int r, int c) {
-      float unused;
-      return scores_.capped(qk(r, c), unused);
-    };
-    for_each_read([&](auto read) {
-      using Read = decltype(read);
-      const auto addend = [&](int r, int c) {
-        const int query = first_query_ + lane_row() + 8 * r, key = first_key + lane_column() + (c / 2 * 8 + c % 2);
-        const float slope = read.slope(scores_, score(r, c), scores_.batch_index(), scores_.head_index(),
-                                       scores_.q_pos(query), scores_.kv_pos(key));
-        return Read::HAS_CONSTANT_SLOPE || ds(r, c) != 0.f ? ds(r, c) * slope : 0.f;  // A hidden slope may be NaN.
-      };
-      if constexpr (Read::SAME_IN_ROW) {
-        add_rows(read, addend, continues);
-      } else if constexpr (Read::SAME_IN_COLUMN) {
-        add_lines<false>(read, addend, first_key, continues);
-      } else if constexpr (Read::SAME_ON_DIAGONAL) {
-        add_lines<true>(read, addend, first_key, continues);
-      } else {
-        add_pairs(read, addend, score, first_key);
-      }
-    });
+  // `ds(r, c)` is the gradient by a final score, and must be 0 for a hidden pair. `score(r, c)` is what the score_mod
+  // was given.
+  template <typename Ds, typename Score>
+  DEVICE void add(const SumStep& step, Ds ds, Score score) {
+    if constexpr (READS > 0) {
+      for_each_read([&](auto read) {
+        using Read = decltype(read);
+        const auto addend = [&](int r, int c) {
+          const int row = step.row + quad() + 8 * r, column = step.column + quad_column() + (c / 2 * 8 + c % 2);
+          const float slope = read.slope(step.scores, score(r, c), step.scores.batch_index(), step.scores.head_index(),
+                                         q_pos(step, row, column), kv_pos(step, row, column));
+          return Read::HAS_CONSTANT_SLOPE || ds(r, c) != 0.f ? ds(r, c) * slope : 0.f;  // A hidden slope may be NaN.
+        };
+        if constexpr (TRANSPOSED ? Read::SAME_IN_COLUMN : Read::SAME_IN_ROW) {
+          add_rows(step, read, addend);
+        } else if constexpr (TRANSPOSED ? Read::SAME_IN_ROW : Read::SAME_IN_COLUMN) {
+          add_lines<false>(step, read, addend);
+        } else if constexpr (Read::SAME_ON_DIAGONAL) {
+          add_lines<true>(step, read, addend);
+        } else {
+          add_pairs(step, read, addend, score);
+        }
+      });
+    }
   }
 
  private:
+  // The sum along a line of the scores, and one pair on that line.
+  struct Line {
+    float sum;
+    int row, column;
+    float score = 0.f;
+  };
+
   // Lane t of a quad keeps the sum of the quad's row t.
   template <typename Read, typename Addend>
-  DEVICE void add_rows(Read read, Addend addend, bool continues) {
+  DEVICE void add_rows(const SumStep& step, Read read, Addend addend) {
     float& held = held_[Read::NUMBER];
     const int own = lane_index() % 4;
 #pragma unroll
@@ -72,19 +87,19 @@ class ReadSums {
       sum = quad_sum(sum);
       if (r == own) held += sum;
     }
-    if (continues) return;
-    scatter(read, held, first_query_ + lane_row() + 8 * own, 0);
+    if (step.continues) return;
+    scatter(step, read, {Line{held, step.row + quad() + 8 * own, 0}});
     held = 0.f;
   }
 
   // Sums along columns, or along diagonals. Line u is the one through column u of the tile's last row.
   //
   // A lane first adds up its own elements that share a line: those 8 rows apart, and for diagonals 8 columns too. Then
-  // each lane gathers a line from the strip's 8 rows. The diagonals that leave the tile through its right side go on in
-  // the next step, so their sums are held back.
+  // it gathers every 32nd line from the strip's 8 rows. A tile shares its first 32 diagonals with the tile to its left
+  // and its last 32 with the one to its right, so one of those sets is held back for the next step.
   template <bool IS_DIAGONAL, typename Read, typename Addend>
-  DEVICE void add_lines(Read read, Addend addend, int first_key, bool continues) {
-    constexpr int WIDTH = BLOCK_KV + (IS_DIAGONAL ? WARP_ROWS - 8 : 0);
+  DEVICE void add_lines(const SumStep& step, Read read, Addend addend) {
+    constexpr int WIDTH = COLUMNS + (IS_DIAGONAL ? ROWS - 8 : 0), SETS = COLUMNS / 32;
     sync_warp();
 #pragma unroll
     for (int x = 0; x < WIDTH; x += 8) {
@@ -96,71 +111,98 @@ class ReadSums {
         sums.at[0] += addend(r, c);
         sums.at[1] += addend(r, c + 1);
       }
-      store_shared(strip_at(lane_row(), lane_column() + x), sums);
+      store_shared(strip_at(step, quad(), quad_column() + x), sums);
     }
     sync_warp();
-    float& held = held_[Read::NUMBER];
-#pragma unroll
-    for (int first = 0; first < WIDTH; first += 32) {
-      const int line = first + lane_index();
-      float sum = IS_DIAGONAL && first == 0 ? held : -0.f;
+    const auto gather = [&](int set) {
+      float sum = -0.f;
 #pragma unroll
       for (int row = 0; row < 8; ++row) {
-        const int x = line - (IS_DIAGONAL ? 7 - row : 0);
-        if ((first > 0 || x >= 0) && (first + 32 <= WIDTH || x < WIDTH)) sum += load_shared<float>(strip_at(row, x));
+        const int x = 32 * set + lane_index() - (IS_DIAGONAL ? 7 - row : 0);
+        if ((set > 0 || x >= 0) && (set < SETS || x < WIDTH)) sum += load_shared<float>(strip_at(step, row, x));
       }
-      if (first == BLOCK_KV) held = continues ? sum : 0.f;
-      if (first < BLOCK_KV || !continues) scatter(read, sum, first_query_ + WARP_ROWS - 1, first_key + line);
+      return Line{sum, step.row + ROWS - 1, step.column + 32 * set + lane_index()};
+    };
+    Line lines[SETS];
+#pragma unroll
+    for (int set = 0; set < SETS; ++set) lines[set] = gather(set);
+    if constexpr (IS_DIAGONAL) {
+      float& held = held_[Read::NUMBER];
+      const Line first = lines[0], last = gather(SETS), ahead = step.goes_right ? last : first;
+      lines[0] = step.goes_right ? first : last;
+      lines[0].sum += held;
+      held = step.continues ? ahead.sum : 0.f;
+      if (!step.continues) scatter(step, read, {ahead});
     }
+    scatter(step, read, lines);
   }
 
-  // Scatters every pair by itself. Going through the strip allows a loop, and gives neighbouring keys to the lanes.
+  // Scatters every pair by itself. Going through the strip allows a loop, and gives neighbouring columns to the lanes.
   template <typename Read, typename Addend, typename Score>
-  DEVICE void add_pairs(Read read, Addend addend, Score score, int first_key) const {
+  static DEVICE void add_pairs(const SumStep& step, Read read, Addend addend, Score score) {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
       sync_warp();
 #pragma unroll
       for (int c = 0; c < LANE_COLUMNS; c += 2) {
-        const u32 to = strip_at(lane_row(), lane_column() + 4 * c);
+        const u32 to = strip_at(step, quad(), quad_column() + 4 * c);
         store_shared(to, Vector<float, 2>{{addend(r, c), addend(r, c + 1)}});
-        if (INDEXES_BY_SCORE) store_shared(to + 4 * STRIP_FLOATS, Vector<float, 2>{{score(r, c), score(r, c + 1)}});
+        if (INDEXES_BY_SCORE) store_shared(to + STRIP_BYTES, Vector<float, 2>{{score(r, c), score(r, c + 1)}});
       }
       sync_warp();
 #pragma unroll 1
-      for (int first = 0; first < 8 * BLOCK_KV; first += 32) {
-        const int row = first / BLOCK_KV, column = first % BLOCK_KV + lane_index();
-        const u32 from = strip_at(row, column);
-        scatter(read, load_shared<float>(from), first_query_ + 8 * r + row, first_key + column,
-                INDEXES_BY_SCORE ? load_shared<float>(from + 4 * STRIP_FLOATS) : 0.f);
+      for (int first = 0; first < 8 * COLUMNS; first += 32) {
+        const int row = first / COLUMNS, column = first % COLUMNS + lane_index();
+        const u32 from = strip_at(step, row, column);
+        const float given = INDEXES_BY_SCORE ? load_shared<float>(from + STRIP_BYTES) : 0.f;
+        scatter(step, read, {Line{load_shared<float>(from), step.row + 8 * r + row, step.column + column, given}});
       }
     }
   }
 
-  // Adds each lane's `x` to the element that is read for its pair. All lanes take part.
-  template <typename Read>
-  DEVICE void scatter(Read read, float x, int query, int key, float score = 0.f) const {
-    const auto index = read.index(scores_, score, scores_.batch_index(), scores_.head_index(), scores_.q_pos(query),
-                                  scores_.kv_pos(key));
+  // Adds each of a lane's sums to the element that is read on its line. All lanes take part.
+  template <typename Read, int N>
+  static DEVICE void scatter(const SumStep& step, Read read, const Line (&lines)[N]) {
+    const auto index_of = [&](Line line) {
+      return read.index(step.scores, line.score, step.scores.batch_index(), step.scores.head_index(),
+                        q_pos(step, line.row, line.column), kv_pos(step, line.row, line.column));
+    };
+    decltype(index_of({})) indices[N];
+    float x[N];
+    bool is_shared = false;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      indices[n] = index_of(lines[n]);
+      x[n] = lines[n].sum;
+      is_shared |= shuffle_xor(indices[n], 1) == indices[n];
+    }
     // Atomics on one address run one after another, so where neighbours share an element, lanes first pool their sums.
-    if (any_in_warp(shuffle_xor(index, 1) == index)) {
+    if (any_in_warp(is_shared)) {
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
-        const float other = shuffle_xor(x, distance);
-        if (shuffle_xor(index, distance) == index) x = lane_index() & distance ? 0.f : x + other;
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          const float other = shuffle_xor(x[n], distance);
+          if (shuffle_xor(indices[n], distance) == indices[n]) x[n] = lane_index() & distance ? 0.f : x[n] + other;
+        }
       }
     }
-    const BatchedArray& array = scores_.p.captured[Read::SLOT];
+    const BatchedArray& array = step.scores.p.captured[Read::SLOT];
     const bool is_batched = CAPTURED_PER_BATCH >> Read::SLOT & 1;
-    const i64 slice = is_batched ? batch_slice_of<u8>(array, batch_) - static_cast<const u8*>(array.data) : 0;
-    add_exactly(p_.sums, p_.firsts[Read::SLOT] + slice + index, x);
+    const i64 slice = is_batched ? batch_slice_of<u8>(array, step.batch) - static_cast<const u8*>(array.data) : 0;
+#pragma unroll
+    for (int n = 0; n < N; ++n) add_exactly(step.p.sums, step.p.firsts[Read::SLOT] + slice + indices[n], x[n]);
   }
 
-  DEVICE u32 strip_at(int row, int column) const { return strip_ + 4 * (row * STRIP_STRIDE + column); }
+  static DEVICE int quad() { return floor_div(lane_index(), 4); }
+  static DEVICE int quad_column() { return u32(lane_index()) % 4 * 2; }
+  static DEVICE u32 strip_at(const SumStep& step, int row, int x) { return step.strip + 4 * (row * STRIP_STRIDE + x); }
+  static DEVICE int q_pos(const SumStep& step, int row, int column) {
+    return step.scores.q_pos(TRANSPOSED ? column : row);
+  }
+  static DEVICE int kv_pos(const SumStep& step, int row, int column) {
+    return step.scores.kv_pos(TRANSPOSED ? row : column);
+  }
 
-  const GradientParams& p_;
-  const Scores& scores_;
-  int batch_, first_query_;
-  u32 strip_;
-  float held_[READS] = {};
+  float held_[READS > 0 ? READS : 1] = {};
 };

@@ -1,4 +1,4 @@
-// Rounds the exact sums that gradient.cu has added up to float32. A thread takes one sum.
+// Rounds the exact sums of read_sums.cuh to float32. A thread takes one sum.
 #include "attention/captured/exact_sums.cuh"
 #include "constants.cuh"
 
@@ -9,6 +9,6 @@ struct Params {
 };
 
 KERNEL(THREADS, 1) jaxattn_attention_captured_round_sums(PARAMS(Params) p) {
-  const i64 index = i64(block_index()) * THREADS + thread_index();
+  const u32 index = block_index() * THREADS + thread_index();
   if (index < p.sums.count) p.gradients[p.first + index] = rounded_sum(p.sums, index);
 }

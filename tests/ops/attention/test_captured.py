@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxattn
-from jaxattn._backends.cuda.attention.captured import gradient
+from jaxattn._backends.cuda.attention.captured import sums
 from tests import simulator, support
 from tests.support import compare, learning, shaped
 from tests.support.compare import normal
@@ -67,6 +67,40 @@ def test_a_table_by_distance_with_skipped_blocks(kernels):
     learning.check("cuda_sm80", *arrays, ["distance"], **options)
 
 
+ADDED = ["distance", "gates", "slopes"]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (2, 2), (4, 2)], ids=["downward", "upward", "gqa"])
+def test_in_hoppers_backward_kernel(heads, kv_heads):
+    """On a GPU of 3 SMs, these shapes take a tile of keys through its queries in each order. The mask leaves gaps."""
+    arrays = compare.inputs(q_len=330, heads=heads, kv_heads=kv_heads, head_dim=16, dtype="float16")
+    with support.running("cuda"):
+        learning.check("cuda", *arrays, ADDED, is_causal=True, mask_mod=lambda b, h, p, j: (p // 64 != 3) | (j > 200))
+
+
+def test_hoppers_backward_kernel_takes_nothing_from_hidden_pairs():
+    """The second document's inputs are NaN, and so is the modifier wherever a key is ahead."""
+    ids = np.arange(150) // 100
+
+    @jax.jit
+    @jax.grad
+    def run(x):
+        def score_mod(s, b, h, i, j):
+            return s + x["table"][i - j] * jnp.log1p(i - j) + x["gates"][j]
+
+        options = {"score_mod": score_mod, "segment_ids": ids, "is_causal": True, "implementation": "cuda"}
+        out = jaxattn.dot_product_attention(*x["operands"], **options)
+        return (out * normal(out.shape, seed=9)).sum()
+
+    clean = {"table": normal(300, deviation=0.1), "gates": normal(150), "operands": small(q_len=150, dtype="float16")}
+    spoiled = [np.where(ids[:, None, None] == 1, np.nan, x).astype(x.dtype) for x in clean["operands"]]
+    with support.running("cuda"):
+        right, found = run(clean), run(clean | {"operands": spoiled})
+    for name, where in {"table": np.arange(300) < 50, "gates": ids == 1}.items():
+        assert np.isfinite(right[name]).all() and np.any(right[name][~where])
+        np.testing.assert_allclose(found[name], np.where(where, np.nan, right[name]), atol=0.01)
+
+
 def every_option(query, key):
     batch, q_len, heads, _ = query.shape
     scores = (batch, heads, q_len, key.shape[1])
@@ -109,6 +143,7 @@ def test_rows_too_long_for_shared_memory(kernels):
     [
         ("cuda", "bfloat16", (64, 64), ["buckets"], False),
         ("cuda", "float16", (128, 128), ["gates"], False),
+        ("cuda", "bfloat16", (96, 96), ADDED, True),
         ("cuda", "bfloat16", (192, 128), ONE_OF_EACH_KIND, True),
         ("cuda", "float16", (576, 512), ["distance", "temperature"], False),
         ("cuda_sm80", "bfloat16", (256, 256), ["by_key", "by_query"], False),
@@ -121,14 +156,17 @@ def test_dtypes_and_head_dims(family, dtype, head_dims, terms, has_options):
     query, key, value = compare.inputs(
         q_len=333, kv_len=400, head_dim=head_dims[0], value_dim=head_dims[1], dtype=dtype
     )
-    learning.check(family, query, key, value, terms, **every_option(query, key) if has_options else {})
+    options = every_option(query, key) if has_options else {}
+    if terms == ADDED:  # These two would take the gradients out of Hopper's backward kernel.
+        del options["bias"], options["soft_cap"]
+    learning.check(family, query, key, value, terms, **options)
 
 
 def test_unusual_reads(kernels):
     """An index that follows from the score, vectors, a branch, a custom derivative, and indices out of range."""
 
     def score_mod(x, s, b, h, i, j):
-        s = jnp.interp(s, jnp.linspace(-2.0, 2.0, 5), x["knots"]) + x["by_query"][i] @ x["by_key"][j]
+        s = jnp.interp(s, jnp.linspace(-2.0, 2.0, 5), x["knots"]) + (x["by_query"][i] * x["by_key"][j]).sum()
         s = lax.cond(i > j, lambda: s * jax.nn.relu(x["gains"][h] + j / 40), lambda: s)
         return s + x["short"][j] + x["dropped"][j[None]][0] + x["filled"].at[i - j].get(mode="fill", fill_value=0)
 
@@ -181,7 +219,7 @@ def test_arrays_too_large_to_sum_at_once(kernels, monkeypatch):
     def score_mod(x, s, b, h, i, j):
         return s + x["pairs"][h, i, j] + x["keys"][j]
 
-    monkeypatch.setattr(gradient, "_SUMS_AT_ONCE", 1500)
+    monkeypatch.setattr(sums, "_AT_ONCE", (1500, 1500))
     assert_as_in_jax_numpy(kernels, score_mod, {"pairs": normal((2, 40, 40)), "keys": normal(40)}, *small())
 
 
@@ -252,7 +290,7 @@ reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 )
 def test_explain(implementation_name, target, term, reason):
     def loss(query, table):
-        options = {"score_mod": lambda s, b, h, i, j: s + term(table[j - i]), "implementation": implementation_name}
+        options = {"score_mod": lambda s, b, h, i, j: s * term(table[j - i]), "implementation": implementation_name}
         return jaxattn.dot_product_attention(query, query, query, **options).astype(jnp.float32).sum()
 
     arguments = shaped(1, 9, 2, 64), shaped(17, dtype="float32")
@@ -263,3 +301,24 @@ def test_explain(implementation_name, target, term, reason):
     else:
         assert captured.implementation == "xla" and reason in captured.declined[forward.implementation]
     assert jaxattn.explain(jax.grad(loss, 1), *arguments, target=target) == (forward, captured)
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "options", "is_apart"),
+    [
+        (lambda x, s, i, j: s + x[j - i] - 2 * x[i] + jnp.exp(x[j] * x[0]), {}, False),
+        (lambda x, s, i, j: s + x[j - i], {"soft_cap": 5.0}, True),
+        (lambda x, s, i, j: s + x[j - i], {"bias": np.zeros(300)}, True),
+        (lambda x, s, i, j: s / 2 + x[j - i], {}, True),
+        (lambda x, s, i, j: s + x[j - i] * lax.stop_gradient(s), {}, True),
+        (lambda x, s, i, j: s + x[j + i], {}, True),
+        (lambda x, s, i, j: s + sum(x[j + n] for n in range(5)), {}, True),
+    ],
+)
+def test_what_hoppers_backward_kernel_gives_by_itself(score_mod, options, is_apart):
+    def loss(query, x):
+        options["score_mod"] = lambda s, b, h, i, j: score_mod(x, s, i, j)
+        return jaxattn.dot_product_attention(query, query, query, **options).astype(jnp.float32).sum()
+
+    choices = jaxattn.explain(jax.grad(loss, (0, 1)), shaped(1, 300, 2, 64), shaped(600), target="sm_90")
+    assert [x.kernel for x in choices[1:]] == ["jaxattn_attention_sm90_backward_fused", *[KERNEL] * is_apart]

@@ -4,6 +4,6 @@
 #include "ptx/base.cuh"
 
 // Fibers take turns, so any addition is atomic.
-DEVICE void add_atomically(i64* to, i64 x, bool active) {
-  if (active) *to += x;
+DEVICE void add_atomically(i64* array, u32 index, i64 x, bool active) {
+  if (active) array[index] += x;
 }
