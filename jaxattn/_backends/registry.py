@@ -13,6 +13,7 @@ from jaxattn._backends.common import rotary
 from jaxattn._backends.common.support import Decline, Entry, Family, Run
 from jaxattn._backends.common.target import LeftToXla, Target
 from jaxattn._backends.cuda.attention import flash, tangent
+from jaxattn._backends.cuda.attention.captured import fused as captured_fused
 from jaxattn._backends.cuda.attention.captured import gradient as captured
 from jaxattn._backends.cuda.attention.sm80 import launches as sm80
 from jaxattn._backends.cuda.attention.sm80 import plans as sm80_plans
@@ -161,7 +162,10 @@ _CUDA_ATTENTION = [
     *_short_sequences(HOPPER),
     _flash(HOPPER, sm90_forward.KERNEL, flash.running(sm90_forward.plan), FORWARD, (256, 256)),
     _flash(HOPPER, sm90_large_forward.KERNEL, flash.running(sm90_large_forward.plan), FORWARD, (576, 512)),
-    _flash(HOPPER, sm90_backward.FUSED, sm90_backward.run_fused, BACKWARD, (128, 128)),
+    dataclasses.replace(
+        _flash(HOPPER, sm90_backward.FUSED, sm90_backward.run_fused, BACKWARD, (128, 128)),
+        gives_captured=captured_fused.gives_captured,
+    ),
     _flash(HOPPER, sm90_backward.DKV, flash.running(sm90_backward.plan_split), BACKWARD, (256, 256)),
     _flash(HOPPER, sm90_large_backward.GRADIENTS, flash.running(sm90_large_backward.plan), BACKWARD, (576, 512)),
     _captured_gradient(HOPPER),

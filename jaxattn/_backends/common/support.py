@@ -49,6 +49,8 @@ class Entry:
     """The operands, results and static options that it handles; see `Call.features`."""
     for_captured: bool = False
     """Whether the kernel gives the gradients of the arrays that a `score_mod` captures, which then are all it gives."""
+    gives_captured: Callable[[Call, Shapes], bool] = lambda call, shapes: False
+    """For any other kernel, whether it gives those gradients too in a call that it takes."""
     dtypes: tuple[str, ...] | None = None
     """The dtypes that the queries may have. None allows all."""
     max_dims: tuple[int, int] | None = None

@@ -21,6 +21,7 @@
 
 #include "arch/sm90/mma.cuh"
 #include "arch/sm90/pipeline.cuh"
+#include "attention/captured/exact_sums.cuh"
 #include "attention/packed_mask.cuh"
 #include "attention/scores.cuh"
 #include "attention/sm90/load_map.cuh"
@@ -46,6 +47,7 @@ struct Params {
   BroadcastTensor packed_mask;
   int query_splits;    // How many consecutive splits have the same query heads, and divide their query blocks.
   TensorMap d_scores;  // With STORES_DS, dS as [batch, heads, q_len, kv_len].
+  CapturedSums captured;
 };
 
 DEVICE JoinedMap<LoadMap> resident_score_map(const Params& p) {

@@ -12,11 +12,13 @@
 // Left alone, the warpgroups would sync at the dS exchange and then do their elementwise work at the same time, with
 // the tensor cores idle. With DELAYS_DQ, a step runs the dQ GEMM on the previous step's dS, so they need not sync.
 // Where there are no registers for that, the second warpgroup starts its GEMMs only after the first has.
+#include "attention/captured/fused.cuh"
 #include "attention/sm90/backward_consumer.cuh"
 #include "attention/sm90/backward_producer.cuh"
 #include "attention/sm90/dq_sum.cuh"
 
 static_assert(KV_IS_RESIDENT && RESIDENT_ROWS == 2 * WARPGROUP_ROWS);
+static_assert(READS == 0 || !DELAYS_DQ);
 static_assert(!STORES_DS || (!DELAYS_DQ && STEP_ROWS == WARPGROUP_ROWS));
 
 // The two buffers need no `empty` barrier: a warp publishes one only when it has finished reading the other, and waits
@@ -38,6 +40,7 @@ struct FusedConsumer : Consumer {
   DsRing ds_ring;
   DqBuffer dq_buffer{warpgroup};
   decltype(Step::bias) next_bias;
+  CapturedGradients captured;
   float dk[accumulators(HEAD_DIM)], dv[accumulators(VALUE_DIM)];
 
   DEVICE FusedConsumer(const Params& p, int warp) : Consumer(p, warp) {}
@@ -136,6 +139,7 @@ struct FusedConsumer : Consumer {
     begin_step(step, s, unrounded, dp);
     round_into(probs, unrounded);
     start_dv(probs, true);
+    if constexpr (READS > 0) captured.note_hidden(*this, step, s);
     wgmma_wait<1>();
     finish_dp(dp, cursor);
     compute_ds(step, ds, s, dp);
@@ -144,6 +148,7 @@ struct FusedConsumer : Consumer {
     publish_ds();
     wgmma_wait<1>();
     finish_dv(probs);
+    if constexpr (READS > 0) captured.add(*this, cursor, step, dp, staging());
     const DsTile all_ds = receive_ds();
     follow(DQ_ORDER);
     start_dq(dq, all_ds);

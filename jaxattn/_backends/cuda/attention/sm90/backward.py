@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.common.target import Gpu, Target
 from jaxattn._backends.cuda.arch import sm90
 from jaxattn._backends.cuda.attention import flash, score_gradient
 from jaxattn._backends.cuda.attention.block_list import BlockLists
+from jaxattn._backends.cuda.attention.captured import sums
 from jaxattn._backends.cuda.attention.gqa_split import GqaSplit
 from jaxattn._backends.cuda.attention.sm90 import chunks, rotary, stored_ds, tiles, zero_skipped
 from jaxattn._backends.cuda.attention.tile_scheduler import TileSchedule
@@ -50,6 +52,10 @@ def run_fused(call: Call, arrays: Arrays, target: Target) -> Arrays:
         return outputs
 
     def execute(g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
+        if sums.wanted(call):
+            captured = sums.Sums(call, g)
+            outputs = flash.run_plan(functools.partial(plan_fused, captured=captured), g, inputs, gpu)
+            return outputs | captured.gradients(outputs)
         if "d_bias" not in call.outputs:
             return flash.run_plan(plan_fused, g, inputs, gpu)
         size, run_chunk = stored_ds.chunk_size(g), functools.partial(with_stored_ds, gpu)
@@ -58,9 +64,9 @@ def run_fused(call: Call, arrays: Arrays, target: Target) -> Arrays:
     return flash.run(call, arrays, target, execute)
 
 
-def plan_fused(g: FlashGeometry, gpu: Gpu, stores_ds: bool = False) -> Plan:
-    """Plans one kernel for dQ, dK and dV."""
-    return _plan(g, gpu, dataclasses.replace(tiles.fused_tiles(g), stores_ds=stores_ds))
+def plan_fused(g: FlashGeometry, gpu: Gpu, stores_ds: bool = False, captured: sums.Sums | None = None) -> Plan:
+    """Plans one kernel for dQ, dK and dV, and for the gradients of any `captured` arrays."""
+    return _plan(g, gpu, dataclasses.replace(tiles.fused_tiles(g), stores_ds=stores_ds), captured)
 
 
 def plan_split(g: FlashGeometry, gpu: Gpu) -> Plan:
@@ -68,7 +74,7 @@ def plan_split(g: FlashGeometry, gpu: Gpu) -> Plan:
     return _plan(g, gpu, None)
 
 
-def _plan(g: FlashGeometry, gpu: Gpu, fused: tiles.FusedTiles | None) -> Plan:
+def _plan(g: FlashGeometry, gpu: Gpu, fused: tiles.FusedTiles | None, captured: sums.Sums | None = None) -> Plan:
     dkv_tiles = fused or tiles.dkv_tiles()
     split = GqaSplit.choose(g, block_kv=dkv_tiles.resident_rows, concurrent_ctas=gpu.sm_count, may_split_queries=True)
     padded_queries = g.batch * g.heads * padded_q_len(g)
@@ -81,7 +87,7 @@ def _plan(g: FlashGeometry, gpu: Gpu, fused: tiles.FusedTiles | None) -> Plan:
     if fused:
         width = sm90.panels(g.head_dim) * sm90.PANEL_COLUMNS
         outputs["dq_sum"] = jax.ShapeDtypeStruct((padded_queries, width), np.float32)
-        passes = [_fused_pass(g, gpu, fused, split)]
+        passes = [_fused_pass(g, gpu, fused, split, captured)]
     else:
         passes = [_dkv_pass(g, gpu, dkv_tiles, split), _dq_pass(g, gpu)]
     query_gradients: list[str] = [name for name in ("d_query", "d_query_pe") if name in outputs]
@@ -95,7 +101,8 @@ def _plan(g: FlashGeometry, gpu: Gpu, fused: tiles.FusedTiles | None) -> Plan:
         if fused and fused.stores_ds:
             outputs |= stored_ds.scratch(g)
             steps.append(stored_ds.zero_unvisited(block_lists))
-        steps.append(launch)
+        steps += captured.around([launch]) if captured else [launch]
+    outputs |= captured.outputs() if captured else {}
     return Plan("flash_backward", g.inputs, outputs, steps + split.steps())
 
 
@@ -139,7 +146,7 @@ def _goes_upward(g: FlashGeometry, gpu: Gpu, tile_count: int, streamed_bytes: in
     return left is None and may_be_causal and tile_count >= 4 * gpu.sm_count and streamed_bytes <= _UPWARD_BYTES
 
 
-def _fused_pass(g: FlashGeometry, gpu: Gpu, t: tiles.FusedTiles, split: GqaSplit) -> _Pass:
+def _fused_pass(g: FlashGeometry, gpu: Gpu, t: tiles.FusedTiles, split: GqaSplit, captured: sums.Sums | None) -> _Pass:
     heads_per_split, tiles_per_head = split.heads_per_split, math.ceil(g.kv_len / t.resident_rows)
     streamed_bytes = (
         heads_per_split * g.q_len // split.query_splits * (2 * g.head_dim + 2 * g.value_dim + 4 * g.head_dim)
@@ -158,7 +165,9 @@ def _fused_pass(g: FlashGeometry, gpu: Gpu, t: tiles.FusedTiles, split: GqaSplit
         "upward": upward,
         "d_scores": stored_ds.store_map(g) if t.stores_ds else None,
     }
-    return _launch(FUSED, g, gpu, t, schedule, params)
+    if captured:
+        return _launch(FUSED, g, gpu, t, schedule, params | {"captured": captured.params()}, captured.constants())
+    return _launch(FUSED, g, gpu, t, schedule, params, sums.UNUSED_CONSTANTS)
 
 
 def _dkv_pass(g: FlashGeometry, gpu: Gpu, t: tiles.BackwardTiles, split: GqaSplit) -> _Pass:
@@ -212,6 +221,7 @@ def _launch(
     t: tiles.BackwardTiles,
     schedule: TileSchedule,
     params: dict[str, Any],
+    constants: Constants | None = None,
 ) -> _Pass:
     block_q, block_kv = (t.step_rows, t.resident_rows) if t.kv_is_resident else (t.resident_rows, t.step_rows)
     turns = 0 if entry is not FUSED else -1 if params["upward"] else 1
@@ -232,9 +242,16 @@ def _launch(
         "query_splits": 1,
         "packed_mask": block_lists.packed_mask.params(),
         "upward": False,
+        "captured": sums.UNUSED_PARAMS,
     }
     return block_lists, entry.launch(
-        {**g.constants(), **block_lists.packed_mask.constants(), **rotary.constants(g), **t.constants()},
+        {
+            **g.constants(),
+            **block_lists.packed_mask.constants(),
+            **rotary.constants(g),
+            **t.constants(),
+            **(constants or {}),
+        },
         defaults | params,
         blocks=schedule.tiles,
         blocks_per_sm=1,
