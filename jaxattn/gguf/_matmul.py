@@ -26,11 +26,11 @@ def matmul(
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """Quantised matmul (GEMV) with GGUF weights: `x @ dequantize(w).T`, without ever holding the dequantised matrix.
+    """Quantised matmul with GGUF weights: `x @ dequantize(w).T`, without ever holding the dequantised matrix.
 
-    On an NVIDIA GPU, up to 8 rows of `x`, counting those that `vmap` adds, go to a kernel that reads the matrix once.
-    More rows, and gradients, go to XLA's matmul a slice of the matrix at a time, even if a CUDA implementation is
-    named. The result is differentiable in `x`.
+    On an NVIDIA GPU, a GEMV or a fused GEMM kernel reads the quantised weights directly, for any number of rows, with
+    or without experts. The result is differentiable in `x`. Gradients go to XLA's matmul a slice of the matrix at a
+    time, even if a CUDA implementation is named.
 
     Args:
       x: The activations, `[..., K]`, in float16, bfloat16, float32 or float64.
@@ -41,12 +41,12 @@ def matmul(
         `0 .. E - 1` gives zeros, which serves padding and experts that another device holds.
       precision: The precision, as in `jnp.matmul`. None follows `jax.default_matmul_precision`. With `"highest"`,
         neither operand is rounded, whatever the dtype of `x`.
-      implementation: None picks the fastest implementation that supports the call. `"cuda"` and `"cuda_sm80"` both name
-        the CUDA kernel, and raise where it cannot be used. `"xla"` is `jax.numpy`, on any platform. This op has no
-        Metal kernel.
+      implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
+        `"cuda"` (the best kernel for the GPU), `"cuda_sm80"` (the portable kernels, for Ampere and later) or `"xla"`
+        (`jax.numpy`, on any platform). This op has no Metal kernel.
 
     Returns:
-      The result, `[..., N]`, in the dtype of `x`.
+      The result, `[..., N]`, in the dtype of `x`. With `experts`, `...` is the broadcast shape.
 
     Raises:
       ValueError: If the shapes do not match, or if the named implementation cannot run the call.
