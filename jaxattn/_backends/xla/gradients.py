@@ -33,8 +33,9 @@ def score_pullback(tile: Tile, wanted: Sequence[str]) -> tuple[jax.Array, Callab
     def pullback(d_scores: jax.Array) -> Arrays:
         # A scale that multiplied dS as well as the scores would be expanded to their shape, by XLA's CPU back end.
         scale = tile.grid.problem.scale if scores.are_only_scaled(tile) else None
-        addends: Arrays
-        d_qk, addends = to_qk(d_scores) if scale is None else (d_scores, {})
+        d_qk, addends = d_scores, Arrays()
+        if scale is None:
+            d_qk, addends = to_qk(d_scores)
         if "query" in wanted:
             addends["query"] = to_query(d_qk)[0]
         if "key" in wanted:
