@@ -5,11 +5,17 @@
 
 // Whether a block of queries by keys is empty (no bit is set), full (VISITED) or partial (VISITED and PARTIAL).
 struct BlockKind {
-  static constexpr u32 VISITED = 1, PARTIAL = 2, LAST = 4, TURN_SHIFT = 3;
+  static constexpr u32 VISITED = 1, PARTIAL = 2, LAST = 4, HAS_QUADRANTS = 8, QUADRANT_SHIFT = 4, TURN_SHIFT = 8;
   u32 bits;
 
   // Whether the block mask may hide some of the block's scores, so that each one must be tested.
   DEVICE bool is_partial() const { return bits & PARTIAL; }
+  // A block that lies within one square of 128 by 128 scores may carry the block table's entries for that square's four
+  // quadrants. That spares the kernel a load in each step.
+  static DEVICE u32 quadrant_bit(int query, int key) {
+    return 1 << (QUADRANT_SHIFT + (query >> 5 & 2) + (key >> 6 & 1));
+  }
+  DEVICE bool has_quadrants() const { return bits & HAS_QUADRANTS; }
   // The block's place among the non-empty blocks of its queries: how many come before it, and whether it is the last.
   // Hopper's fused backward kernel adds to dQ in this order. They are set only if the planner asks for `turns`.
   DEVICE int turn() const { return bits >> TURN_SHIFT; }

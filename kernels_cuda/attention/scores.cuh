@@ -237,7 +237,7 @@ class Scores {
         mask.apply<HIDES_PADDED_QUERIES>(s, origin.row(), origin.column());
       }
     }
-    if (HAS_BLOCK_TABLE && kind.is_partial()) block_table().hide(s, origin);
+    if (HAS_BLOCK_TABLE && kind.is_partial()) block_table().hide(s, origin, kind);
     if (HAS_MASK && MASK_IS_PER_KEY && kind.is_partial()) hide_keys(s, dense_mask(), origin);
     if (HAS_SEGMENTS && kind.is_partial()) {
       hide_other_segments(

@@ -189,6 +189,10 @@ struct Block {
     const Span keys = {max(first_key, range.begin), min(first_key + BLOCK_KV, range.end)};
     return {batch, {first_head, keys.empty() ? first_head : first_head + p.heads_per_list}, mask.seq, queries, keys};
   }
+
+  DEVICE BlockTable table(const Params& p, int head) const {
+    return {head_matrix_of<u8>(p.scores.block_table, batch, head)};
+  }
 };
 
 // Applies all masks but the block table. All lanes of a warp take part.
@@ -204,8 +208,7 @@ DEVICE Findings examine_block(const Params& p, const Block& block) {
 DEVICE Findings look_up(const Params& p, const Block& block) {
   Findings found = {};
   for (int head = block.heads.begin; head < block.heads.end && !found.is_settled(true); ++head) {
-    const BlockTable table = {head_matrix_of<u8>(p.scores.block_table, block.batch, head)};
-    table.for_each_entry(block.queries, block.keys, [&](bool keeps) {
+    block.table(p, head).for_each_entry(block.queries, block.keys, [&](bool keeps) {
       found = {found.any_seen || keeps, found.any_hidden || !keeps};
       return !found.is_settled(true);
     });
@@ -222,10 +225,15 @@ KERNEL(THREADS, 4) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
   const bool has_block = lane_index() < BLOCKS_PER_WARP && own < p.block_count;
 
   Findings found = {};
+  u32 quadrants = 0;
   if constexpr (!HAS_BLOCK_TABLE) {
     found = examine_block(p, Block::at(p, first));
   } else {
-    if (has_block) found = look_up(p, Block::at(p, own));
+    const Block block = Block::at(p, has_block ? own : first);
+    if (has_block) found = look_up(p, block);
+    if (TABLE_HAS_QUADRANTS && 128 % BLOCK_Q == 0 && 128 % BLOCK_KV == 0 && p.heads_per_list == 1 && found.any_seen) {
+      quadrants = block.table(p, block.heads.begin).quadrants(block.queries.begin, block.keys.begin);
+    }
     u32 left = MAY_HIDE || PACKS_MASK || HAS_BIAS ? warp_votes(found.any_seen) : 0;
 #pragma unroll 1
     for (u32 index = first; left; ++index, left >>= 1) {
@@ -234,5 +242,6 @@ KERNEL(THREADS, 4) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
       if (index == own) found = {more.any_seen, found.any_hidden || more.any_hidden};
     }
   }
-  if (has_block) p.kinds[own] = {found.any_seen ? BlockKind::VISITED | found.any_hidden * BlockKind::PARTIAL : 0};
+  if (has_block)
+    p.kinds[own] = {found.any_seen ? BlockKind::VISITED | found.any_hidden * BlockKind::PARTIAL | quadrants : 0};
 }

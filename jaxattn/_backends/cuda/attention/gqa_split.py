@@ -22,6 +22,8 @@ _THREADS = 256
 # A split's overhead for each tile, as a number of queries (fitted on an H100 at head dim 128, with 32/1 heads).
 _SPLIT_COST_QUERIES = 800
 _MIN_QUERIES_PER_SPLIT, _MAX_QUERY_SPLITS = 128, 32
+_TYPICAL_DOCUMENT = 2048
+"""The tokens that a packed document is taken to have. Splitting for a longer one costs short ones up to 28% (H100)."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,8 @@ class GqaSplit:
         left, right = g.problem.window
         banded = left is not None and right is not None
         longest = min(g.q_len, block_kv + (left or 0) + (right or 0)) if banded else g.q_len
+        if "q_segments" in g.inputs:
+            longest = min(longest, _TYPICAL_DOCUMENT)
         triangular = g.is_causal_or_windowed and not banded
 
         def time(count: int) -> float:
