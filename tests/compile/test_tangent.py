@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.sampled, pytest.mark.skipif(nvrtc.fault() is not None,
 CASES = [
     ("cuda", "sm_90", (72, 72), "bfloat16", ()),
     ("cuda", "sm_90", (128, 128), "float16", ("causal", "segments")),
-    ("cuda", "sm_90", (64, 64), "bfloat16", ("bias", "mask", "scale", "dropout")),
+    ("cuda", "sm_90", (64, 64), "bfloat16", ("float32 bias", "mask")),
     ("cuda", "sm_90", (256, 256), "bfloat16", ("window", "cap", "sinks")),
     ("cuda_sm80", "sm_80", (72, 72), "bfloat16", ()),
     ("cuda_sm80", "sm_86", (128, 128), "float16", ("causal", "alibi", "lengths")),

@@ -58,8 +58,9 @@ struct DualRing : Ring<Before, STAGES, (1 + HAS_TANGENT) * TileType::BYTES, Meta
 };
 
 using QueryTile = Tile<BLOCK_Q, HEAD_DIM>;
+using KeyTile = Tile<BLOCK_KV, HEAD_DIM>;
 using QueryRing = DualRing<SharedStart, 1, QueryTile, HAS_D_QUERY, Work>;
-using KeyRing = DualRing<QueryRing, KEY_STAGES, Tile<BLOCK_KV, HEAD_DIM>, HAS_D_KEY>;
+using KeyRing = DualRing<QueryRing, KEY_STAGES, KeyTile, HAS_D_KEY>;
 using ValueRing = DualRing<KeyRing, VALUE_STAGES, Tile<BLOCK_KV, VALUE_DIM>, HAS_D_VALUE>;
 using StagingRegion = Region<ValueRing, BLOCK_Q * ROW_BYTES>;
 
@@ -116,46 +117,7 @@ DEVICE void produce(const Params& p) {
 
 // ---------------------------------------------------------------- consumers
 
-// A warp's rows of Q or dQ as the A operand of a GEMM. Read from shared memory, that operand takes as much of its
-// bandwidth as 64 keys do, so it is IN_REGISTERS where there is room.
-template <bool IN_REGISTERS>
-class QueryOperand {
-  static constexpr int STEPS = ceil_div(HEAD_DIM, 16);
-
- public:
-  DEVICE void load(QueryTile tile, int warp) {
-    const int row = WARP_ROWS * warp + lane_index() % 16;
-#pragma unroll
-    for (int k = 0; k < STEPS * IN_REGISTERS; ++k) {
-      load_matrices(fragments_[k],
-                    tile.address + k / 4 * QueryTile::PANEL_BYTES + swizzled(row, k % 4 * 2 + lane_index() / 16));
-      pin(fragments_[k]);
-    }
-  }
-
-  // Issues the product with the transposed keys, and adds it to `d` if `accumulate`.
-  template <typename KeyTile>
-  DEVICE void issue(float (&d)[BLOCK_KV / 2], QueryTile tile, int warp, KeyTile keys, bool accumulate) const {
-    using Mma = Wgmma<Element, BLOCK_KV>;
-#pragma unroll
-    for (int k = 0; k < STEPS; ++k) {
-      const u64 b = keys.over_columns().slice(k);
-      if constexpr (IN_REGISTERS) {
-        Mma::template from_registers<false>(d, fragments_[k], b, accumulate || k > 0);
-      } else {
-        const u64 a = tile.over_columns(warp / 4 * WARPGROUP_ROWS).slice(k);
-        Mma::template from_shared<false, false>(d, a, b, accumulate || k > 0);
-      }
-    }
-  }
-
- private:
-  u32 fragments_[IN_REGISTERS ? STEPS : 1][4];
-};
-
 struct Consumer {
-  // Whether the queries' buffer is free after a tile's first step, and not only after its last.
-  static constexpr bool FREES_QUERIES_EARLY = HELD_QUERIES >= 1 + HAS_D_QUERY;
   static constexpr bool HAS_D_QK = HAS_D_QUERY || HAS_D_KEY;
 
   const Params& p;
@@ -164,8 +126,7 @@ struct Consumer {
   KeyRing keys;
   ValueRing values;
   Work work;
-  QueryOperand<HELD_QUERIES >= 1> q;
-  QueryOperand<HELD_QUERIES >= 2 && HAS_D_QUERY> d_q;
+  BlockEntry next;  // The block of the next step, which is looked up a step ahead.
   TangentRows<BLOCK_KV / 2> rows;
   u32 probs[BLOCK_KV / 4], weighted[BLOCK_KV / 4];  // P and W, rounded, as A operands.
   float d_out[accumulators(VALUE_DIM)];
@@ -173,12 +134,8 @@ struct Consumer {
   DEVICE Consumer(const Params& p, int warp) : p(p), warp(warp) {}
 
   DEVICE int first_row() const { return work.row + WARP_ROWS * warp; }
-  DEVICE void wait_turn() const {
-    if (TURNS) sync_named(1 + warp / 4, 2 * WARPGROUP_THREADS);
-  }
-  DEVICE void pass_turn() const {
-    if (TURNS) arrive_named(2 - warp / 4, 2 * WARPGROUP_THREADS);
-  }
+  DEVICE void wait_turn() const { sync_named(1 + warp / 4, 2 * WARPGROUP_THREADS); }
+  DEVICE void pass_turn() const { arrive_named(2 - warp / 4, 2 * WARPGROUP_THREADS); }
 
   DEVICE bool next_tile() {
     queries.wait_full();
@@ -188,12 +145,17 @@ struct Consumer {
   }
 
   DEVICE void start_scores(float (&s)[BLOCK_KV / 2], float (&d_s)[BLOCK_KV / 2]) const {
-    pin(s);
-    if (HAS_D_QK) pin(d_s);
+    const auto issue = [&](float* d, QueryTile q, KeyTile k, bool accumulate) {
+      const auto a = q.over_columns(warp / 4 * WARPGROUP_ROWS);
+#pragma unroll
+      for (int i = 0; i < a.STEPS; ++i) {
+        Wgmma<Element, BLOCK_KV>::from_shared<false, false>(d, a.slice(i), k.over_columns().slice(i), accumulate || i);
+      }
+    };
     wgmma_fence();
-    q.issue(s, queries.primal(), warp, keys.primal(), false);
-    if constexpr (HAS_D_QUERY) d_q.issue(d_s, queries.tangent(), warp, keys.primal(), false);
-    if constexpr (HAS_D_KEY) q.issue(d_s, queries.primal(), warp, keys.tangent(), HAS_D_QUERY);
+    issue(s, queries.primal(), keys.primal(), false);
+    if (HAS_D_QUERY) issue(d_s, queries.tangent(), keys.primal(), false);
+    if (HAS_D_KEY) issue(d_s, queries.primal(), keys.tangent(), HAS_D_QUERY);
     wgmma_commit();
   }
 
@@ -214,8 +176,20 @@ struct Consumer {
   // Leaves a block's P and W in `probs` and `weighted`. Unless it IS_FIRST, it first multiplies the previous block's.
   template <bool IS_FIRST>
   DEVICE void step(const Tangents& tangents, int index) {
-    BlockEntry entry = work.block_list.at(p.block_lists, index);
+    const bool is_last = index == work.block_list.indices.end - 1;
+    const BlockEntry entry = HAS_BLOCK_MASK ? next.uniform() : next;
+    next = work.block_list.at(p.block_lists, is_last ? index : index + 1);
+    const FragmentOrigin<false> origin = {first_row(), entry.block * BLOCK_KV};
+    MaskFragment<BLOCK_KV / 2> mask_bits;
+    mask_bits.load(p.packed_mask, work.batch, work.head, origin);
+    rows.load_bias(tangents, origin);
+
     float s[BLOCK_KV / 2], d_s[BLOCK_KV / 2];
+    // The GEMMs overwrite these. Left undefined, they make ptxas serialise the GEMMs of some calls with a block mask.
+    if (HAS_BLOCK_MASK) clear(s);
+    if (HAS_BLOCK_MASK || !HAS_D_QK) clear(d_s);
+    pin(s);
+    if (HAS_D_QK) pin(d_s);
     if (!IS_FIRST) values.wait_full();
     keys.wait_full();
     wait_turn();
@@ -223,17 +197,11 @@ struct Consumer {
     start_scores(s, d_s);
     pass_turn();
     if (!IS_FIRST) finish_values<1>();
-
-    if (HAS_BLOCK_MASK) entry = entry.uniform();
-    const FragmentOrigin<false> origin = {first_row(), entry.block * BLOCK_KV};
-    MaskFragment<BLOCK_KV / 2> mask_bits;
-    mask_bits.load(p.packed_mask, work.batch, work.head, origin);
-    rows.load_bias(tangents, origin);
     wgmma_wait<0>();
     pin(s);
-    HAS_D_QK ? pin(d_s) : clear(d_s);
+    if (HAS_D_QK) pin(d_s);
     keys.release();
-    queries.release_if(FREES_QUERIES_EARLY ? IS_FIRST : index == work.block_list.indices.end - 1);
+    queries.release_if(is_last);
 
     if (PACKS_MASK && entry.kind.is_partial()) mask_bits.hide(s, origin);
     rows.evaluate(tangents, s, d_s, origin, entry.kind);
@@ -246,9 +214,8 @@ struct Consumer {
   DEVICE void run_tile() {
     const Tangents tangents(p.tangents, Scores(p.scores, work.seq, work.batch, work.head), work.batch, work.head);
     rows.start(tangents, first_row());
-    q.load(queries.primal(), warp);
-    d_q.load(queries.tangent(), warp);
     const Span indices = work.block_list.indices;
+    next = work.block_list.at(p.block_lists, indices.begin);
     step<true>(tangents, indices.begin);
     clear(d_out);
 #pragma unroll 1

@@ -30,6 +30,7 @@ _TF32 = (
     Tiles(max_head_dim=64, max_pressure=3, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
     Tiles(max_head_dim=128, block_q=128, block_kv=32, warps=8),
     Tiles(max_head_dim=128, block_q=64, block_kv=32, warps=4),
+    Tiles(max_head_dim=128, block_q=64, block_kv=16, warps=4),
 )
 _TRUE_FLOAT32 = (
     Tiles(max_head_dim=128, block_q=128, block_kv=16, warps=8),

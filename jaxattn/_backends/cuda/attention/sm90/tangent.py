@@ -22,8 +22,6 @@ _BLOCK_Q = 2 * sm90.WARPGROUP_ROWS
 _PANEL_ROW_BYTES, _HEADER_BYTES = 128, 1024
 _L2_GROUP_BYTES = 16 << 20
 """The most bytes of keys, values and their tangents that should be in use at once."""
-_RINGS = ((64, 3, 3), (64, 2, 2), (32, 2, 2), (32, 1, 2), (32, 1, 1))
-"""The keys in a block, and the stages for keys and for values. The order is fastest first, as measured on an H100."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,9 +29,13 @@ class Tiles(sm90.Config):
     block_kv: int
     key_stages: int
     value_stages: int
-    held_queries: int
-    """How many of Q and dQ, in that order, a consumer holds in registers."""
-    turns: bool = True
+
+
+_TILES = [
+    Tiles(block_kv=block_kv, key_stages=key_stages, value_stages=value_stages)
+    for block_kv, key_stages, value_stages in ((96, 3, 3), (64, 3, 3), (64, 2, 2), (32, 2, 2), (32, 1, 2), (32, 1, 1))
+]
+"""The order is fastest first, as measured on an H100."""
 
 
 def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
@@ -75,25 +77,22 @@ def _dual_map(g: FlashGeometry, name: str, rows: int) -> dict[str, TensorMap | N
 
 
 def _choose(g: FlashGeometry, gpu: Gpu) -> Tiles:
-    """Takes the first rings that fit, and holds as much of the queries as the registers then have room for."""
+    """Returns the first tiles that fit both the registers and the shared memory."""
     q_panels, key_panels, value_panels = (
         tangent.copies(g, name) * sm90.panels(g.inputs[name].shape[-1]) for name in ("query", "key", "value")
     )
+    # The queries and one panel to stage the result leave this many rows of a panel.
     rows = (gpu.shared_bytes - _HEADER_BYTES) // _PANEL_ROW_BYTES - (q_panels + 1) * _BLOCK_Q
-    has_options = g.options.has_block_mask or not g.options.is_plain_softmax
-
-    def spare_registers(block_kv: int) -> int:
-        bias = tangent.copies(g, "bias") * g.options.bias_bytes * block_kv // 8
-        return (176 if has_options else 200) - g.value_dim // 2 - max(block_kv * 3 // 2, block_kv + bias)
-
-    block_kv, key_stages, value_stages = next(
-        (block_kv, key_stages, value_stages)
-        for block_kv, key_stages, value_stages in _RINGS
-        if block_kv * (key_stages * key_panels + value_stages * value_panels) <= rows
-        and (block_kv == 32 or spare_registers(block_kv) >= 0)
+    if g.value_dim <= sm90.PANEL_COLUMNS and g.options.is_plain_softmax and not g.options.has_block_mask:
+        most_keys = 96
+    else:  # With 64 keys, 96 registers are left for the result and for a block of the bias and of its tangent.
+        bias_bytes = tangent.copies(g, "bias") * g.options.bias_bytes
+        most_keys = 64 if g.value_dim // 2 + 8 * bias_bytes <= 96 else 32
+    return next(
+        t
+        for t in _TILES
+        if t.block_kv <= most_keys and t.block_kv * (t.key_stages * key_panels + t.value_stages * value_panels) <= rows
     )
-    held = min(max(spare_registers(block_kv), 0) // (4 * math.ceil(g.head_dim / 16)), tangent.copies(g, "query"))
-    return Tiles(block_kv=block_kv, key_stages=key_stages, value_stages=value_stages, held_queries=held)
 
 
 def _schedule(g: FlashGeometry) -> TileSchedule:
