@@ -74,6 +74,7 @@ nav:
       - internals/hopper.md
       - internals/large-heads.md
       - internals/portable.md
+      - internals/tangents.md
       - internals/decoding.md
       - internals/mla.md
       - internals/materialized.md
