@@ -104,7 +104,7 @@ class _Circuit:
         def with_sums(parcel: jax.Array, sums: jax.Array) -> jax.Array:
             return jnp.concatenate([parcel[..., : keys.width], *parcels.to_terms(sums, self._dtype)], -1)
 
-        def advance(carry: tuple[jax.Array, list[Arrays]], step: jax.Array) -> tuple[Any, None]:
+        def advance(carry: tuple[jax.Array, list[Arrays]], step: Any) -> tuple[Any, None]:
             arriving = self._schedule.shift(carry[0], leg.step)
             running, sums = visit(leg[:-1], step, *carry)
             if sums is not None:
@@ -154,7 +154,7 @@ class _Circuit:
     def _skip(self, block: Arrays, running: Arrays) -> tuple[Arrays, Arrays]:
         return running, {name: jnp.zeros_like(block[name]) for name in self._kv_gradients}
 
-    def _total(self, keys: Chunks, addends: list[Chunks]) -> dict[int, Arrays]:
+    def _total(self, keys: Chunks, addends: list[Chunks]) -> Chunks:
         """Adds up the gradients of these keys, in the accumulator's dtype."""
         accumulator = accumulator_dtype(self._dtype)
 

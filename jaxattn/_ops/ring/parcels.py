@@ -4,7 +4,7 @@ XLA keeps only one transfer in flight, and joins transfers only while they are s
 would travel while a kernel runs.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxattn._problems import Arrays, accumulator_dtype
 
-Chunks = Mapping[int, Arrays]
+Chunks = dict[int, Arrays]
 """Arrays by name, for some chunks of a shard by number."""
 
 
@@ -29,7 +29,7 @@ class Contents:
 
     def unpack(self, parcel: jax.Array) -> Chunks:
         """Reads the arrays from the start of `parcel`, which may hold more."""
-        chunks: dict[int, Arrays] = {i: {} for i, _ in self._widths}
+        chunks: Chunks = {i: {} for i, _ in self._widths}
         start = 0
         for (i, name), width in self._widths.items():
             chunks[i][name], start = lax.slice_in_dim(parcel, start, start + width, axis=-1), start + width
