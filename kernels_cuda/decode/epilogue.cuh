@@ -1,7 +1,8 @@
 // The epilogue of the decoding kernels. A split that is its sequence's only one writes `out` and `lse`. Any other
 // writes a partial result to its slot, and combine.cu merges those.
 //
-// A row is a pair of a query and a head, numbered query * heads + head.
+// A row is a pair of a query and a head, numbered query * heads + head. In a ragged batch each token has a result and
+// slots of its own, so its rows are just the heads.
 //
 // Partial outputs are float32. A kernel that spends much of its time writing them may use float16, with a power-of-two
 // scale for each half of a row. That is allowed only for a bfloat16 output, whose own rounding is eight times as
@@ -10,6 +11,7 @@
 // Constants: Out, PartialSum, VALUE_DIM, and those of split_kv_scheduler.cuh.
 #pragma once
 
+#include "decode/combination.cuh"
 #include "decode/split_kv_scheduler.cuh"
 #include "ptx/math.cuh"
 
@@ -98,11 +100,14 @@ DEVICE void store_columns(T* row, int column, const float (&x)[N]) {
 class RowWriter {
  public:
   // `stats` cover the split's keys.
-  DEVICE RowWriter(const Results& r, const Split& split, int row, SoftmaxStats stats)
-      : r_(r), stats_(stats), is_final_(split.count == 1) {
-    flat_row_ = i64(is_final_ ? split.batch : split.slot) * r.rows + row;
-    if (is_final_) final_row_ = finalize_row(r, split.batch, row, stats);
+  DEVICE RowWriter(const Results& r, const Destination& to, int row, SoftmaxStats stats)
+      : r_(r), stats_(stats), is_final_(to.is_final), flat_row_(i64(to.index) * r.rows + row) {
+    if (is_final_) final_row_ = finalize_row(r, to.batch, row, stats);
   }
+
+  // For a kernel that stores a final row by itself: where it goes, and what multiplies the accumulated columns.
+  DEVICE Out* final_row() const { return r_.out + flat_row_ * VALUE_DIM; }
+  DEVICE float final_factor() const { return final_row_.factor; }
 
   // Writes the log-sum-exp or the partial statistics. Only one of the row's threads calls this.
   DEVICE void write_stats() const {

@@ -18,16 +18,7 @@
 #include "attention/mask.cuh"
 #include "common/broadcast.cuh"
 #include "common/fast_divmod.cuh"
-
-// An optional int for each sequence of the batch. `data` is null if the call has none.
-struct PerSequence {
-  const int* data;
-  int stride;  // The stride is 0 if all sequences share one value.
-};
-
-DEVICE int value_or(const PerSequence& x, int batch, int otherwise) {
-  return x.data ? load_constant(x.data + batch * x.stride) : otherwise;
-}
+#include "decode/per_sequence.cuh"
 
 struct SplitKvScheduler {
   PerSequence lengths;     // KV lengths, which may hold any value. The default is `capacity`.
@@ -51,9 +42,7 @@ struct Sequence {
   Span keys;     // The positions of the keys that any query sees. No other key may be read.
 
   static DEVICE Sequence of(const SplitKvScheduler& s, int batch) {
-    // A length past the capacity still places the queries. The upper clamp keeps sums of positions within an int.
-    const int length = min(max(value_or(s.lengths, batch, s.capacity), 0), 1 << 30);
-    const int queries = min(max(value_or(s.q_lengths, batch, s.q_len), 0), 1 << 30);
+    const int length = length_or(s.lengths, batch, s.capacity), queries = length_or(s.q_lengths, batch, s.q_len);
     const int q_offset = HAS_RIGHT_BOUND ? value_or(s.q_offsets, batch, length - queries) : length - queries;
     Span keys = {HAS_LEFT_BOUND ? max(q_offset - s.left, 0) : 0,
                  queries ? min(max(q_offset + queries, 0), min(length, s.capacity)) : 0};

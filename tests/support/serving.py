@@ -3,10 +3,19 @@
 Step([(1, 100), (40, 40), (0, 7)], page_size=5).check("cuda", soft_cap=3.0)    # Each sequence is (rows, length).
 """
 
+import functools
+
+import jax
 import numpy as np
 
 import jaxattn
 from tests.support import compare, decoding
+
+
+@functools.cache
+def program(**static):
+    """Steps with equal shapes and options share one compiled program."""
+    return jax.jit(functools.partial(jaxattn.ragged_paged_attention, **static))
 
 
 class Step:
@@ -50,7 +59,10 @@ class Step:
 
     def run(self, implementation, **options):
         fixed = {"local_window_size": self.window, "implementation": implementation, "return_residual": True}
-        return decoding.call(jaxattn.ragged_paged_attention, *self.arrays, **fixed, **options)
+        traced = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+        return program(**fixed, **{name: x for name, x in options.items() if name not in traced})(
+            *self.arrays, **traced
+        )
 
     def check(self, implementation, **options):
         """Checks one call, and returns its `out` and `lse`."""

@@ -2,20 +2,13 @@
 // queries of one head.
 //
 //   warp 0       the producer: one thread claims tiles and loads Q, K and V by TMA
-//   warps 4...   consumer warpgroups of 64 queries each. A step starts this block's QK^T and the previous block's PV,
-//                then does this block's softmax. Warpgroups take turns to start their GEMMs (ping-pong), so the tensor
-//                cores serve one while the others do their softmax.
-//
-// Barriers: `full` and `empty` for each buffer of Q, K and V; named barrier 1 + g is warpgroup g's turn.
-//
-// A tile visits its KV blocks last to first, so the diagonal comes first and the loop that follows needs no mask.
+//   warps 4...   the consumer warpgroups of forward_consumer.cuh, which gives the barriers
 //
 // Constants: VALUE_DIM; those of attention/packed_mask.cuh, attention/scores.cuh and rotary.cuh; and ForwardTiles in
 // jaxattn/_backends/cuda/attention/sm90/tiles.py.
-#include "arch/sm90/pipeline.cuh"
 #include "attention/packed_mask.cuh"
+#include "attention/sm90/forward_consumer.cuh"
 #include "attention/sm90/rotary.cuh"
-#include "attention/sm90/softmax.cuh"
 #include "attention/tile_scheduler.cuh"
 
 struct Params {
@@ -47,13 +40,6 @@ struct alignas(16) Work {
   BlockList block_list;
 };
 
-constexpr int WARPGROUPS = BLOCK_Q / WARPGROUP_ROWS;
-// With a second buffer for Q, a tile's first QK^T overlaps the previous tile's last PV.
-constexpr bool CHAINS_TILES = Q_STAGES > 1;
-
-using QueryTile = Tile<BLOCK_Q, HEAD_DIM>;
-using KeyTile = Tile<BLOCK_KV, HEAD_DIM>;
-using ValueTile = Tile<BLOCK_KV, VALUE_DIM>;
 using QueryRing = Ring<SharedStart, Q_STAGES, QueryTile::BYTES, Work>;
 using KeyRing = Ring<QueryRing, 2, KeyTile::BYTES>;
 using ValueRing = Ring<KeyRing, 2, ValueTile::BYTES>;
@@ -136,39 +122,34 @@ DEVICE void produce(const Params& p) {
 
 // ---------------------------------------------------------------- consumers
 
-struct Consumer {
+// The Policy of forward_consumer.cuh for a tile of one head's queries.
+struct DensePolicy {
+  using Queries = QueryRing;
+  using Keys = KeyRing;
+  using Values = ValueRing;
+  static constexpr bool ALWAYS_HAS_TILE = true;  // There are no more CTAs than tiles.
+
   const Params& p;
   const int warp;  // This warp owns rows 16 warp to 16 warp + 15 of a tile.
-  QueryRing queries;
-  KeyRing keys;
-  ValueRing values;
   Work work;
-  Softmax softmax;
   BlockEntry entry;  // With a block mask, the next block to score, to which `bias` and `mask_bits` belong.
   BiasFragment<BLOCK_KV / 2, false> bias;
   MaskFragment<BLOCK_KV / 2> mask_bits;
-  float s[BLOCK_KV / 2];
-  u32 probs[BLOCK_KV / 4];  // P, rounded, as the A operand of the PV GEMM.
-  float out[accumulators(VALUE_DIM)];
 
-  DEVICE Consumer(const Params& p, int warp) : p(p), warp(warp) {}
+  DEVICE DensePolicy(const Params& p, int warp) : p(p), warp(warp) {}
 
-  DEVICE void wait_turn() const { sync_named(1 + warp / 4, 2 * WARPGROUP_THREADS); }
-  DEVICE bool goes_last() const { return warp / 4 == active_warpgroups(p) - 1; }
-  DEVICE void pass_turn() const { arrive_named(goes_last() ? 1 : 2 + warp / 4, 2 * WARPGROUP_THREADS); }
-
+  DEVICE int warpgroups() const { return active_warpgroups(p); }
+  DEVICE Span indices() const { return work.block_list.indices; }
   DEVICE Scores scores_of(const Work& tile) const { return {p.scores, tile.seq, tile.batch, tile.head}; }
   DEVICE FragmentOrigin<false> origin_of(int block) const { return {work.row + WARP_ROWS * warp, block * BLOCK_KV}; }
-  DEVICE int first_index() const { return work.block_list.indices.end - 1; }
 
-  DEVICE bool next_tile() {
-    queries.wait_full();
-    work = queries.metadata();
+  DEVICE bool open(const Work& next) {
+    work = next;
     work.row = warp_uniform(work.row);
     work.seq = work.seq.uniform();
     work.block_list = work.block_list.uniform();
-    if (work.block_list.indices.empty()) return false;
-    if (HAS_BLOCK_MASK) load_bias_and_mask(scores_of(work), work.block_list.at(p.block_lists, first_index()));
+    if (indices().empty()) return false;
+    if (HAS_BLOCK_MASK) load_bias_and_mask(scores_of(work), work.block_list.at(p.block_lists, indices().end - 1));
     return true;
   }
 
@@ -179,22 +160,13 @@ struct Consumer {
     mask_bits.load(p.packed_mask, work.batch, work.head, origin_of(entry.block));
   }
 
-  // Starts a block's QK^T and, if WITH_PV, the previous block's PV. Returns with the block's scores in `s`.
-  template <bool WITH_PV>
-  DEVICE FragmentOrigin<false> compute_scores(const Scores& scores, int index) {
-    const bool is_last = index == work.block_list.indices.begin;
-    const BlockEntry next = work.block_list.at(p.block_lists, is_last ? index : index - 1);
-    keys.wait_full();
-    wait_turn();
-    start_mma(s, QueryTile{queries.data()}.over_columns(warp / 4 * WARPGROUP_ROWS),
-              KeyTile{keys.data()}.over_columns());
-    if (WITH_PV) start_pv();
-    pass_turn();
-    wgmma_wait<WITH_PV ? 1 : 0>();
-    pin(s);
-    keys.release();
-    queries.release_if(is_last);
+  // Looks up the block that follows this one.
+  DEVICE BlockEntry begin_block(int index) const {
+    return work.block_list.at(p.block_lists, index == indices().begin ? index : index - 1);
+  }
+  DEVICE void note_keys(BlockEntry, const Keys&) const {}
 
+  DEVICE FragmentOrigin<false> evaluate(ScoreBlock& s, const Scores& scores, int index, BlockEntry next) {
     const BlockEntry current = HAS_BLOCK_MASK ? entry : work.block_list.at(p.block_lists, index);
     const FragmentOrigin<false> origin = origin_of(current.block);
     scores.evaluate(s, bias, origin, current.kind);
@@ -203,110 +175,18 @@ struct Consumer {
     return origin;
   }
 
-  DEVICE void start_pv() {
-    values.wait_full();
-    start_accumulating(out, probs, ValueTile{values.data()}.over_rows());
-  }
-  DEVICE void finish_pv() {
-    wgmma_wait<0>();
-    pin(out);
-    pin(probs);
-    values.release();
-  }
-
-  // Handles a tile's first block. With CHAINED, the previous tile still has its last PV to run.
-  template <bool CHAINED>
-  DEVICE void first_step() {
-    const Scores scores = scores_of(work);
-    const FragmentOrigin<false> origin = compute_scores<CHAINED>(scores, first_index());
-    softmax = {};
-    float unused[2];
-    softmax.update_max(s, scores, unused);
-#pragma unroll
-    for (int i = 0; i < BLOCK_KV / 2; ++i) s[i] = softmax.probability(s, i);
-    if (CHAINED) {
-      values.finish_first(s);
-      finish_pv();
-    }
-    round_and_sum(probs, softmax.sum, [&](int i) { return s[i]; });
-    drop(probs, scores, origin);
-  }
-
-  // Handles each later block.
-  DEVICE void step(int index) {
-    const Scores scores = scores_of(work);
-    const FragmentOrigin<false> origin = compute_scores<true>(scores, index);
-    auto probability = [&](int i) { return softmax.probability(s, i); };
-    float factor[2] = {1.f, 1.f}, block_sum[2];
-    if (softmax.needs_max) softmax.update_max(s, scores, factor);
-
-    // The PV GEMM reads `probs` until it ends, so the first few new probabilities wait in spare registers.
-    float early[EARLY_PROBS ? EARLY_PROBS : 1];
-    if constexpr (EARLY_PROBS > 0) {
-#pragma unroll
-      for (int i = 0; i < EARLY_PROBS; ++i) early[i] = probability(i);
-      values.finish_first(early);
-    }
-    finish_pv();
-    round_and_sum(probs, block_sum, [&](int i) { return i < EARLY_PROBS ? early[i] : probability(i); });
-
-    // If `row_max` lagged too far, the block is redone; see softmax.cuh. `out` is rescaled only if `row_max` moved.
-    const bool overflowed = fmaxf(block_sum[0], block_sum[1]) > Softmax::SUM_LIMIT;
-    if (any_in_warp(overflowed || factor[0] != 1.f || factor[1] != 1.f)) {
-      if (!softmax.tracks_max && any_in_warp(overflowed)) {
-        float redo_factor[2];
-        softmax.tracks_max = true;
-        softmax.update_max(s, scores, redo_factor);
-        round_and_sum(probs, block_sum, probability);
-        factor[0] *= redo_factor[0];
-        factor[1] *= redo_factor[1];
-      }
-#pragma unroll
-      for (int i = 0; i < accumulators(VALUE_DIM); ++i) out[i] *= factor[i / 2 % 2];
-    }
-    softmax.sum[0] += block_sum[0];
-    softmax.sum[1] += block_sum[1];
-    drop(probs, scores, origin);
-  }
-
   // Stores the normalised output and the log-sum-exp. Each warp stores its own rows, so the warps need not sync.
-  DEVICE void epilogue(const Work& tile, const Softmax& tile_softmax) {
+  DEVICE void epilogue(const Work& tile, const Softmax& softmax, const Output& out) const {
     const int row = tile.row + WARP_ROWS * warp, q_len = p.scores.mask.q_len;
     if (row < 0) return;
     const Scores scores = scores_of(tile);
-    const RowResult rows[2] = {tile_softmax.finish(0, scores), tile_softmax.finish(1, scores)};
+    const RowResult rows[2] = {softmax.finish(0, scores), softmax.finish(1, scores)};
     const Staging<OUT_PANELS> staging{OutRegion::address() + warp * OUT_PANELS * WARP_ROWS * ROW_BYTES};
     const float factors[2] = {rows[0].factor, rows[1].factor};
     staging.store(p.out, row, tile.head, tile.batch, out, factors);
     check_for_repair(p.scores.repair_flag, out, factors);
     write_lse(p.lse, p.lse_lo, p.scores.max_logits, u64(tile.batch * p.schedule.heads + tile.head) * q_len, row, q_len,
               rows);
-  }
-
-  DEVICE void run() {
-    if (goes_last()) pass_turn();
-    next_tile();  // This finds a tile, because there are no more CTAs than tiles.
-    first_step<false>();
-    for (;;) {
-      clear(out);
-#pragma unroll 1
-      for (int index = first_index() - 1; index >= work.block_list.indices.begin; --index) step(index);
-      const Work finished = work;
-      const Softmax tile_softmax = softmax;
-      queries.advance();
-      if (CHAINS_TILES && next_tile()) {
-        first_step<true>();
-        epilogue(finished, tile_softmax);
-        continue;
-      }
-      start_pv();
-      finish_pv();
-      epilogue(finished, tile_softmax);
-      if (CHAINS_TILES || !next_tile()) break;
-      first_step<false>();
-    }
-    if (warp / 4 == 0) wait_turn();  // This consumes the last turn that was passed.
-    wait_stores_read();              // Shared memory must outlive the last store.
   }
 };
 
@@ -330,6 +210,9 @@ KERNEL(THREADS, 1) jaxattn_attention_sm90_forward(PARAMS(Params) p) {
     if (warp == 0 && elect_one()) produce(p);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    if (WARPGROUPS == 2 || warp / 4 <= active_warpgroups(p)) Consumer(p, warp - 4).run();
+    if (WARPGROUPS == 2 || warp / 4 <= active_warpgroups(p)) {
+      Consumer<DensePolicy>(p, warp - 4).run();
+      wait_stores_read();  // Shared memory must outlive the last store.
+    }
   }
 }

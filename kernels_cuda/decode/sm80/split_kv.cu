@@ -5,15 +5,18 @@
 // and one of COLUMN_WARPS slices of the head dim, and keeps Q and its output accumulator in registers. The warps of a
 // row add up their partial QK^T through shared memory, and then each runs the same online softmax.
 //
+// With IS_RAGGED, a CTA instead claims tiles of a ragged batch (decode/ragged/queues.cuh), each with its own heads.
+//
 // The CTA has KEY_WARPS such sets of warps, called partitions. Each partition takes its own WARP_KV keys of every
 // block, and the first merges the others' results at the end of a split.
 //
 // All warps copy. Barriers: a step has the KvLoader's, and with several slices one more for summing QK^T.
 //
-// Constants: KEY_WARPS, HEAD_WARPS, ROW_WARPS, COLUMN_WARPS, LANE_ROWS, and those of kv_loader.cuh, decode/epilogue.cuh
-// and attention/scores.cuh.
+// Constants: IS_RAGGED, HAS_TREE_MASK, KEY_WARPS, HEAD_WARPS, ROW_WARPS, COLUMN_WARPS, LANE_ROWS, and those of
+// kv_loader.cuh, decode/epilogue.cuh and attention/scores.cuh.
 #include "attention/scores.cuh"
 #include "decode/epilogue.cuh"
+#include "decode/ragged/tree_mask.cuh"
 #include "decode/sm80/warp_mma.cuh"
 
 struct Params {
@@ -24,6 +27,8 @@ struct Params {
   Results results;
   ScoreParams scores;
   FastDivmod ctas_per_group, row_tiles;
+  RaggedQueues queues;  // With IS_RAGGED, these take the place of `scheduler` and `ctas_per_group`.
+  TreeMask tree_mask;
 };
 
 constexpr int LANE_SCORES = LANE_ROWS * WARP_KV / 4;
@@ -64,6 +69,23 @@ DEVICE void sum_slices(ScoreFragment& s, int warp) {
   }
 }
 
+// The queries that a CTA attends with, and their keys. `tile` is used only with IS_RAGGED.
+struct Work {
+  Split split;
+  RaggedTile tile;
+
+  // Returns how many queries have a result to write.
+  DEVICE int queries(const Params& p) const { return IS_RAGGED ? split.q_len : p.scheduler.q_len; }
+  DEVICE int query_row(const Params& p, int query, int head) const {
+    return ((IS_RAGGED ? tile.first_row : 0) + query) * p.results.heads.value + head;
+  }
+  DEVICE RowWriter writer(const Params& p, int query, int head, SoftmaxStats stats) const {
+    if constexpr (IS_RAGGED) return {p.results, tile.destination(query), head, stats};
+    const bool is_final = split.count == 1;
+    return {p.results, {split.batch, is_final ? split.batch : split.slot, is_final}, query_row(p, query, head), stats};
+  }
+};
+
 // One of a lane's rows, and its online softmax over a split.
 class Row {
   static constexpr int KEYS = WARP_KV / 4;
@@ -73,24 +95,25 @@ class Row {
   const int query, head;
 
   // `index` counts the rows that share the KV head.
-  DEVICE Row(const Params& p, const Split& split, int kv_head, int index)
-      : exists(index < p.scheduler.q_len * p.results.heads_per_kv.value),
-        query(min(floor_div(index, p.results.heads_per_kv), p.scheduler.q_len - 1)),
+  DEVICE Row(const Params& p, const Work& work, int kv_head, int index)
+      : exists(index < work.queries(p) * p.results.heads_per_kv.value),
+        query(min(floor_div(index, p.results.heads_per_kv), work.queries(p) - 1)),
         head(kv_head * p.results.heads_per_kv.value + remainder_of(index, p.results.heads_per_kv)),
-        scores_(p.scores, {split.q_offset, 0, 0}, split.batch, head),
+        scores_(p.scores, {work.split.q_offset, 0, 0}, work.split.batch, head),
         seen_(scores_.mask.keys_seen_by({query, query + 1})) {
-    seen_.end = exists && query < split.q_len ? min(seen_.end, split.keys.end) : 0;
+    seen_.end = exists && query < work.split.q_len ? min(seen_.end, work.split.keys.end) : 0;
     if constexpr (HAS_BIAS) bias_matrix_ = scores_.bias();
-    if constexpr (HAS_MASK) keep_matrix_ = head_matrix_of<u8>(p.scores.keep, split.batch, head);
+    if constexpr (HAS_MASK) keep_matrix_ = head_matrix_of<u8>(p.scores.keep, work.split.batch, head);
   }
 
-  // Starts to load the bias and the mask for the step that begins at `first_key`.
-  DEVICE void prepare(int first_key) {
+  // Starts to load the bias and the masks for the step that begins at `first_key`.
+  DEVICE void prepare(const Params& p, const Work& work, int first_key) {
 #pragma unroll
     for (int c = 0; c < KEYS; ++c) {
       if constexpr (HAS_BIAS) bias_[c] = bias_matrix_.at(query, first_key + key_of(c));
       if constexpr (HAS_MASK) keep_[c] = keep_matrix_.at(query, first_key + key_of(c));
     }
+    if constexpr (HAS_TREE_MASK) off_branch_ = hidden_by_tree<WARP_KV>(p.tree_mask, work.tile, query, first_key);
   }
 
   // Turns the raw scores of the lane's row r into probabilities, and rescales `out` if the row max rises. Returns a bit
@@ -105,7 +128,8 @@ class Row {
       const int key = first_key + key_of(c);
       const bool is_masked = (HAS_MASK && !keep_[c]) | (HAS_BIAS && to_float(bias_[c]) == minus_infinity());
       masked |= u32(is_masked) << index_of(r, c);
-      const bool is_seen = (!HAS_LEFT_BOUND || key >= seen_.begin) & (key < seen_.end) & !is_masked & is_present(c);
+      const bool is_seen = (!HAS_LEFT_BOUND || key >= seen_.begin) & (key < seen_.end) & !is_masked & is_present(c) &
+                           !(HAS_TREE_MASK && off_branch_ >> c & 1);
       float& x = s[index_of(r, c)];
       const float value = scores_.transform(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
       x = is_seen ? value : minus_infinity();
@@ -176,6 +200,7 @@ class Row {
   HeadMatrix<u8> keep_matrix_;
   Bias bias_[KEYS];
   u8 keep_[KEYS];
+  u32 off_branch_;  // A bit for each of the lane's keys that the tree mask hides.
 };
 
 // Merges all partitions' results into the first, through the shared memory that the loader has finished with.
@@ -196,83 +221,118 @@ DEVICE void merge_partitions(Row (&rows)[2], OutSlice& out, int partition) {
   }
 }
 
-KERNEL(THREADS, 1) jaxattn_decode_sm80_split_kv(PARAMS(Params) p) {
-  const int cta_group = floor_div(block_index(), p.ctas_per_group),
-            cta_in_group = remainder_of(block_index(), p.ctas_per_group);
-  const int warp = warp_uniform(thread_index() / 32);
+// Runs one split for the heads and rows that `cta_in_group` stands for. `when_loading` is called once the first copies
+// have started.
+template <typename Callback>
+DEVICE void attend(const Params& p, const Work& work, int warp, int cta_in_group, Callback when_loading) {
+  const Split& split = work.split;
   const int slice = u32(warp) % COLUMN_WARPS, own_head = u32(warp) / (COLUMN_WARPS * ROW_WARPS) % HEAD_WARPS;
   const int partition = KEY_WARPS > 1 ? floor_div(warp, PARTITION_THREADS / 32) : 0, own_keys = partition * WARP_KV;
   const int first_kv_head = floor_div(cta_in_group, p.row_tiles) * HEAD_WARPS, kv_head = first_kv_head + own_head;
   const int warp_row_tile = remainder_of(cta_in_group, p.row_tiles) * ROW_WARPS + u32(warp) / COLUMN_WARPS % ROW_WARPS;
   const u32 token_slice = own_head * COLUMN_WARPS + slice;  // The index of the warp's slice among those of a token.
+  const int first_row = 16 * warp_row_tile + lane_index() / 4;
+  Row rows[2] = {{p, work, kv_head, first_row}, {p, work, kv_head, first_row + 8}};
+  const float key_scale = p.key_scales.data ? batch_slice_of<float>(p.key_scales, split.batch)[kv_head] : 1.f;
 
+  // The loads of Q are issued first, or they would arrive behind a whole ring of keys.
+  QuerySlice<KeyTile, HEAD_DIM> query;
+  QuerySlice<RotaryTile, ROTARY_DIM> query_pe;
+#pragma unroll
+  for (int r = 0; r < LANE_ROWS; ++r) {
+    const i64 row = work.query_row(p, rows[r].query, rows[r].head);
+    query.load(r, batch_slice_of<Element>(p.query, split.batch) + row * HEAD_DIM, slice * KeyTile::SLICE_COLUMNS,
+               rows[r].exists);
+    query_pe.load(r, batch_slice_of<Element>(p.query_pe, split.batch) + row * ROTARY_DIM,
+                  slice * RotaryTile::SLICE_COLUMNS, rows[r].exists);
+  }
+  const KvLoader loader(shared_base(), p.cache, split.batch, first_kv_head, split.keys);
+  when_loading();
+  // A ragged tile may leave whole warps without rows. They only copy, unless they must meet the others at a barrier.
+  const bool only_copies = IS_RAGGED && ROW_WARPS > 1 && COLUMN_WARPS == 1 && !any_in_warp(rows[0].exists);
+
+  OutSlice out;
+  for (int step = 0, key = split.keys.begin; key < split.keys.end; ++step, key += BLOCK_KV) {
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) rows[r].prepare(p, work, key + own_keys);
+    const Stage stage = loader.await(step);
+    if (only_copies) continue;
+    ScoreFragment s = {};
+    query.multiply(s, stage.key().starting_at(own_keys), token_slice * KeyTile::SLICE_BYTES);
+    query_pe.multiply(s, stage.key_pe().starting_at(own_keys), token_slice * RotaryTile::SLICE_BYTES);
+    sum_slices(s, warp);
+    const auto is_present = [&](int c) { return loader.is_present(step, own_keys + key_of(c & ~1), c % 2); };
+    ScoreFragment probs = {};
+    u32 masked = 0;
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      masked |= rows[r].softmax_step(s, r, key + own_keys, is_present, key_scale, out);
+#pragma unroll
+      for (int c = 0; c < WARP_KV / 4; ++c) probs[index_of(r, c)] = s[index_of(r, c)];
+    }
+    // The tensor cores multiply a masked key's value by zero, which would let NaN and infinity through.
+    const ValueTile values = stage.value().starting_at(own_keys);
+    const u32 first_byte = token_slice * ValueTile::SLICE_BYTES;
+    if ((HAS_MASK || HAS_BIAS) && any_in_warp(masked) && !OutSlice::is_finite(values, first_byte)) {
+      out.add_unmasked(probs, masked, values, first_byte);
+    } else {
+      out.add(probs, values, first_byte);
+    }
+  }
+  merge_partitions(rows, out, partition);
+
+#pragma unroll
+  for (int r = 0; r < LANE_ROWS; ++r) {
+    const SoftmaxStats stats = rows[r].stats();
+    if (rows[r].exists && partition == 0) {
+      const RowWriter writer = work.writer(p, rows[r].query, rows[r].head, stats);
+      const int first = slice * ValueTile::SLICE_COLUMNS + lane_index() % 4 * OutSlice::RUN;
+      if (first == 0) writer.write_stats();
+      writer.write_columns<OutSlice::RUNS, OutSlice::RUN>(first, 4 * OutSlice::RUN,
+                                                          [&](int run, auto& x) { out.get(r, run, x); });
+    }
+  }
+  sync_block();
+}
+
+DEVICE void run_splits(const Params& p, int warp) {
+  const int cta_group = floor_div(block_index(), p.ctas_per_group),
+            cta_in_group = remainder_of(block_index(), p.ctas_per_group);
   SplitIterator splits(p.scheduler, cta_group);
   bool must_write_task = cta_in_group == 0 && thread_index() == 0;
   if (must_write_task && !splits.has_next()) write_combine_task(p.results, cta_group, {});
   sync_warp();
 
   while (splits.has_next()) {
-    const Split split = splits.next();
-    const int first_row = 16 * warp_row_tile + lane_index() / 4;
-    Row rows[2] = {{p, split, kv_head, first_row}, {p, split, kv_head, first_row + 8}};
-    const float key_scale = p.key_scales.data ? batch_slice_of<float>(p.key_scales, split.batch)[kv_head] : 1.f;
+    const Work work = {splits.next()};
+    attend(p, work, warp, cta_in_group, [&] {
+      if (must_write_task) write_combine_task(p.results, cta_group, work.split);
+      must_write_task = false;
+      sync_warp();
+    });
+  }
+}
 
-    // The loads of Q are issued first, or they would arrive behind a whole ring of keys.
-    QuerySlice<KeyTile, HEAD_DIM> query;
-    QuerySlice<RotaryTile, ROTARY_DIM> query_pe;
-#pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) {
-      const i64 row = rows[r].query * p.results.heads.value + rows[r].head;
-      query.load(r, batch_slice_of<Element>(p.query, split.batch) + row * HEAD_DIM, slice * KeyTile::SLICE_COLUMNS,
-                 rows[r].exists);
-      query_pe.load(r, batch_slice_of<Element>(p.query_pe, split.batch) + row * ROTARY_DIM,
-                    slice * RotaryTile::SLICE_COLUMNS, rows[r].exists);
-    }
-    const KvLoader loader(shared_base(), p.cache, split.batch, first_kv_head, split.keys);
-    if (must_write_task) write_combine_task(p.results, cta_group, split);
-    must_write_task = false;
-    sync_warp();
-
-    OutSlice out;
-    for (int step = 0, key = split.keys.begin; key < split.keys.end; ++step, key += BLOCK_KV) {
-#pragma unroll
-      for (int r = 0; r < LANE_ROWS; ++r) rows[r].prepare(key + own_keys);
-      const Stage stage = loader.await(step);
-      ScoreFragment s = {};
-      query.multiply(s, stage.key().starting_at(own_keys), token_slice * KeyTile::SLICE_BYTES);
-      query_pe.multiply(s, stage.key_pe().starting_at(own_keys), token_slice * RotaryTile::SLICE_BYTES);
-      sum_slices(s, warp);
-      const auto is_present = [&](int c) { return loader.is_present(step, own_keys + key_of(c & ~1), c % 2); };
-      ScoreFragment probs = {};
-      u32 masked = 0;
-#pragma unroll
-      for (int r = 0; r < LANE_ROWS; ++r) {
-        masked |= rows[r].softmax_step(s, r, key + own_keys, is_present, key_scale, out);
-#pragma unroll
-        for (int c = 0; c < WARP_KV / 4; ++c) probs[index_of(r, c)] = s[index_of(r, c)];
-      }
-      // The tensor cores multiply a masked key's value by zero, which would let NaN and infinity through.
-      const ValueTile values = stage.value().starting_at(own_keys);
-      const u32 first_byte = token_slice * ValueTile::SLICE_BYTES;
-      if ((HAS_MASK || HAS_BIAS) && any_in_warp(masked) && !OutSlice::is_finite(values, first_byte)) {
-        out.add_unmasked(probs, masked, values, first_byte);
-      } else {
-        out.add(probs, values, first_byte);
-      }
-    }
-    merge_partitions(rows, out, partition);
-
-#pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) {
-      const SoftmaxStats stats = rows[r].stats();
-      if (rows[r].exists && partition == 0) {
-        const RowWriter writer(p.results, split, rows[r].query * p.results.heads.value + rows[r].head, stats);
-        const int first = slice * ValueTile::SLICE_COLUMNS + lane_index() % 4 * OutSlice::RUN;
-        if (first == 0) writer.write_stats();
-        writer.write_columns<OutSlice::RUNS, OutSlice::RUN>(first, 4 * OutSlice::RUN,
-                                                            [&](int run, auto& x) { out.get(r, run, x); });
-      }
-    }
+DEVICE void run_ragged_tiles(const Params& p, int warp) {
+  // The ticket passes through the loader's shared memory, which is free between tiles.
+  const auto draw = [](u32* counter) {
+    if (thread_index() == 0) store_shared(shared_base(), fetch_increment(counter));
     sync_block();
+    const int ticket = load_shared<int>(shared_base());
+    sync_block();
+    return ticket;
+  };
+  for (TileClaims claims(p.queues); claims.has_tile(draw); claims.advance(draw)) {
+    const RaggedTile tile = claims.tile();
+    attend(p, {{tile.batch, tile.q_offset, tile.tokens, tile.keys}, tile}, warp, tile.head_tile, [] {});
+  }
+}
+
+KERNEL(THREADS, 1) jaxattn_decode_sm80_split_kv(PARAMS(Params) p) {
+  const int warp = warp_uniform(thread_index() / 32);
+  if constexpr (IS_RAGGED) {
+    run_ragged_tiles(p, warp);
+  } else {
+    run_splits(p, warp);
   }
 }

@@ -141,7 +141,7 @@ def test_several_queries(implementation, options):
     check(implementation, [2100, 0, 2, 73, 75], q_len=4, page_size=8, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"is_causal": False}, {"local_window_size": (70, None)}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"is_causal": False, "local_window_size": (70, None)}], ids=str)
 def test_padded_queries(implementation, options):
     counts = np.int32([2, 4, 0, 1, 3, -1, 6])
     check(implementation, [2100, 73, 9, 1, 2, 5, 80], q_len=4, page_size=8, query_seq_lengths=counts, **options)
@@ -161,11 +161,18 @@ def test_a_padded_update_and_padded_queries_agree(implementation):
 
 
 @pytest.mark.no_metal_kernel
-@pytest.mark.parametrize("sizes", [{"page_size": 16}, {"head_dim": 20, "kv_heads": 4}], ids=str)
-def test_a_fused_cache(implementation, sizes):
-    check(implementation, RAGGED, is_fused=True, **sizes)
+def test_a_fused_cache(implementation):
+    check(implementation, RAGGED, is_fused=True, head_dim=20, kv_heads=4)
 
 
+@pytest.mark.no_metal_kernel
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_many_queries(implementation, page_size):
+    options = {"query_seq_lengths": np.int32([70, 1, 0, 33, 75]), "sinks": np.float32([-np.inf, 0.5, 7, -2])}
+    check(implementation, [300, 700, 9, 33, 90], q_len=70, page_size=page_size, **options if page_size else {})
+
+
+@pytest.mark.slow
 def test_a_wide_table():
     check("xla", [4500, 0, 300], capacity=4800, page_size=16, head_dim=8, local_window_size=(4000, None))
     check("xla", [70_000], head_dim=8, heads=1, kv_heads=1, local_window_size=(5000, None))

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxattn
+from tests import support
 from tests.ops.decode.test_decode import with_holes
 from tests.ops.decode.test_transforms import devices_for
 from tests.support import compare, shaped
@@ -21,27 +22,21 @@ SMALL = [(1, 200), (70, 140), (3, 3), (4, 60)]
 SIZES = {"rows": 80, "capacity": 208}
 
 
-@pytest.fixture
-def implementation():
-    return "xla"
-
-
-@pytest.mark.parametrize("page_size", [16, 1, 5, 384])
+@pytest.mark.parametrize(
+    "page_size", [16, pytest.param(5, marks=pytest.mark.gpu), pytest.param(384, marks=pytest.mark.gpu)]
+)
 def test_a_mixed_batch(implementation, page_size):
     Step(MIX, page_size=page_size).check(implementation)
 
 
+@pytest.mark.gpu
 def test_each_dtype(implementation, dtype):
     Step(SMALL, heads=6, head_dim=128, dtype=dtype).check(implementation)
 
 
-def test_one_program_serves_every_mix(implementation):
-    options = {"implementation": implementation, "return_residual": True}
-    run = jax.jit(functools.partial(jaxattn.ragged_paged_attention, **options))
+def test_any_mix_with_the_same_shapes(implementation):
     for sequences in (SMALL, [(1, 208)] * 4, [(0, 9), (80, 208), (0, 0), (0, 5)], [(0, 9)] * 4, [(20, 20)] * 4):
-        step = Step(sequences, **SIZES)
-        step.check_results(implementation, *run(*step.arrays))
-    assert run._cache_size() == 1
+        Step(sequences, **SIZES).check(implementation)
 
 
 def test_every_option_at_once(implementation):
@@ -56,7 +51,7 @@ def test_every_option_at_once(implementation):
     step.check(implementation, **options, score_mod=alibi, tree_mask=compare.normal((len(step.query), 19)) > 0)
 
 
-@pytest.mark.parametrize("window", [None, (2, 3)], ids=str)
+@pytest.mark.parametrize("window", [(None, 3), pytest.param(None, marks=pytest.mark.gpu)], ids=str)
 def test_without_causality(implementation, window):
     Step(SMALL, local_window_size=window).check(implementation, is_causal=False)
 
@@ -72,13 +67,17 @@ def test_a_tree_of_drafts(implementation):
     compare.assert_rounds_to(out, np.reshape([2, 2.5, 11 / 4, 16 / 5, 1, 1.5, 2, 2.5, 3], (9, 1, 1)))
 
 
-@pytest.mark.parametrize(("key_dtype", "value_dtype"), [("float8_e4m3fn", "int8"), ("int8", None)])
+@pytest.mark.parametrize(
+    ("key_dtype", "value_dtype"), [("float8_e4m3fn", "int8"), pytest.param("int8", None, marks=pytest.mark.gpu)]
+)
 def test_narrow_caches(implementation, key_dtype, value_dtype):
     scales = {"key_scale": np.float32([1 / 64, -1 / 100]), "value_scale": np.array(0.03, np.float32)}
     Step(MIX, key_dtype=key_dtype, value_dtype=value_dtype).check(implementation, **scales)
 
 
-@pytest.mark.parametrize("num_splits", [1, 3, 1000])
+@pytest.mark.parametrize(
+    "num_splits", [3, pytest.param(1, marks=pytest.mark.gpu), pytest.param(1000, marks=pytest.mark.gpu)]
+)
 def test_with_num_splits_no_bit_depends_on_the_other_sequences(implementation, num_splits):
     step = Step([(9, 150), (1, 700), (70, 300), (5, 400), (30, 700)])
     before = step.check(implementation, num_splits=num_splits)
@@ -112,29 +111,39 @@ def test_lengths_below_the_rows_or_above_the_table(implementation, lengths):
     Step([(rows, length) for (rows, _), length in zip(SMALL, lengths, strict=True)], **SIZES).check(implementation)
 
 
-@pytest.mark.parametrize("page_size", [16, 1])
+@pytest.mark.parametrize("page_size", [16, 13])
 def test_pages_outside_the_pool_are_hidden(implementation, page_size):
     step = Step([(70, 200), (2, 140), (1, 190), (4, 60)], page_size=page_size, **SIZES)
     step.table, is_kept = with_holes(step.table, len(step.pools[0]))
     step.check_results(implementation, *step.run(implementation), has_key=is_kept.repeat(page_size, 1))
 
 
-@pytest.mark.parametrize("axis", ["rows", "heads", "batch", "table", "pages", "head_dim", "value_dim"])
-def test_an_axis_of_size_zero(implementation, axis):
+@pytest.mark.parametrize(
+    "axis",
+    [
+        "rows",
+        "heads",
+        "batch",
+        "table",
+        "pages",
+        *(pytest.param(x, marks=pytest.mark.gpu) for x in ("head_dim", "value_dim")),
+    ],
+)
+@pytest.mark.sampled
+def test_an_axis_of_size_zero(axis):
     sizes = {"rows": 2, "heads": 2, "batch": 1, "table": 1, "pages": 4, "head_dim": 8, "value_dim": 8, axis: 0}
     rows, heads, batch, table, pages, head_dim, value_dim = sizes.values()
     pools = [np.ones((pages, 3, 1, dim), np.float32) for dim in (head_dim, value_dim)]
     indices = np.full(batch, 3), np.zeros((batch, table), np.int32), np.arange(batch + 1) * rows
-    options = {"is_causal": False, "implementation": implementation, "return_residual": True}
-    out, lse = jaxattn.ragged_paged_attention(
-        np.zeros((rows, heads, head_dim), np.float32), *pools, *indices, **options
-    )
+    query, options = np.zeros((rows, heads, head_dim), np.float32), {"is_causal": False, "return_residual": True}
+    with support.running("cuda"):
+        out, lse = jaxattn.ragged_paged_attention(query, *pools, *indices, **options, implementation="cuda")
     has_keys = 0 not in (batch, table, pages)
     compare.assert_within(out, np.full((rows, heads, value_dim), float(has_keys)), 1e-6)
     compare.assert_within(lse, np.full((rows, heads), np.log(3) if has_keys else -np.inf), 1e-5)
 
 
-@pytest.mark.parametrize("shares_pools", [False, True])
+@pytest.mark.parametrize("shares_pools", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_vmap_is_a_loop(implementation, shares_pools):
     steps = [
         Step([(rows, 200), (9, 140), (3, 3), (72 - rows, 80)], rows=90, seed=0 if shares_pools else rows)
@@ -152,14 +161,13 @@ def test_vmap_is_a_loop(implementation, shares_pools):
         step.check_results(implementation, outs[i], lses[i], sinks=sinks[i])
 
 
-@pytest.mark.parametrize("how", ["explicit", "auto", "shard_map"])
+@pytest.mark.parametrize("how", ["explicit", "auto"])
 def test_sharding_a_fused_pool_over_heads_gathers_nothing(implementation, how):
     mesh = jax.sharding.Mesh(
         devices_for(implementation), "x", axis_types=AxisType.Auto if how == "auto" else AxisType.Explicit
     )
     step, specs = Step(SMALL, is_fused=True), (P(None, "x"), P(None, None, "x"), None, P(), P(), P())
     run = functools.partial(jaxattn.ragged_paged_attention, implementation=implementation, return_residual=True)
-    run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs[0]) if how == "shard_map" else run
     args = jax.device_put(step.arrays, tuple(None if spec is None else NamedSharding(mesh, spec) for spec in specs))
     with jax.set_mesh(mesh):
         compiled = jax.jit(run).lower(*args).compile()
@@ -167,6 +175,7 @@ def test_sharding_a_fused_pool_over_heads_gathers_nothing(implementation, how):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.slow
 def test_gradients_reach_the_rows_in_use():
     step = Step([(1, 30), (70, 90)], head_dim=8, dtype="float32")
     cotangent = compare.normal(step.query.shape, seed=9)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxattn._backends.common import batch, score_options
+from jaxattn._backends.common.constants import Constants, type_alias
 from jaxattn._backends.common.geometry import Geometry
 from jaxattn._backends.common.target import Gpu, Target
 from jaxattn._backends.cuda.decode.fast_divmod import fast_divmod
@@ -20,7 +21,7 @@ from jaxattn._problems.decode import Decode
 _PER_SEQUENCE = ("scale", "batch_index", "head_index")
 # The scheduler takes either one of each for the whole batch, or one for each sequence.
 _SHARED_OR_PER_SEQUENCE = ("lengths", "q_lengths", "q_offset", "first_key")
-_MAX_ROWS = 2**30
+MAX_ROWS = 2**30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,19 @@ class DecodeGeometry(Geometry):
     def options(self) -> score_options.ScoreOptions:
         return score_options.ScoreOptions(self.problem, self.inputs, self.q_len, self.kv_len, self.heads)
 
+    def constants(self) -> Constants:
+        """Returns the constants that describe the queries, the caches and the score options."""
+        return {
+            "Element": self.dtype,
+            "Key": _cache_type("Key", self.key_dtype),
+            "Value": _cache_type("Value", self.value_dtype),
+            "HEAD_DIM": self.head_dim,
+            "IS_PAGED": self.problem.is_paged,
+            "IS_FUSED": self.problem.is_fused,
+            **self.options.constants(),
+            "HAS_SINKS": False,  # decode/epilogue.cuh applies the sinks, once for all of a row's splits.
+        }
+
     def batched_array(self, name: str) -> dict[str, Any]:
         """Returns the fields of an input's `BatchedArray`."""
         return self.options.batched_array(name)
@@ -91,16 +105,25 @@ class DecodeGeometry(Geometry):
         }
 
 
+def _cache_type(name: str, dtype: np.dtype) -> np.dtype | str:
+    return dtype if dtype.itemsize > 1 else f'#include "ptx/narrow.cuh"\n{type_alias(name, dtype)}'
+
+
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
-    if (rows := math.prod(shapes["query"].shape[-3:-1])) > _MAX_ROWS:
-        return f"the kernels take up to {_MAX_ROWS} queries times heads, not {rows}"
+    if (rows := math.prod(shapes["query"].shape[-3:-1])) > MAX_ROWS:
+        return f"the kernels take up to {MAX_ROWS} queries times heads, not {rows}"
     return None
+
+
+def fold(call: Call, arrays: Arrays) -> Arrays:
+    """Gives each input one batch axis, and copies only the small ones that a kernel cannot broadcast."""
+    expanded = [*_PER_SEQUENCE, *(name for name in _SHARED_OR_PER_SEQUENCE if name in arrays and arrays[name].size > 1)]
+    return batch.fold(call, arrays, broadcast=[name for name in call.inputs if name not in expanded])
 
 
 def run(call: Call, arrays: Arrays, gpu: Gpu, planner: Callable[[DecodeGeometry, Gpu], Plan]) -> Arrays:
     """Folds the batch axes into one, runs the plan, and unfolds the results."""
     assert isinstance(call.problem, Decode)
-    expanded = [*_PER_SEQUENCE, *(name for name in _SHARED_OR_PER_SEQUENCE if name in arrays and arrays[name].size > 1)]
-    inputs = batch.fold(call, arrays, broadcast=[name for name in call.inputs if name not in expanded])
+    inputs = fold(call, arrays)
     g = DecodeGeometry.of(call.problem, inputs, batch=math.prod(call.batch_shape(arrays)))
     return batch.unfold(call, arrays, handler.run(planner(g, gpu), inputs, gpu))

@@ -1,22 +1,18 @@
-"""The host side of decode/split_kv_scheduler.cuh, epilogue.cuh and combine.cu, which any decoding kernel can use."""
+"""The host side of decode/split_kv_scheduler.cuh and combine.cu, which any decoding kernel can use."""
 
 import dataclasses
 import math
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.target import Gpu
 from jaxattn._backends.cuda.decode.fast_divmod import fast_divmod
 from jaxattn._backends.cuda.decode.geometry import DecodeGeometry
+from jaxattn._backends.cuda.decode.results import COMBINE_CTAS_PER_SM, COMBINE_THREADS, Results
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
-from jaxattn._plan import Launch, Plan, Pointer
+from jaxattn._plan import Launch, Plan
 
 _COMBINE = EntryPoint("decode/combine.cu")
-_COMBINE_THREADS = 128
-_COMBINE_CTAS_PER_SM = 5
 
 _MAX_BLOCKS = 2**30
 """Balanced mode counts the KV blocks of the whole batch in an int."""
@@ -98,9 +94,7 @@ class SplitKvScheduler:
             "HAS_RIGHT_BOUND": right is not None,
             "HAS_TRACED_WINDOW": False,
             "HAS_LENGTHS": False,
-            "Out": self._outputs()["out"].dtype,
-            "PartialSum": self._outputs()["partial_out"].dtype,
-            "VALUE_DIM": self.g.value_dim,
+            **self._results.constants(),
         }
 
     def params(self) -> dict[str, Any]:
@@ -122,20 +116,15 @@ class SplitKvScheduler:
             "min_blocks_per_split": self.min_blocks_per_split,
             "overhead_blocks": _OVERHEAD_BLOCKS,
         }
-        results = {
-            **{name: Pointer(name) for name in self._outputs()},
-            "sinks": g.batched_array("sinks"),
-            "value_scales": g.batched_array("value_scale"),
-            "rows": g.rows,
-            "heads": fast_divmod(g.heads),
-            "heads_per_kv": fast_divmod(g.heads_per_kv),
-        }
-        return {"scheduler": scheduler, "results": results}
+        return {"scheduler": scheduler, "results": self._results.params()}
 
     def plan(self, launch: Launch, gpu: Gpu) -> Plan:
         """Returns the plan of the whole call, given the launch of `ctas` CTAs that attends to the splits."""
         return Plan(
-            "decode", self.g.inputs, self._outputs(), [launch, *([self._combine(gpu)] if self._may_split else [])]
+            "decode",
+            self.g.inputs,
+            self._results.outputs(),
+            [launch, *([self._combine(gpu)] if self._may_split else [])],
         )
 
     @property
@@ -144,36 +133,21 @@ class SplitKvScheduler:
         return self.groups_per_seq != 1 and self.cta_groups > 1
 
     @property
-    def _partial_columns(self) -> int:
-        return max(math.ceil(self.g.value_dim / 4), 1) * 4
-
-    def _outputs(self) -> dict[str, jax.ShapeDtypeStruct]:
-        g, dtypes = self.g, self.g.problem.result_dtypes(self.g.inputs)
-        slots, partial = self.slots, np.float16 if self.float16_partials else np.float32
-        return {
-            "out": jax.ShapeDtypeStruct((g.batch, g.q_len, g.heads, g.value_dim), dtypes["out"]),
-            "lse": jax.ShapeDtypeStruct((g.batch, g.q_len, g.heads), dtypes["lse"]),
-            "partial_out": jax.ShapeDtypeStruct((slots, g.rows, self._partial_columns), partial),
-            "partial_scales": jax.ShapeDtypeStruct((slots * self.float16_partials, g.rows, 2), np.float32),
-            "partial_stats": jax.ShapeDtypeStruct((slots, g.rows, 2), np.float32),
-            "combine_tasks": jax.ShapeDtypeStruct((self.cta_groups, 4), np.int32),
-        }
+    def _results(self) -> Results:
+        return Results(
+            g=self.g,
+            count=self.g.batch,
+            tokens=self.g.q_len,
+            slots=self.slots,
+            combine_tasks=self.cta_groups,
+            float16_partials=self.float16_partials,
+        )
 
     def _combine(self, gpu: Gpu) -> Launch:
         # A thread takes four columns, and one group may have to combine a whole sequence by itself.
-        wanted = math.ceil(self.g.rows * self._partial_columns / 4 / _COMBINE_THREADS)
-        combine_ctas = max(min(wanted, _COMBINE_CTAS_PER_SM * gpu.sm_count // self.cta_groups), 1)
-        # The kernel depends only on the dtypes and the value's head dim, so all tilings and windows share it.
-        constants = {**self.constants(), "BLOCK_KV": 1, "HAS_LEFT_BOUND": False, "HAS_RIGHT_BOUND": False}
-        constants["CTAS_PER_SM"] = _COMBINE_CTAS_PER_SM
-        params = {"results": self.params()["results"], "ctas_per_group": fast_divmod(combine_ctas)}
-        return _COMBINE.launch(
-            constants,
-            params,
-            blocks=self.cta_groups * combine_ctas,
-            threads=_COMBINE_THREADS,
-            shared_bytes=_COMBINE_THREADS * (4 + 2) * 4,
-        )
+        wanted = math.ceil(self.g.rows * self._results.partial_columns / 4 / COMBINE_THREADS)
+        ctas = max(min(wanted, COMBINE_CTAS_PER_SM * gpu.sm_count // self.cta_groups), 1)
+        return self._results.combine(_COMBINE, {"ctas_per_group": fast_divmod(ctas)}, self.cta_groups * ctas)
 
 
 def _max_visible_keys(g: DecodeGeometry) -> int:

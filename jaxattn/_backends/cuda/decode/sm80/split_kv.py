@@ -1,8 +1,9 @@
 """Plans decode/sm80/split_kv.cu."""
 
-import numpy as np
+from collections.abc import Mapping
+from typing import Any
 
-from jaxattn._backends.common.constants import type_alias
+from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.target import Gpu, Target
 from jaxattn._backends.cuda.decode import geometry
 from jaxattn._backends.cuda.decode.fast_divmod import fast_divmod
@@ -10,7 +11,7 @@ from jaxattn._backends.cuda.decode.geometry import DecodeGeometry
 from jaxattn._backends.cuda.decode.sm80 import tiles
 from jaxattn._backends.cuda.decode.split_kv_scheduler import SplitKvScheduler
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
-from jaxattn._plan import Plan
+from jaxattn._plan import Launch, Plan
 from jaxattn._problems import Arrays, Call
 
 KERNEL = EntryPoint("decode/sm80/split_kv.cu")
@@ -25,19 +26,20 @@ def plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
     scheduler = SplitKvScheduler.choose(
         g,
         block_kv=t.block_kv,
-        ctas_per_group=g.kv_heads // t.head_warps * t.row_tiles(g),
+        ctas_per_group=t.head_tiles(g),
         sm_count=gpu.sm_count,
         two_ctas_fit=t.two_ctas_fit(g, gpu),
     )
+    constants = {**scheduler.constants(), "IS_RAGGED": False, "HAS_TREE_MASK": False}
+    return scheduler.plan(launch(g, t, constants, scheduler.params(), scheduler.ctas), gpu)
+
+
+def launch(g: DecodeGeometry, t: tiles.Tiles, constants: Constants, params: Mapping[str, Any], ctas: int) -> Launch:
+    """Makes the kernel's launch, given the constants and parameters of one of its two schedulers."""
     constants = {
-        "Element": g.dtype,
-        "Key": _cache_type("Key", g.key_dtype),
-        "Value": _cache_type("Value", g.value_dtype),
-        "HEAD_DIM": g.head_dim,
+        **g.constants(),
         "ROTARY_DIM": g.rotary_dim,
         "KEY_IS_VALUE": g.key_is_value,
-        "IS_PAGED": g.problem.is_paged,
-        "IS_FUSED": g.problem.is_fused,
         "TRUE_FLOAT32": g.is_true_float32,
         "KEY_WARPS": t.key_warps,
         "HEAD_WARPS": t.head_warps,
@@ -45,25 +47,25 @@ def plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
         "COLUMN_WARPS": t.column_warps,
         "LANE_ROWS": t.lane_rows,
         "STAGES": t.stages,
-        **g.options.constants(),
-        "HAS_SINKS": False,  # decode/epilogue.cuh applies the sinks, once for all of a row's splits.
-        **scheduler.constants(),
+        "BLOCK_KV": t.block_kv,
+        "HAS_LENGTHS": False,
+        **constants,
     }
     params = {
         "query": g.batched_array("query"),
         "query_pe": g.batched_array("query_pe"),
         "key_scales": g.batched_array("key_scale"),
         "cache": g.kv_cache(),
-        **scheduler.params(),
         "scores": g.options.params(),
-        "ctas_per_group": fast_divmod(scheduler.ctas_per_group),
+        "ctas_per_group": fast_divmod(t.head_tiles(g)),
         "row_tiles": fast_divmod(t.row_tiles(g)),
+        **{name: _unused(name) for name in ("scheduler", "queues", "tree_mask")},
+        **params,
     }
-    launch = KERNEL.launch(
-        constants, params, blocks=scheduler.ctas, threads=32 * t.warps, shared_bytes=t.shared_bytes(g)
-    )
-    return scheduler.plan(launch, gpu)
+    return KERNEL.launch(constants, params, blocks=ctas, threads=32 * t.warps, shared_bytes=t.shared_bytes(g))
 
 
-def _cache_type(name: str, dtype: np.dtype) -> np.dtype | str:
-    return dtype if dtype.itemsize > 1 else f'#include "ptx/narrow.cuh"\n{type_alias(name, dtype)}'
+def _unused(name: str) -> dict[str, int | None]:
+    """Returns zeros and null pointers for the fields of a parameter that this launch does not read."""
+    fields = (field for field in KERNEL.layout.fields if field.path.startswith(f"{name}."))
+    return {field.path.removeprefix(f"{name}."): None if field.kind == "pointer" else 0 for field in fields}

@@ -38,6 +38,10 @@ class Tiles:
     def row_tiles(self, g: DecodeGeometry) -> int:
         return math.ceil(g.rows_per_kv / (16 * self.row_warps))
 
+    def head_tiles(self, g: DecodeGeometry) -> int:
+        """Returns how many CTAs it takes to cover all the heads and rows of one split."""
+        return g.kv_heads // self.head_warps * self.row_tiles(g)
+
     def stage_bytes(self, g: DecodeGeometry) -> int:
         def token_bytes(width_bytes: int) -> int:
             return math.ceil(self.head_warps * self.column_warps * self._slice_bytes(width_bytes) / 128) * 128
@@ -64,9 +68,7 @@ class Tiles:
 
 def choose(g: DecodeGeometry, gpu: Gpu) -> Tiles:
     """The choice depends on neither the lengths nor the batch size, so the compiled kernel does not either."""
-    # A warp has registers for 320 bytes of each row of Q, and for the accumulators of 256 bytes of each row of V.
-    slices = max((g.head_dim + g.rotary_dim) * g.dtype.itemsize / 320, g.value_dim * g.dtype.itemsize / 256)
-    columns = _power_of_two(slices)
+    columns = _column_warps(g)
     rows = min(_power_of_two(g.rows_per_kv / 16), _MAX_WARPS // columns)
     spare = max(min(_READING_WARPS // columns, _MAX_WARPS // (rows * columns)), 1)
     # The fewer heads a CTA has, the fewer splits a sequence needs. But a token should fill a cache line.
@@ -87,6 +89,27 @@ def choose(g: DecodeGeometry, gpu: Gpu) -> Tiles:
         if tiles.stage_bytes(g) <= _STEP_BYTES * spare * columns and tiles.stages >= 3:
             return tiles
     return _with_stages(smallest, g, gpu)
+
+
+def most_rows(g: DecodeGeometry) -> int:
+    """Returns the most rows of one KV head that a CTA can hold."""
+    return 16 * (_MAX_WARPS // _column_warps(g))
+
+
+def choose_for_long_rows(g: DecodeGeometry, gpu: Gpu) -> Tiles:
+    """Chooses for tiles that are bound by the tensor cores. They gain from long steps, which have fewer barriers."""
+    shortest = choose(g, gpu)
+    for warp_kv in (64, 32) if g.dtype.itemsize == 2 and not g.options.has_unbounded_scores else (32,):
+        tiles = _with_stages(dataclasses.replace(shortest, block_kv=warp_kv * shortest.key_warps, stages=1), g, gpu)
+        if tiles.stages >= 2 and tiles.block_kv <= 32 * tiles.warps:
+            return tiles
+    return shortest
+
+
+def _column_warps(g: DecodeGeometry) -> int:
+    # A warp has registers for 320 bytes of each row of Q, and for the accumulators of 256 bytes of each row of V.
+    slices = max((g.head_dim + g.rotary_dim) * g.dtype.itemsize / 320, g.value_dim * g.dtype.itemsize / 256)
+    return _power_of_two(slices)
 
 
 def _with_stages(tiles: Tiles, g: DecodeGeometry, gpu: Gpu) -> Tiles:

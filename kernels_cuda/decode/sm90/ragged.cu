@@ -1,0 +1,270 @@
+// Attention of a ragged batch to a KV cache on Hopper: FlashAttention's forward pass, fed with the tiles of
+// decode/ragged/queues.cuh. CTAs are persistent. A tile's rows are its tokens times TILE_HEADS heads of one GQA group,
+// with the heads innermost, so that a single token too reads its keys once for the whole group.
+//
+//   warp 0        claims tiles, looks up their pages and loads Q
+//   warps 1, 2    one thread of each loads K and V (kv_loader.cuh)
+//   warps 4..11   the consumer warpgroups of attention/sm90/forward_consumer.cuh
+//   warps 12..15  only with an 8-bit cache: two convert K and two V
+//
+// Barriers: those of forward_consumer.cuh, and `full` and `empty` for the rings of kv_loader.cuh.
+//
+// Constants: TILE_HEADS, HAS_KEY_SCALE, HAS_TREE_MASK, CONSUMER_REGISTERS; those of kv_loader.cuh and
+// decode/epilogue.cuh; and those of attention/scores.cuh, with HAS_LENGTHS.
+#include "decode/epilogue.cuh"
+#include "decode/ragged/tree_mask.cuh"
+#include "decode/sm90/kv_loader.cuh"
+
+struct Params {
+  RaggedMap query;  // Its rows are the heads, and its matrices the tokens.
+  RaggedMap key, value, value_token;
+  KvCache cache;
+  int slice_tokens;
+  RaggedQueues queues;
+  TreeMask tree_mask;
+  BatchedArray key_scales;  // float [kv_heads]
+  Results results;
+  ScoreParams scores;
+};
+
+constexpr int TILE_TOKENS = BLOCK_Q / TILE_HEADS, TILE_ROWS = TILE_TOKENS * TILE_HEADS;
+constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
+
+// A tile without tokens means that none is left.
+using QueryRing = Ring<PlaceRing, Q_STAGES, QueryTile::BYTES, RaggedTile>;
+
+DEVICE int first_head(const RaggedTile& tile) { return tile.head_tile * TILE_HEADS; }
+DEVICE int kv_head(const Params& p, const RaggedTile& tile) {
+  return floor_div(first_head(tile), p.results.heads_per_kv);
+}
+// A tile that sees no key still has zeros to write. It visits one block, all of which is masked.
+DEVICE Span blocks_of(Span keys) { return {floor_div(keys.begin, BLOCK_KV), max(ceil_div(keys.end, BLOCK_KV), 1)}; }
+
+// ---------------------------------------------------------------- producer
+
+DEVICE void produce(const Params& p) {
+  const auto draw = [](u32* counter) {
+    const int ticket = lane_index() == 0 ? fetch_increment(counter) : 0;
+    return warp_uniform(ticket);
+  };
+  QueryRing queries;
+  BlockLocator locator;
+  for (TileClaims claims(p.queues); claims.has_tile(draw); claims.advance(draw)) {
+    const RaggedTile tile = claims.tile();
+    const Span blocks = blocks_of(tile.keys);
+    // The rows past the tile's tokens arrive as zeros, so no other sequence can change a bit of its results.
+    const Coordinates at = {0, first_head(tile), RAGGED_ROWS - tile.tokens, tile.first_row + tile.tokens};
+    if (elect_one()) QueryTile::prefetch(p.query, at.row, at.matrix, at.batch);
+    sync_warp();
+    locator.open(p.cache, p.slice_tokens, tile, kv_head(p, tile));
+    locator.locate(p.cache, blocks.end - 1);
+    queries.wait_empty();
+    if (elect_one()) {
+      queries.set_metadata(tile);
+      queries.full().arrive_expecting(QueryTile::PANELS * TILE_ROWS * ROW_BYTES);
+      QueryTile{queries.data()}.load(p.query, at.row, at.matrix, at.batch, queries.full());
+    }
+    sync_warp();
+    queries.advance();
+#pragma unroll 1
+    for (int block = blocks.end - 2; block >= blocks.begin; --block) locator.locate(p.cache, block);
+  }
+  locator.end();
+  queries.wait_empty();
+  if (elect_one()) {
+    queries.set_metadata({});
+    queries.full().arrive();
+  }
+}
+
+// Clears the rows of Q that TMA never writes. What they held could otherwise make a warp redo a block.
+DEVICE void clear_spare_rows() {
+  constexpr int CHUNKS = (BLOCK_Q - TILE_ROWS) * ROW_BYTES / 16;
+  if constexpr (CHUNKS > 0) {
+    for (int panel = 0; panel < Q_STAGES * QueryTile::PANELS; ++panel) {
+      const u32 first = QueryRing{}.data() + panel * QueryTile::PANEL_BYTES + TILE_ROWS * ROW_BYTES;
+      for (int chunk = thread_index(); chunk < CHUNKS; chunk += THREADS)
+        store_shared(first + 16 * chunk, Vector<u32, 4>{});
+    }
+    fence_async_shared();
+  }
+}
+
+// ---------------------------------------------------------------- consumers
+
+// The Policy of forward_consumer.cuh for a tile of tokens times heads.
+struct RaggedPolicy {
+  using Queries = QueryRing;
+  using Keys = KeySide::WideRing;
+  using Values = ValueSide::WideRing;
+  static constexpr bool ALWAYS_HAS_TILE = false;
+
+  const Params& p;
+  const int warp;
+  RaggedTile work;
+  float key_scale = 1.f;
+
+  DEVICE RaggedPolicy(const Params& p, int warp) : p(p), warp(warp) {}
+
+  DEVICE int warpgroups() const { return WARPGROUPS; }
+  DEVICE Span indices() const { return blocks_of(work.keys); }
+
+  // These describe the lane's row r, which is 0 or 1.
+  DEVICE int row_of(int r) const { return WARP_ROWS * warp + lane_index() / 4 + 8 * r; }
+  DEVICE int token_of(int r) const { return floor_div(row_of(r), TILE_HEADS); }
+  DEVICE int head_of(const RaggedTile& tile, int r) const { return first_head(tile) + u32(row_of(r)) % TILE_HEADS; }
+  // The rows past the tile's tokens count as further queries, which needs no mask.
+  DEVICE Scores scores_of(const RaggedTile& tile, int r = 0) const {
+    return {p.scores, {tile.q_offset, BLOCK_Q, tile.keys.end}, tile.batch, head_of(tile, r)};
+  }
+
+  DEVICE bool open(const RaggedTile& next) {
+    work = {warp_uniform(next.batch),
+            warp_uniform(next.first_row),
+            warp_uniform(next.tokens),
+            warp_uniform(next.q_offset),
+            {warp_uniform(next.keys.begin), warp_uniform(next.keys.end)},
+            warp_uniform(next.slot),
+            warp_uniform(next.splits),
+            0,
+            HAS_TREE_MASK ? warp_uniform(next.tree_start) : 0,
+            warp_uniform(next.head_tile)};
+    if (HAS_KEY_SCALE) key_scale = load_constant(batch_slice_of<float>(p.key_scales, work.batch) + kv_head(p, work));
+    return work.tokens > 0;
+  }
+
+  DEVICE BlockNote begin_block(int) const { return BlockNote::WHOLE; }
+  DEVICE void note_keys(BlockNote& note, const Keys& keys) const {
+    if (IS_PAGED) note = BlockNote(warp_uniform(int(keys.metadata())));
+  }
+
+  // Sets the scores of row r to minus infinity where `is_hidden(c)`, for the lane's c-th key.
+  template <typename IsHidden>
+  static DEVICE void hide(ScoreBlock& s, int r, IsHidden is_hidden) {
+#pragma unroll
+    for (int c = 0; c < BLOCK_KV / 4; ++c) {
+      if (is_hidden(c)) s[c / 2 * 4 + 2 * r + c % 2] = minus_infinity();
+    }
+  }
+
+  // Returns a bit for each of the lane's keys whose page is not in the pool.
+  DEVICE u32 absent_keys(int first_key) const {
+    const int* table = batch_slice_of<int>(p.cache.page_table, work.batch);
+    u32 absent = 0;
+#pragma unroll 1
+    for (int c = 0; c < BLOCK_KV / 4; ++c) {
+      const int key = min(first_key + c / 2 * 8 + c % 2, work.keys.end - 1);
+      absent |= u32(!is_in_pool(p.cache, load_constant(table + table_index(p.cache, key)))) << c;
+    }
+    return absent;
+  }
+
+  DEVICE FragmentOrigin<false> evaluate(ScoreBlock& s, const Scores& scores, int index, BlockNote note) const {
+    const FragmentOrigin<false> origin = {WARP_ROWS * warp, index * BLOCK_KV};
+    const Span keys = {origin.warp_column, origin.warp_column + BLOCK_KV};
+    if constexpr (TRANSFORMS_QK || HAS_KEY_SCALE) {
+      const Scores second = scores_of(work, 1);
+#pragma unroll
+      for (int i = 0; i < BLOCK_KV / 2; ++i)
+        s[i] = (i & 2 ? second : scores).transform(s[i] * key_scale, 0.f, token_of(i / 2 % 2), origin.key(i));
+    }
+    const Span tokens = {floor_div(origin.warp_row, TILE_HEADS), ceil_div(origin.warp_row + WARP_ROWS, TILE_HEADS)};
+    if (scores.mask.is_partial<false>(tokens, keys)) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const Span seen = scores.mask.keys_seen_by({token_of(r), token_of(r) + 1});
+        const int begin = seen.begin - origin.column(), end = seen.end - origin.column();
+        hide(s, r, [&](int c) { return (HAS_LEFT_BOUND && c / 2 * 8 + c % 2 < begin) || c / 2 * 8 + c % 2 >= end; });
+      }
+    }
+    const bool meets_tree = HAS_TREE_MASK && keys.end > work.tree_start && tokens.begin < work.tokens;
+    if (note == BlockNote::LACKS_A_PAGE || meets_tree) {
+      const u32 absent = note == BlockNote::LACKS_A_PAGE ? absent_keys(origin.column()) : 0;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const u32 hidden =
+            absent | (meets_tree ? hidden_by_tree<BLOCK_KV>(p.tree_mask, work, token_of(r), keys.begin) : 0);
+        hide(s, r, [&](int c) { return hidden >> c & 1; });
+      }
+    }
+    return origin;
+  }
+
+  // Stores the lane's row r. Neighbouring lanes trade pairs of columns, so that a quad fills a 32-byte sector.
+  static DEVICE void store_final(const RowWriter& writer, bool exists, const Output& out, int r) {
+    const bool is_odd = lane_index() & 1;
+    const int column = lane_index() % 4 * 2 + (is_odd ? 6 : 0);
+    const float factor = writer.final_factor();
+    auto* to = reinterpret_cast<Vector<u32, 2>*>(writer.final_row() + column);
+#pragma unroll
+    for (int k = 0; k < ceil_div(VALUE_DIM, 16); ++k) {
+      const float* x = out + 8 * k + 2 * r;
+      const u32 low = pack<Out>(x[0] * factor, x[1] * factor), high = pack<Out>(x[4] * factor, x[5] * factor);
+      const u32 traded = shuffle_xor(is_odd ? low : high, 1);
+      if (exists && (16 * k + 16 <= VALUE_DIM || !is_odd))
+        to[4 * k] = {{is_odd ? traded : low, is_odd ? high : traded}};
+    }
+  }
+
+  DEVICE void epilogue(const RaggedTile& tile, const Softmax& softmax, const Output& out) const {
+    if (WARP_ROWS * warp >= tile.tokens * TILE_HEADS) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const bool exists = token_of(r) < tile.tokens;
+      const float sum = quad_sum(softmax.sum[r]);
+      const SoftmaxStats stats = {sum == 0 ? minus_infinity() : softmax.row_max[r].score(p.scores), sum};
+      const RowWriter writer(p.results, tile.destination(exists ? token_of(r) : 0), head_of(tile, r), stats);
+      if (tile.splits == 1) {
+        store_final(writer, exists, out, r);
+      } else if (exists) {
+        writer.write_columns<VALUE_DIM / 8, 2>(lane_index() % 4 * 2, 8, [&](int k, float (&x)[2]) {
+          x[0] = out[4 * k + 2 * r];
+          x[1] = out[4 * k + 2 * r + 1];
+        });
+      }
+      if (exists && lane_index() % 4 == 0) writer.write_stats();
+      sync_warp();
+    }
+  }
+};
+
+KERNEL(THREADS, 1) jaxattn_decode_sm90_ragged(PARAMS(Params) p) {
+  constexpr int HELPERS = KeySide::IS_NARROW || ValueSide::IS_NARROW ? 2 : 1;  // The warpgroups that only load.
+  constexpr int HELPER_REGISTERS =
+      (65536 / THREADS / 8 * 8 * (HELPERS + WARPGROUPS) - WARPGROUPS * CONSUMER_REGISTERS) / HELPERS;
+  static_assert(THREADS == WARPGROUP_THREADS * (HELPERS + WARPGROUPS));
+  const int warp = warp_uniform(thread_index() / 32);
+  if (thread_index() == 0) {
+    prefetch_map(p.query);
+    prefetch_map(p.key);
+    prefetch_map(p.value);
+    QueryRing::init(1, CONSUMER_WARPS);
+    KeySide::init(CONSUMER_WARPS);
+    ValueSide::init(CONSUMER_WARPS);
+    PlaceRing::init(1, 2);
+    fence_barrier_init();
+  }
+  clear_spare_rows();
+  sync_block();
+
+  if (warp < 4) {
+    shrink_registers<HELPER_REGISTERS>();
+    if (warp == 0) {
+      produce(p);
+    } else if (warp == 1) {
+      if (elect_one()) load_blocks<KeySide>(p.key, p.key);
+    } else if (warp == 2) {
+      if (elect_one()) load_blocks<ValueSide>(p.value, p.value_token);
+    }
+  } else if (HELPERS == 1 || warp < 4 + CONSUMER_WARPS) {
+    grow_registers<CONSUMER_REGISTERS>();
+    Consumer<RaggedPolicy>(p, warp - 4).run();
+  } else {
+    shrink_registers<HELPER_REGISTERS>();
+    if (warp % 4 < WIDENING_WARPS) {
+      if constexpr (KeySide::IS_NARROW) widen_blocks<KeySide>(warp % WIDENING_WARPS);
+    } else {
+      if constexpr (ValueSide::IS_NARROW) widen_blocks<ValueSide>(warp % WIDENING_WARPS);
+    }
+  }
+}
