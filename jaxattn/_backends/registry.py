@@ -30,8 +30,10 @@ from jaxattn._backends.cuda.attention.sm90_large_head import backward as sm90_la
 from jaxattn._backends.cuda.attention.sm90_large_head import forward as sm90_large_forward
 from jaxattn._backends.cuda.decode import few_queries
 from jaxattn._backends.cuda.decode import geometry as decode
+from jaxattn._backends.cuda.decode.sm80 import ragged as ragged_sm80
 from jaxattn._backends.cuda.decode.sm80 import split_kv
 from jaxattn._backends.cuda.decode.sm90 import mla as mla_decode
+from jaxattn._backends.cuda.decode.sm90 import ragged as ragged_sm90
 from jaxattn._backends.cuda.materialized import planner as materialized
 from jaxattn._backends.cuda.quant_matmul import gemv
 from jaxattn._backends.cuda.quant_matmul import sm80 as quant_sm80
@@ -209,8 +211,15 @@ _sparse = functools.partial(Entry, problems=(SparseMla,), takes=SPARSE_MLA)
 _materialized = functools.partial(
     Entry, problems=(AttentionWithWeights,), takes=MATERIALIZED, max_tokens=MAX_OFFSET, limits=materialized.limits
 )
+_ragged = functools.partial(Entry, problems=(RaggedDecode, Decode), passes=FORWARD, takes=RAGGED | {"q_lengths"})
 
 _CUDA_OTHER_OPS = [
+    _ragged(
+        HOPPER, ragged_sm90.KERNEL.name, ragged_sm90.run, dtypes=HALVES, max_dims=(256, 256), limits=ragged_sm90.limits
+    ),
+    _ragged(
+        PORTABLE, split_kv.KERNEL.name, ragged_sm80.run, dtypes=FLOATS, max_dims=(640, 512), limits=ragged_sm80.limits
+    ),
     Entry(
         HOPPER,
         mla_decode.KERNEL.name,

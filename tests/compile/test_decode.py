@@ -67,6 +67,33 @@ def test_mla_decode_on_hopper(page_size, dtype):
     assert not complaints(kernel, "sm_90")
 
 
+def serving(implementation, heads=32, kv_heads=8, head_dim=128, cache_dtype="bfloat16", page_size=16, **options):
+    def attend(tree_mask, *arrays):
+        extras = {}
+        if options.get("soft_cap"):
+            slopes = jnp.arange(heads, dtype=jnp.float32)
+            extras = {"tree_mask": tree_mask, "score_mod": lambda s, b, h, i, j: s + slopes[h] * (j - i)}
+        return jaxattn.ragged_paged_attention(*arrays, implementation=implementation, **options, **extras)
+
+    pool = shaped(1000, page_size, kv_heads, head_dim, dtype=cache_dtype)
+    indices = [shaped(*shape, dtype="int32") for shape in ((64,), (64, 2048), (65,))]
+    return attend, (shaped(512, 16, dtype="bool"), shaped(512, heads, head_dim), pool, pool, *indices)
+
+
+RAGGED_CASES = {
+    "usual": ("sm_90", serving("cuda")),
+    "float8": ("sm_90", serving("cuda", cache_dtype="float8_e4m3fn", key_scale=0.1)),
+    "every option": ("sm_90", serving("cuda", 28, 4, 256, "float8_e4m3fn", soft_cap=30.0, local_window_size=1000)),
+    "portable": ("sm_86", serving("cuda_sm80")),
+}
+
+
+@pytest.mark.parametrize("case", RAGGED_CASES)
+def test_a_ragged_batch_compiles_cleanly(case):
+    target, (fn, args) = RAGGED_CASES[case]
+    assert_compiles_cleanly(fn, args, target)
+
+
 def test_a_new_length_or_batch_compiles_no_new_kernel():
     def kernels(**sizes):
         return set(kernels_of(*decoding(32, 8, 128, **sizes), "sm_90"))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxattn import gguf
-from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants, rings
+from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants, rings, serving
 
 _HEAD_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
 _OPTIONS = (
@@ -221,21 +221,54 @@ def _cache_layout(kind, size, longest):
     return {"lengths": lengths, "capacity": capacity, "page_size": page_size}
 
 
+def _cache_form(kind, size, kv_heads, may_fuse):
+    """The caches' dtypes and whether they are fused, and the scales of those in 8 bits."""
+    dtypes = [kind.one_of("int8", "float8_e4m3fn") if kind.chance(0.25) else None for _ in range(2)]
+    is_fused = kind.chance(0.3) and may_fuse
+    form, scales = {"is_fused": is_fused}, {}
+    for name, dtype in zip(("key", "value"), dtypes[:1] * 2 if is_fused else dtypes, strict=True):
+        if dtype is not None:
+            form[f"{name}_dtype"] = dtype
+            scales[f"{name}_scale"] = size.rng.uniform(0.005, 0.02, kind.one_of((), kv_heads)).astype(np.float32)
+    return form, scales
+
+
+def ragged(implementation, kind, size):
+    dtype, (head_dim, value_dim), kv_heads = _dtype(kind), _head_dims(kind), kind.between(1, 3)
+    heads, page_size = kv_heads * kind.one_of(1, 4, 8, kind.between(2, 20)), kind.one_of(16, 16, 64, kind.length(100))
+    is_wide = heads * head_dim > 2048
+    capacity = -(-size.length(400 if is_wide else 1500) // page_size) * page_size
+    lengths = size.lengths(capacity, size.between(1, 6))
+    counts = [size.one_of(0, 1, 1, size.between(2, 17), size.length(60 if is_wide else 200)) for _ in lengths]
+    rows, names = (
+        sum(counts) + size.between(1, 9),
+        kind.some_of(0.25, "scale", "local_window_size", "soft_cap", "sinks"),
+    )
+    options, _ = _options(kind, size, names, (heads, rows, capacity), dtype, head_dim)
+    options |= {"score_mod": _SCORE_MODS[0][0]} if kind.chance(0.2) else {}
+    options |= {"tree_mask": size.keeps((rows, size.one_of(4, 16, 200)))} if kind.chance(0.3) else {}
+    form, scales = _cache_form(kind, size, kv_heads, may_fuse=head_dim == value_dim)
+    form |= {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "value_dim": value_dim, "dtype": dtype}
+    layout = {"rows": rows, "capacity": capacity, "page_size": page_size, "seed": size.seed()}
+    window = options.pop("local_window_size", None)
+    step = serving.Step(list(zip(counts, lengths, strict=True)), **layout, **form, local_window_size=window)
+    step.query = _amplified(size, step.query)
+    step.check(implementation, **options, **scales, num_splits=kind.one_of(None, None, size.between(1, 9)))
+
+
 def decode(implementation, kind, size):
     dtype, (head_dim, value_dim) = _dtype(kind), _head_dims(kind)
-    q_len, kv_heads = kind.one_of(1, 1, kind.between(2, 9)), kind.between(1, 3)
+    q_len, kv_heads = kind.one_of(1, 1, kind.between(2, 9), kind.length(70)), kind.between(1, 3)
     heads = kv_heads * kind.one_of(1, 4, 8, kind.between(2, 20))
     layout = _cache_layout(kind, size, 2000 if heads * head_dim <= 2048 else 400)
-    names = kind.some_of(0.25, "bias", "mask", "scale", "local_window_size", "soft_cap", "sinks")
+    names = kind.some_of(0.25, "bias", "mask", "scale", "local_window_size", "soft_cap", "sinks", "query_seq_lengths")
     options, _ = _options(
         kind, size, names, (len(layout["lengths"]), heads, q_len, layout["capacity"]), dtype, head_dim
     )
     if kind.chance(0.2):
         options["score_mod"] = _SCORE_MODS[1][0]
-    for name in ("key", "value"):
-        if kind.chance(0.25):
-            factors = size.rng.uniform(0.005, 0.02, kind.one_of((), kv_heads)).astype(np.float32)
-            options |= {f"{name}_dtype": kind.one_of("int8", "float8_e4m3fn"), f"{name}_scale": factors}
+    form, scales = _cache_form(kind, size, kv_heads, may_fuse=head_dim == value_dim and implementation != "metal")
+    options |= form | scales
     sizes = {"q_len": q_len, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "value_dim": value_dim}
     splits = kind.one_of(None, None, size.between(1, 9))
     decoding.check(implementation, **layout, **sizes, **options, dtype=dtype, num_splits=splits, seed=size.seed())

@@ -12,7 +12,7 @@ from tests.support import compare
 
 _OPS = (
     *("attention", "decode", "attention", "latent_decode", "attention", "mla", "tangent", "sparse"),
-    *("attention", "weights", "attention", "quantized", "attention", "ring", "attention", "decode"),
+    *("attention", "weights", "attention", "quantized", "attention", "ring", "attention", "ragged"),
 )
 _ON_METAL = ("attention", "decode", "latent_decode")
 

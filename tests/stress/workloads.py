@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxattn
 from jaxattn import gguf
-from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants
+from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants, serving
 
 DTYPE = "bfloat16"
 
@@ -119,6 +119,13 @@ def _decode(size):
     return _forward(jaxattn.decode_attention, query, *caches, _lengths(size), page_table=table, implementation="cuda")
 
 
+def _serving_step(implementation, size, **cache):
+    sequences = [(1, 1100), (150, 420), (0, 9), (5, 333), (40, 40)] * min(size, 6)
+    step = serving.Step(sequences, heads=8, head_dim=128, **cache)
+    scales = {"key_scale": 0.01} if cache else {}
+    return _forward(jaxattn.ragged_paged_attention, *step.arrays, **scales, implementation=implementation)
+
+
 def _latent_decode(implementation, size):
     latent = decoding.Latent(_lengths(size), page_size=16, heads=32)
     return _forward(jaxattn.mla_decode, *latent.arrays, **latent.options, implementation=implementation)
@@ -144,6 +151,7 @@ def _of_a_family(name):
         f"{name}-masked": functools.partial(_masked, name),
         f"{name}-tangent": functools.partial(_tangent, name, 72),
         f"{name}-sparse": functools.partial(_sparse, name),
+        f"{name}-serving-step": functools.partial(_serving_step, name),
         f"{name}-latent-decode": functools.partial(_latent_decode, name),
         **{f"{name}-quantized-rows{rows}": functools.partial(_quantized, name, rows) for rows in (20, 130)},
         f"{name}-experts": functools.partial(_experts, name),
@@ -160,6 +168,9 @@ WORKLOADS = {
     "rotary": _rotary,
     "weights": _weights,
     "decode": _decode,
+    "serving-step-float8": functools.partial(
+        _serving_step, "cuda", key_dtype="float8_e4m3fn", value_dtype="float8_e4m3fn"
+    ),
     **{f"quantized-rows{rows}": functools.partial(_quantized, "cuda", rows) for rows in (1, 8)},
 }
 """Each takes a `size`, which scales its work: 1 is enough for the simulator's few SMs, and 80 for an H100's."""

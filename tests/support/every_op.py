@@ -81,6 +81,10 @@ def _sparse(**arguments):
     return jaxattn.sparse_mla_attention(**arguments, value=None, scale=0.1, q_offset="end")
 
 
+def _ragged(**arguments):
+    return arguments | {"cu_q_lens": jax.jit(lambda x: jnp.pad(x, (1, 0)).cumsum())(arguments["lengths"])}
+
+
 def _matmul(x, implementation):
     w = gguf.QuantizedMatrix.from_bytes(quants.random_bytes("Q8_0", (16, 64)), "Q8_0")
     return gguf.matmul(x, w, implementation=implementation)
@@ -103,6 +107,10 @@ WITH_KERNELS = {
         functools.partial(jaxattn.decode_attention, key_scale=0.5),
         {"query": "b t 4 64", **_POOLS, "lengths": "b"},
     ),
+    "ragged_paged_attention": Op(
+        lambda **given: jaxattn.ragged_paged_attention(**_ragged(**given)),
+        {"query": "t 4 64", **_POOLS, "lengths": "b"},
+    ),
     "mla_decode": Op(functools.partial(jaxattn.mla_decode, scale=0.1, output_scale=2), _LATENT),
     "mla_decode_partials": Op(_partials, _LATENT),
     "gguf.matmul": Op(_matmul, {"x": "b 64"}),
@@ -114,6 +122,10 @@ OPS = WITH_KERNELS | {
     "update_cache": Op(
         lambda implementation, **given: jaxattn.update_cache(**given, lengths=2, scale=0.5),
         {"cache": "p 4 2 8", "new": "b t 2 8", "start": "b", "page_table": "b s"},
+    ),
+    "ragged_update_cache": Op(
+        lambda implementation, **given: jaxattn.ragged_update_cache(**_ragged(**given), scale=0.5),
+        {"cache": "p 4 2 8", "new": "t 2 8", "lengths": "b", "page_table": "b s"},
     ),
     "zigzag": Op(lambda x, implementation: jaxattn.zigzag(jnp.tile(x, (1, 4)), 2, axis=1), {"x": "b t"}),
 }

@@ -60,7 +60,7 @@ def test_an_eager_call(name, implementation):
 
 
 @on_hopper
-@pytest.mark.parametrize("name", [name for name in OPS if "decode" not in name])
+@pytest.mark.parametrize("name", [name for name in OPS if "decode" not in name and "paged" not in name])
 def test_an_eager_gradient(name, implementation):
     arrays = arrays_for(name, implementation)
     with every_flag():
