@@ -14,7 +14,7 @@ from jaxattn._backends.cuda.attention.block_list import BlockLists
 from jaxattn._backends.cuda.attention.sm90.tiles import load_map
 from jaxattn._backends.cuda.attention.tile_scheduler import TileSchedule
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
-from jaxattn._plan import Plan, Pointer, TensorMap, Zero
+from jaxattn._plan import Launch, Plan, Pointer, TensorMap, Zero
 from jaxattn._problems import derivative
 
 KERNEL = EntryPoint("attention/sm90/tangent.cu")
@@ -42,7 +42,8 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     tiles = _choose(g, gpu)
     block_lists = BlockLists(g, _BLOCK_Q, tiles.block_kv, packs_mask=True)
     outputs = tangent.results(g) | block_lists.scratch()
-    schedule, steps = _schedule(g), []
+    schedule = _schedule(g)
+    steps: list[Zero | Launch] = []
     if g.tile_work_varies:
         outputs["tile_counter"] = jax.ShapeDtypeStruct((1,), np.uint32)
         steps = [Zero("tile_counter"), *block_lists.steps()]
