@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.cuda.attention import tangent
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
@@ -24,7 +25,8 @@ def with_repair(plan: Plan, g: FlashGeometry) -> Plan:
         return plan
     buffers = {**plan.inputs, **plan.outputs}
     arrays, pointers = ["query", "key", "value", "out"], {"lse": "lse", "lse_lo": "lse_lo"}
-    kernel, constants, fields = _FORWARD, {"TRUE_FLOAT32": g.is_true_float32}, {}
+    constants: Constants = {"TRUE_FLOAT32": g.is_true_float32}
+    kernel, fields = _FORWARD, {}
     if "d_out" in buffers:
         arrays += ["d_out", "d_query", "d_key", "d_value"]
     if "d_out" in plan.inputs:
