@@ -112,10 +112,21 @@ def _check_shapes(x: jax.Array, shape: tuple[int, ...], ids: jax.Array | None) -
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _apply_plain(precision: jax.lax.Precision, x: jax.Array, weights: jax.Array) -> jax.Array:
-    out = plain_product("...k,nk->...n", x, weights, precision).astype(x.dtype)
-    # A select that changes nothing keeps a later sum out of the matmul, which XLA miscompiles on a CPU if the weights
-    # are a broadcast scalar. Guarding the weights themselves, as `never_a_scalar` would, copies them.
-    return jax.lax.platform_dependent(out, cpu=lambda out: jnp.where(out > np.inf, 0, out), default=lambda out: out)
+    subscripts = "...k,nk->...n"
+
+    def on_a_cpu() -> jax.Array:
+        # A select that changes nothing keeps a later sum out of the matmul, which XLA miscompiles if the weights are a
+        # broadcast scalar. Guarding the weights themselves, as `never_a_scalar` would, copies them.
+        out = plain_product(subscripts, x, weights, precision).astype(x.dtype)
+        return jnp.where(out > np.inf, 0, out)
+
+    def elsewhere() -> jax.Array:
+        # An accelerator sums in float32 anyway. Asked for that dtype, XLA may widen the matrix before one row reads it.
+        if x.dtype == weights.dtype:
+            return jnp.einsum(subscripts, x, weights, precision=precision)
+        return plain_product(subscripts, x, weights, precision).astype(x.dtype)
+
+    return jax.lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # Outside of jit, giving the matrix its batch axes would copy it.
