@@ -79,8 +79,8 @@ def _tangent(implementation, head_dim, size, **masks):
 
 
 def _padded_by_bias(size):
-    arrays = _operands(batch=(size,), q_len=392, heads=1, kv_heads=1)
-    bias = np.where(np.arange(392) < 130, 0, np.finfo(np.float32).min).astype(np.float32)
+    arrays = _operands(batch=(size,), q_len=800, heads=1, kv_heads=1)
+    bias = np.where(np.arange(800) < 130, 0, np.finfo(np.float32).min).astype(np.float32)
     return _forward(jaxattn.dot_product_attention, *arrays.values(), bias, implementation="cuda")
 
 

@@ -4,9 +4,12 @@
 // but only the first rows of an ordinary bias. A block that is in doubt counts as partial. With a block table a warp
 // takes 32 blocks: each lane looks one up, and the whole warp then applies any other masks to those that are left.
 //
-// Constants: BLOCK_Q, BLOCK_KV, ROWS_ARE_KEYS, SKIPS_NEGLIGIBLE_KEYS, and those of attention/scores.cuh and
-// attention/packed_mask.cuh.
+// With LISTS_BLOCKS a CTA takes one small matrix of blocks, and does the second half too, which saves its launches.
+//
+// Constants: BLOCK_Q, BLOCK_KV, LISTS_BLOCKS, ROWS_ARE_KEYS, SKIPS_NEGLIGIBLE_KEYS, and those of attention/scores.cuh
+// and attention/packed_mask.cuh.
 #include "attention/packed_mask.cuh"
+#include "attention/prepass/list_blocks.cuh"
 #include "attention/prepass/negligible_keys.cuh"
 #include "attention/scores.cuh"
 #include "modifiers/bounds.cuh"
@@ -21,7 +24,8 @@ struct Params {
   BlockKind* kinds;     // [batch or 1, lists, q_blocks, kv_blocks]
   const u64* verdicts;  // Those of check_negligible_keys.cu, or null if negligible keys need not be finite.
   u32 block_count, lists, q_blocks, kv_blocks;
-  int heads_per_list;  // The heads that share a list, if the block mask differs between them; otherwise 1.
+  int heads_per_list;    // The heads that share a list, if the block mask differs between them; otherwise 1.
+  ListParams passes[2];  // These are for LISTS_BLOCKS. One that is not needed has no tiles.
 };
 
 // A dense mask or a bias is read with all lanes along a row. A mask_mod does less work with more keys in each lane,
@@ -216,13 +220,13 @@ DEVICE Findings look_up(const Params& p, const Block& block) {
   return found;
 }
 
-KERNEL(THREADS, 4) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
-  constexpr int BLOCKS_PER_WARP = HAS_BLOCK_TABLE ? 32 : 1;
-  const u32 first = (block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32)) * BLOCKS_PER_WARP;
-  if (first >= p.block_count) return;
+constexpr int WARPS = THREADS / 32, BLOCKS_PER_WARP = HAS_BLOCK_TABLE ? 32 : 1;
+
+// Classifies the warp's blocks from `first` on, but none from `end` on.
+DEVICE void classify(const Params& p, u32 first, u32 end) {
   if (first == 0 && lane_index() == 0) *p.scores.repair_flag = 0;
   const u32 own = first + lane_index();
-  const bool has_block = lane_index() < BLOCKS_PER_WARP && own < p.block_count;
+  const bool has_block = lane_index() < BLOCKS_PER_WARP && own < end;
 
   Findings found = {};
   u32 quadrants = 0;
@@ -244,4 +248,23 @@ KERNEL(THREADS, 4) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
   }
   if (has_block)
     p.kinds[own] = {found.any_seen ? BlockKind::VISITED | found.any_hidden * BlockKind::PARTIAL | quadrants : 0};
+}
+
+KERNEL(THREADS, 16 / WARPS) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
+  const int warp = warp_uniform(thread_index() / 32);
+  if constexpr (!LISTS_BLOCKS) {
+    const u32 first = (block_index() * WARPS + warp) * BLOCKS_PER_WARP;
+    if (first < p.block_count) classify(p, first, p.block_count);
+  } else {
+    const u32 begin = block_index() * p.q_blocks * p.kv_blocks, end = begin + p.q_blocks * p.kv_blocks;
+#pragma unroll 1
+    for (u32 first = begin + warp * BLOCKS_PER_WARP; first < end; first += WARPS * BLOCKS_PER_WARP)
+      classify(p, first, end);
+#pragma unroll
+    for (const ListParams& pass : p.passes) {
+      if (pass.tiles) sync_block();
+#pragma unroll 1
+      for (u32 tile = warp; tile < pass.tiles; tile += WARPS) list_blocks(pass, block_index() * pass.tiles + tile);
+    }
+  }
 }

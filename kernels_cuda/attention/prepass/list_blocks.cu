@@ -1,48 +1,12 @@
-// The second half of the block-mask pre-pass: lists each tile's non-empty blocks, as attention/block_list.cuh reads
-// them.
-//
-// A warp takes one tile, which is a row or a column of a matrix of block kinds. Each lane takes a run of its blocks,
-// and a prefix sum over the lanes says where their entries go.
-#include "attention/block_kind.cuh"
+// The second half of the block-mask pre-pass: each warp lists one tile's non-empty blocks.
+#include "attention/prepass/list_blocks.cuh"
 #include "constants.cuh"
 
 struct Params {
-  BlockKind* kinds;
-  BlockEntry* lists;  // [matrices, tiles, 1 + blocks]; may be null.
-  u32 list_count, tiles, blocks;
-  u32 tile_stride, block_stride;  // These are strides within a matrix of block kinds.
-  int turns;                      // If 1 or -1, each kind also gets its turn, counting up or down the blocks.
+  ListParams pass;
 };
 
 KERNEL(THREADS, 4) jaxattn_attention_prepass_list_blocks(PARAMS(Params) p) {
   const u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
-  if (index >= p.list_count) return;
-  BlockKind* kinds = p.kinds + index / p.tiles * (p.tiles * p.blocks) + index % p.tiles * p.tile_stride;
-  const int run = ceil_div(p.blocks, 32), begin = lane_index() * run, end = min(begin + run, int(p.blocks));
-
-  int count = 0, before = 0;
-#pragma unroll 4
-  for (int block = begin; block < end; ++block) count += kinds[block * p.block_stride].bits & BlockKind::VISITED;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int others = shuffle_xor(count, distance);
-    if (lane_index() & distance) before += others;
-    count += others;
-  }
-
-  BlockEntry* list = p.lists ? p.lists + index * (1 + p.blocks) : nullptr;
-  if (list && lane_index() == 0) {
-    list[0] = {count, {0}};
-    if (count == 0) list[1] = {0, {BlockKind::PARTIAL}};
-  }
-  for (int block = begin; block < end; ++block) {
-    BlockKind& kind = kinds[block * p.block_stride];
-    if (!kind.bits) continue;
-    if (p.turns) {
-      const int turn = p.turns > 0 ? before : count - 1 - before;
-      kind.bits |= turn << BlockKind::TURN_SHIFT | (turn == count - 1) * BlockKind::LAST;
-    }
-    if (list) list[1 + before] = {block, kind};
-    ++before;
-  }
+  if (index < p.pass.list_count) list_blocks(p.pass, index);
 }

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxattn
 from jaxattn._backends.cuda.runtime import handler
 from tests import support
 from tests.support import compare
@@ -104,3 +105,21 @@ def test_nan_behind_the_lowest_bias_still_shows(attend, name):
 def test_gradients_with_the_lowest_bias(implementation, bias_dtype):
     bias = (padding_bias((0, 100), (200, LENGTH), (0, 0)) / 2).astype(bias_dtype)
     compare.check(implementation, *inputs(3), bias=bias, is_causal=True, return_residual=False)
+
+
+@pytest.mark.parametrize("option", ["segment_ids", "block_mask"])
+def test_too_many_blocks_for_one_launch(implementation, option):
+    arrays = compare.inputs(batch=(1,), q_len=800, heads=1, kv_heads=1, head_dim=128, dtype="bfloat16")
+    given = {"segment_ids": np.arange(800) // 170 % 3, "block_mask": compare.normal((7, 7)) > 0}
+    compare.check(implementation, *arrays, **{option: given[option]})
+
+
+def test_a_long_irregular_block_mask_gets_separate_kernels(implementation):
+    x, table = support.shaped(1, 16384, 2, 128), np.ones((2, 128, 128), bool)
+
+    def backward_kernel(block_mask):
+        gradient = jax.grad(lambda x: support.bind(implementation)(x, x, x, block_mask=block_mask).sum())
+        return jaxattn.explain(gradient, x, target="sm_90")[-1].kernel
+
+    assert backward_kernel(table).endswith("dkv")
+    assert backward_kernel(table[0]).endswith("fused" if implementation == "cuda" else "dkv")

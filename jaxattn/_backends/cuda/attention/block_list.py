@@ -16,6 +16,8 @@ from jaxattn._plan import Launch, Pointer
 _CLASSIFY = EntryPoint("attention/prepass/classify_blocks.cu")
 _LIST = EntryPoint("attention/prepass/list_blocks.cu")
 _WARPS = 4
+# Up to these sizes the pre-pass is one launch, with a CTA for each matrix. Each launch saved is 1.6 µs on an H100.
+_MOST_BLOCKS, _MOST_MATRICES, _WARPS_PER_MATRIX = 32, 128, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +67,11 @@ class BlockLists:
         if not self.geometry.options.has_block_mask:
             return []
         first = [*self.packed_mask.steps(), *self._negligible_keys.steps(), self._classify()]
-        if not self.has_lists:
-            return first
-        numbering = [self._list(kv_is_resident=False, lists=None, turns=self.turns)] if self.turns else []
-        return [*first, *numbering, self._list(self.kv_is_resident, Pointer(self._buffer_name("lists")), turns=0)]
+        return first + [
+            _LIST.launch({}, {"pass": x}, blocks=math.ceil(x["list_count"] / _WARPS), threads=32 * _WARPS)
+            for x in self._list_passes()
+            if x["tiles"] and not self._is_one_launch
+        ]
 
     def params(self) -> dict[str, Any]:
         """The fields of `BlockListParams`."""
@@ -118,6 +121,11 @@ class BlockLists:
         """The number of matrices of block kinds."""
         return self._mask_batch * self._head_groups
 
+    @property
+    def _is_one_launch(self) -> bool:
+        blocks = math.prod(self._tiles_and_blocks(kv_is_resident=False))
+        return self.has_lists and blocks <= _MOST_BLOCKS and self._matrices <= _MOST_MATRICES
+
     def _buffer_name(self, what: str) -> str:
         return f"{what}_{self.block_q}_{self.block_kv}_{'keys' if self.kv_is_resident else 'queries'}"
 
@@ -139,6 +147,7 @@ class BlockLists:
             "q_blocks": q_blocks,
             "kv_blocks": kv_blocks,
             "heads_per_list": self.heads_per_list,
+            "passes": self._list_passes(),
         }
         constants = {
             "Element": g.dtype,
@@ -148,13 +157,24 @@ class BlockLists:
             "BLOCK_Q": self.block_q,
             "BLOCK_KV": self.block_kv,
             "SKIPS_NEGLIGIBLE_KEYS": self._negligible_keys.are_skipped,
+            "LISTS_BLOCKS": self._is_one_launch,
         }
+        if self._is_one_launch:
+            return _CLASSIFY.launch(constants, params, blocks=self._matrices, threads=32 * _WARPS_PER_MATRIX)
         warps = math.ceil(kinds / 32) if "block_mask" in g.inputs else kinds
         return _CLASSIFY.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)
 
-    def _list(self, kv_is_resident: bool, lists: Pointer | None, turns: int) -> Launch:
-        tiles, blocks = self._tiles_and_blocks(kv_is_resident)
-        params = {
+    def _list_passes(self) -> list[dict[str, Any]]:
+        """The `ListParams` for numbering the turns and then for listing. A pass that is not needed has no tiles."""
+        lists = Pointer(self._buffer_name("lists")) if self.has_lists else None
+        return [
+            self._list_pass(False, None, self.turns * self.has_lists),
+            self._list_pass(self.kv_is_resident, lists, 0),
+        ]
+
+    def _list_pass(self, kv_is_resident: bool, lists: Pointer | None, turns: int) -> dict[str, Any]:
+        tiles, blocks = self._tiles_and_blocks(kv_is_resident) if lists or turns else (0, 0)
+        return {
             "kinds": Pointer(self._buffer_name("kinds")),
             "lists": lists,
             "list_count": self._matrices * tiles,
@@ -164,4 +184,3 @@ class BlockLists:
             "block_stride": tiles if kv_is_resident else 1,
             "turns": turns,
         }
-        return _LIST.launch({}, params, blocks=math.ceil(self._matrices * tiles / _WARPS), threads=32 * _WARPS)

@@ -60,7 +60,7 @@ def test_few_key_tiles_split_their_queries(plans, head_dim, heads):
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-@pytest.mark.parametrize("shape", [(2, 4, 270, 333), (2, 1, 1, 333), (270, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 4, 270, 333), (2, 1, 270, 333), (270, 1)], ids=str)
 def test_masks_as_bits(plans, head_dim, shape):
     """The first mask has full, empty and partial blocks, which differ between the heads of a GQA group."""
     mask = np.random.default_rng(0).random(shape) < 0.7
