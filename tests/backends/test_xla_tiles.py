@@ -60,6 +60,16 @@ def test_the_fused_softmax(deviation):
         )
 
 
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "q_offset": -3}], ids=str)
+def test_the_fused_softmax_with_constant_operands(options):
+    """Without a backward pass XLA fuses PV too. The cotangent of a sum is a scalar that it has to broadcast."""
+    query, key, value = compare.inputs(batch=(2,), q_len=300, kv_len=310, heads=2, kv_heads=2, head_dim=32)
+    out = jax.jit(lambda *xs: on_xla(*xs, jax.numpy.full(value.shape, 0.5, value.dtype), **options))(query, key)
+    compare.Expected(query, key, np.full_like(value, 0.5), **options).check_results(out=out)
+    found = jax.jit(jax.grad(lambda x: on_xla(**x, **options).sum()))({"query": query, "key": key, "value": value})
+    compare.Expected(query, key, value, **options).check_gradients(found, {"out": np.ones_like(query)})
+
+
 def test_the_fused_softmax_with_empty_rows_and_hidden_nan():
     query, key, value = compare.inputs(batch=(2,), q_len=300, kv_len=310, heads=4, kv_heads=2, head_dim=32)
     bias = compare.normal((4, 300, 310))
@@ -70,6 +80,10 @@ def test_the_fused_softmax_with_empty_rows_and_hidden_nan():
     arguments = {"query": query, "key": key, "value": value, "bias": bias}
     spoiled = compare.differentiated(on_xla, arguments)(arguments, cotangents["out"])
     compare.assert_same_bits(jax.tree.leaves(spoiled), jax.tree.leaves(clean))
+
+
+def test_a_forward_pass_on_whole_rows_serves_a_backward_pass_on_tiles():
+    compare.check("xla", *compare.inputs(batch=(1,), q_len=610, kv_len=1000, heads=1, kv_heads=1, head_dim=8))
 
 
 def largest_array(text):

@@ -34,7 +34,10 @@ def backward(problem: Attention, arrays: Arrays, batch: tuple[int, ...], wanted:
 
 def _grid(problem: Attention, arrays: Arrays, batch: tuple[int, ...]) -> Grid:
     q_len, kv_len = (arrays[name].shape[-3] for name in ("query", "key"))
-    return Grid(problem, arrays, batch, *tile_sizes.for_attention(q_len, kv_len, problem.window[0] is not None))
+    # Every mask but the window has an operand of its own, and the backward pass has the results.
+    is_dense_forward = problem.window == (None, None) and arrays.keys() <= {"query", "key", "value", "bias", "scale"}
+    sides = tile_sizes.for_attention(q_len, kv_len, problem.window[0] is not None, is_dense_forward)
+    return Grid(problem, arrays, batch, *sides)
 
 
 def _has_plain_softmax(grid: Grid) -> bool:

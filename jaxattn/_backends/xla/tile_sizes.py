@@ -32,13 +32,16 @@ def chosen_for(target: Target) -> Iterator[None]:
         _target.reset(token)
 
 
-def for_attention(q_len: Any, kv_len: Any, has_window: bool) -> Sides:
+def for_attention(q_len: Any, kv_len: Any, has_window: bool, is_dense_forward: bool) -> Sides:
     """Small tiles follow a mask more closely; large ones cost fewer steps, and give a CPU's threads more to share."""
     if not isinstance(q_len, int):
         return None, 256
     is_cpu = _target.get().name in _CPUS
-    if is_cpu and isinstance(kv_len, int) and kv_len <= _CPU_KEYS and q_len * kv_len <= _CPU_SCORES:
-        return None, None
+    if is_cpu and isinstance(kv_len, int) and kv_len <= _CPU_KEYS:
+        if q_len * kv_len <= _CPU_SCORES:
+            return None, None
+        if is_dense_forward and kv_len > 512:  # No tile could be skipped, and whole rows get the fused softmax.
+            return 256, None
     side = 512 if q_len > 2048 or (is_cpu and not has_window) else 256
     return side, side * max(side // max(q_len, 16), 1)
 
