@@ -93,7 +93,7 @@ def _header_words(format: Format) -> tuple[int, int]:
 def _look_up(indices: jax.Array, codebook: Sequence[int]) -> jax.Array:
     """Returns the codebook's entries. Unlike a gather, selects and shifts fuse, and keep any sharding."""
     words = np.array(codebook, np.int8).view("<u4")
-    low, high = (jnp.where(indices & 4 == 0, *pair) for pair in words.reshape(2, 2))
+    low, high = (jnp.where(indices & 4 == 0, words[i], words[i + 1]) for i in (0, 2))
     entries = jnp.where(indices & 8 == 0, low, high) >> (indices.astype(np.uint32) & 3) * 8
     return _integers(entries.astype(np.uint16) & 255, INT8)
 

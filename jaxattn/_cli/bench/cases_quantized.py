@@ -62,7 +62,7 @@ def _dense(x: jax.Array, layers: list[jax.Array]) -> jax.Array:
 def _matmul(
     qtype: str, rows: int, shape: tuple[int, int] = (28672, 8192), *, count: int = 1, implementation: str = "cuda"
 ) -> Workload:
-    """`count` matmuls in turn. Several keep a small matrix from staying in L2."""
+    """`count` matmuls in turn. With several, no part of a matrix stays in L2 from one call to the next."""
     layers = functools.partial(_Layers, FORMATS[qtype], shape, count)
     ours = Contender(implementation, _quantized, extras=layers(False)).where(implementation=implementation)
     peer = Contender("bfloat16", _dense, extras=layers(True))

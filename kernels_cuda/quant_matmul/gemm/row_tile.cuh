@@ -83,6 +83,7 @@ class RowTile {
   };
 
   Quants quants_;
+  u32 quant_offset_, header_offset_;  // These are the lane's places in any stage.
   u32 first_chunks_;
   Numbers scales_[2][SETS], offsets_[2][SETS];  // Those of groups 2t and 2t + 1 of each set of eight.
   Float16Range range_;
@@ -106,14 +107,21 @@ class RowTile {
   }
 
  public:
-  // Decodes the headers of the 16 rows from `first_row` on. In float16 it may rescale `sums`.
-  DEVICE void begin_step(const WeightStage& stage, u32 first_row, u32 step, Sums& sums) {
+  RowTile() = default;
+  // The offsets are opaque, or the compiler would compute them again in every step.
+  DEVICE explicit RowTile(u32 first_row) {
     const u32 lane = lane_index();
-    first_chunks_ = stage.quants(first_row + row_in_tile(lane % 8, lane / 8 % 2), lane / 16);
+    quant_offset_ = opaque(WeightStage{0}.quants(first_row + row_in_tile(lane % 8, lane / 8 % 2), lane / 16));
+    header_offset_ = opaque(WeightStage{0}.header_chunks(first_row + row_in_tile(lane / 4, 0)));
+  }
+
+  // Decodes the step's headers. In float16 it may rescale `sums`.
+  DEVICE void begin_step(const WeightStage& stage, u32 step, Sums& sums) {
+    first_chunks_ = stage.address + quant_offset_;
     float scales[2][SETS][2], offsets[2][SETS][2], bounds[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Header header = stage.header(first_row + row_in_tile(lane / 4, half), step);
+      const Header header = stage.header(header_offset_ ^ half * 16 * WeightStage::HEADER_CHUNKS, step);
       const Factors factors = header.factors();
 #pragma unroll
       for (int set = 0; set < SETS; ++set) {

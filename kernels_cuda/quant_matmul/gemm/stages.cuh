@@ -35,7 +35,9 @@ struct WeightStage {
     return Swizzled<STRIP_CHUNKS>::advanced(chunk_address, count % STRIP_CHUNKS) + count / STRIP_CHUNKS * STRIP_BYTES;
   }
   DEVICE u32 header_chunks(u32 row) const { return address + QUANT_BYTES + row * HEADER_CHUNKS * 16; }
-  DEVICE Header header(u32 row, u32 step) const { return {header_chunks(row) + step * HEADER_BYTES % 16}; }
+  DEVICE Header header(u32 chunks_offset, u32 step) const {
+    return {address + chunks_offset + step * HEADER_BYTES % 16};
+  }
 
   // All threads of the CTA start to copy a step. Rows past the matrix's last repeat it.
   DEVICE void copy(const Gemm& p, const Work& work, u32 step) const {
@@ -49,7 +51,8 @@ struct WeightStage {
     for (int first = 0; first < QUANT_CHUNKS; first += LANES) {
       const u32 row = thread / LANES, chunk = first + thread % LANES;
       if (chunk >= QUANT_CHUNKS) continue;
-#pragma unroll
+      // Tall x tiles leave no registers for many addresses at once.
+#pragma unroll X_ROWS> 64 ? 2 : W_ROWS / PASS_ROWS
       for (int below = 0; below < W_ROWS; below += PASS_ROWS) {
         copy_chunk(quants(row, chunk) + below * STRIP_CHUNKS * 16, row + below, first_quants(step) + chunk);
       }
@@ -98,11 +101,14 @@ class XCopier {
   // Starts to copy the panels from `first_panel` on.
   DEVICE void copy(const Gemm& p, const XStage& stage, u32 first_panel) const {
     const u32 chunk = lane_index() % 8, column = 8 * first_panel + chunk;
+    const Chunk* first = opaque(p.x + column + (IS_GROUPED ? 0 : u64(sources_[0]) * p.x_chunks));
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const u32 source = IS_GROUPED ? shuffle_within<8>(sources_[IS_GROUPED ? pass / 8 : 0], pass % 8)
-                                    : opaque(sources_[0]) + rows_before(pass);
-      const Chunk* from = p.x + column + u64(source) * p.x_chunks;
+      // Experts leave many tiles half empty.
+      if (IS_GROUPED && pass % 4 == 2 && !any_in_warp(rows_before(pass) < rows_left_)) break;
+      const u32 source =
+          IS_GROUPED ? shuffle_within<8>(sources_[IS_GROUPED ? pass / 8 : 0], pass % 8) : rows_before(pass);
+      const Chunk* from = first + u64(source) * p.x_chunks;
       const u32 to = XStage::Layout::offset(first_row_ + pass % 2 * 4, chunk) + rows_before(pass / 2 * 2) * 128;
       if (rows_before(pass) >= rows_left_) continue;
 #pragma unroll

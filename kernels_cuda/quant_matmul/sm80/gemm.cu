@@ -58,6 +58,8 @@ DEVICE void multiply(const Gemm& p, const Work& work, Sums (&sums)[WARP_TILES], 
   for (int i = 0; i < X_STAGES - 1; ++i) fetch(p, work, x, work.first_step * STEP_STAGES + i);
 
   RowTile row_tiles[WARP_TILES];
+#pragma unroll
+  for (int i = 0; i < WARP_TILES; ++i) row_tiles[i] = RowTile(16 * (WARP_TILES * warp + i));
 #pragma unroll 1
   for (u32 step = work.first_step; step < work.end_step; ++step) {
 #pragma unroll
@@ -71,7 +73,7 @@ DEVICE void multiply(const Gemm& p, const Work& work, Sums (&sums)[WARP_TILES], 
       Fragments weights[WARP_TILES];
 #pragma unroll
       for (int i = 0; i < WARP_TILES; ++i) {
-        if (panel == 0) row_tiles[i].begin_step(weight_stage(step), 16 * (WARP_TILES * warp + i), step, sums[i]);
+        if (panel == 0) row_tiles[i].begin_step(weight_stage(step), step, sums[i]);
         row_tiles[i].dequantize(weights[i], panel);
       }
       if constexpr (IS_PRECISE) {

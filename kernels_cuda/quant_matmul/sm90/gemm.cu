@@ -5,10 +5,11 @@
 //   x producer:      one thread loads panels by TMA. With experts, all the remaining warps gather them by cp.async.
 // The two producers have a ring each, so that the weights, which come from device memory, can run further ahead.
 //
-// Constants: those of epilogue.cuh and pipeline.cuh; X_STAGES, W_STAGES, BLOCKS_PER_SM; CONSUMER_REGISTERS (0 keeps
+// Constants: those of epilogue.cuh and pipeline.cuh; X_STAGES, W_STAGES; CONSUMER_REGISTERS (0 keeps
 // the launch's); IS_AHEAD (a panel is dequantised while the wgmmas of the one before it run).
 #include "arch/sm90/pipeline.cuh"
 #include "arch/sm90/tile.cuh"
+#include "ptx/eviction.cuh"
 #include "ptx/gather.cuh"
 #include "quant_matmul/gemm/epilogue.cuh"
 
@@ -16,6 +17,7 @@ struct Params {
   TensorMap quants, headers;  // Both view the weights as [matrices, out_features, elements of a row].
   TensorMap x;                // [X_ADDENDS, rows, in_features]
   Gemm gemm;
+  int is_read_once;  // Whether a matrix usually has one x tile.
 };
 
 constexpr int CONSUMER_WARPS = W_ROWS / 16, GATHER_WARPS = THREADS / 32 - CONSUMER_WARPS - 1;
@@ -43,23 +45,28 @@ DEVICE void produce(const Params& p) {
   ring.drain();
 }
 
+// A line of L2 holds the headers of several steps. If the matrix is read only once, the quants and the finished
+// lines of headers are evicted first, so that the unfinished ones stay.
 struct WeightLoader {
-  static constexpr int PANELS = STEP_PANELS;
+  static constexpr int PANELS = STEP_PANELS, LINE_CHUNKS = 8;
   int first_feature, matrix;
 
   DEVICE WeightLoader(const Params&, const Work& work) : first_feature(work.first_feature), matrix(work.x.matrix) {}
 
+  DEVICE Coordinates at(int chunk) const { return {8 * chunk, first_feature, matrix, 0}; }
+
   DEVICE void fill(const Params& p, WeightStage stage, u32 panel, Barrier full) const {
-    const auto load = [&](u32 to, const TensorMap& map, int chunk) {
-      tma_load(to, map, {8 * chunk, first_feature, matrix, 0}, full);
-    };
     const u32 step = panel / STEP_PANELS;
     full.arrive_expecting(WeightStage::BYTES);
 #pragma unroll
     for (int chunk = 0; chunk < WeightStage::QUANT_CHUNKS; chunk += WeightStage::STRIP_CHUNKS) {
-      load(stage.quants(0, chunk), p.quants, WeightStage::first_quants(step) + chunk);
+      tma_load(stage.quants(0, chunk), p.quants, at(WeightStage::first_quants(step) + chunk), full,
+               eviction_policy(p.is_read_once));
     }
-    load(stage.header_chunks(0), p.headers, WeightStage::first_headers(p.gemm, step));
+    const u32 headers = WeightStage::first_headers(p.gemm, step), next = WeightStage::first_headers(p.gemm, step + 1);
+    const bool has_whole_lines = 16 * LINE_CHUNKS % HEADER_BYTES == 0 && p.gemm.row_chunks % LINE_CHUNKS == 0;
+    const bool ends_line = has_whole_lines && next / LINE_CHUNKS > headers / LINE_CHUNKS;
+    tma_load(stage.header_chunks(0), p.headers, at(headers), full, eviction_policy(p.is_read_once && ends_line));
   }
 };
 
@@ -122,13 +129,13 @@ DEVICE void start_products(Sums& sums, Fragments& weights, XStage x, int panel) 
 // Multiplies the first ROWS rows of the x tile.
 template <int ROWS>
 DEVICE void multiply(const Work& work, Sums& sums, WeightRing& w, XRing& x, int warp) {
-  RowTile row_tile;
+  RowTile row_tile(16 * warp);
   Fragments buffers[2];
   XRing running = x;  // With IS_AHEAD, this is the stage that the unfinished wgmmas read.
 #pragma unroll 1
   for (int step = work.first_step; step < work.end_step; ++step) {
     w.wait_full();
-    row_tile.begin_step({w.data()}, 16 * warp, step, sums);
+    row_tile.begin_step({w.data()}, step, sums);
 #pragma unroll
     for (int panel = 0; panel < STEP_PANELS; ++panel) {
       const bool opens = panel % X_PANELS == 0, closes = (panel + 1) % X_PANELS == 0;
@@ -186,7 +193,7 @@ DEVICE void consume(const Gemm& p, int warp) {
   }
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_quant_matmul_sm90_gemm(PARAMS(Params) p) {
+KERNEL(THREADS, 1) jaxattn_quant_matmul_sm90_gemm(PARAMS(Params) p) {
   const int warp = warp_uniform(thread_index() / 32);
   if (thread_index() == 0) {
     prefetch_map(p.quants);
@@ -198,8 +205,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_quant_matmul_sm90_gemm(PARAMS(Params) p) 
   }
   sync_block();
   if (warp >= CONSUMER_WARPS) {
-    if constexpr (CONSUMER_REGISTERS > 0)
-      shrink_registers<CONSUMER_REGISTERS ? producer_registers(CONSUMER_REGISTERS) : 24>();
+    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<producer_registers(CONSUMER_REGISTERS)>();
     if (warp == CONSUMER_WARPS) {
       if (elect_one()) produce<WeightRing, WeightLoader>(p);
     } else if constexpr (IS_GROUPED) {
@@ -208,7 +214,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_quant_matmul_sm90_gemm(PARAMS(Params) p) 
       produce<XRing, XLoader>(p);
     }
   } else {
-    if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS ? CONSUMER_REGISTERS : 24>();
+    if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(p.gemm, warp);
   }
 }

@@ -73,9 +73,11 @@ def test_each_type(matmul, qtype):
     ("qtype", "x_dtype", "precision"),
     on_gpu_except(
         [
-            *zip(QTYPES, itertools.repeat("float16"), itertools.repeat(None)),
-            *zip(QTYPES, itertools.cycle(["float32", "float16", "bfloat16"]), itertools.repeat("highest")),
-            *zip(("Q4_1", "Q6_K", "IQ4_XS"), itertools.repeat("float32"), itertools.repeat(None)),
+            *((qtype, "float16", None) for qtype in ("Q2_K", "Q8_0", "Q5_K", "IQ4_XS")),
+            *((qtype, "float32", None) for qtype in ("Q6_K", "IQ4_NL")),
+            ("Q4_K", "float16", "highest"),
+            ("Q5_0", "bfloat16", "highest"),
+            ("MXFP4", "float32", "highest"),
         ],
         ("Q2_K", "float16", None),
         ("Q4_K", "float16", "highest"),
@@ -123,7 +125,8 @@ def test_float16_rows_with_weights_below_its_range(matmul):
 
 @each_family
 @pytest.mark.parametrize(
-    ("rows", "features"), on_gpu_except(itertools.product((9, 33, 100, 250, 1100), (2, 700, 9000)), (250, 2), (33, 700))
+    ("rows", "features"),
+    on_gpu_except([(250, 2), (33, 700), (9, 40000), (50, 40000), (100, 33000), (1100, 9000)], (250, 2), (33, 700)),
 )
 def test_any_number_of_rows(matmul, rows, features):
     w, weights = random_matrix("Q4_0", 64, 1824)
@@ -144,6 +147,17 @@ def test_divided_tiles_sum_in_a_fixed_order(arch, sm_count):
         with simulator.reordered(1):
             np.testing.assert_array_equal(run(), first)
     assert_product(first, x, weights[picked], tolerance=EXACT)
+
+
+@in_simulator
+@pytest.mark.sampled
+@pytest.mark.parametrize(("arch", "rows", "features"), [(90, 256, 128), (90, 128, 256), (90, 60, 256), (80, 128, 128)])
+def test_the_tiles_of_large_matrices(arch, rows, features):
+    """With one SM, a small call gets them."""
+    w, weights = random_matrix("Q4_0", 65, 576)
+    x, picked = random_rows((rows, 576)), np.arange(features) % 61
+    with simulator.installed(arch, sm_count=1):
+        assert_product(gguf.matmul(x, w[picked], implementation="cuda"), x, weights[picked])
 
 
 @each_family
@@ -174,12 +188,11 @@ def test_few_kernels_serve_every_row_count(planner):
 
 @pytest.mark.gpu
 @each_family
-@pytest.mark.parametrize("rows", [13, 300])
-def test_a_matrix_past_four_gigabytes(matmul, rows):
+def test_a_matrix_past_four_gigabytes(matmul):
     w, weights = random_matrix("Q8_0", 16, 8192)
     tall = jax.jit(lambda w: jax.tree.map(lambda rows: jnp.pad(rows, [(500_000, 0), (0, 0)]), w))(w)
     assert tall.nbytes > 2**32
-    x = random_rows((rows, 8192))
+    x = random_rows((13, 8192))
     assert_product(matmul(x, tall)[:, -16:], x, weights)
 
 

@@ -85,7 +85,8 @@ def _for_several_rows(footprint: Footprint, matrices: int, row_tiles: int, gpu: 
         yield Tiles(row_tiles=7, k_warps=k_warps, stage_steps=2, stages=3, blocks_per_sm=1, producers=k_warps)
     if row_tiles_per_sm <= 2:
         yield Tiles(row_tiles=1, k_warps=4, stage_steps=4, stages=3, blocks_per_sm=2, producers=1)
-    for stage_steps, stages in ((4, 3), (2, 3), (2, 2)):
+    ten_warps_spill = footprint.x_addends == 3 and gpu.arch >= 100
+    for stage_steps, stages in ((4, 3), (2, 3), (2, 2))[ten_warps_spill:]:
         yield Tiles(
             row_tiles=2, k_warps=stage_steps, stage_steps=stage_steps, stages=stages, blocks_per_sm=1, producers=2
         )

@@ -45,14 +45,14 @@ def run(choose: Chooser, call: Call, arrays: Arrays, target: Target) -> Arrays:
     problem, gpu = call.problem, target.cuda_gpu
     assert isinstance(problem, QuantizedMatmul)
     if isinstance(problem, ExpertMatmul):
-        out = multiply(choose, problem, expert_batch.fold(call, arrays), gpu)
+        out = _multiply(choose, problem, expert_batch.fold(call, arrays), gpu)
         return {"out": expert_batch.unfold(call, arrays, out)}
     stacking = Stacking(call, arrays)
     stacked = {"x": stacking.stack(arrays["x"]), "weights": stacking.stack_weights(arrays["weights"])}
-    return {"out": stacking.unstack(multiply(choose, problem, stacked, gpu))}
+    return {"out": stacking.unstack(_multiply(choose, problem, stacked, gpu))}
 
 
-def multiply(choose: Chooser, problem: QuantizedMatmul, arrays: Arrays, gpu: Gpu) -> jax.Array:
+def _multiply(choose: Chooser, problem: QuantizedMatmul, arrays: Arrays, gpu: Gpu) -> jax.Array:
     """Takes `x` as `[matrices, rows, in_features]` or, beside `experts`, as `[tokens, slots or 1, in_features]`."""
     x, (matrices, out_features, _) = arrays["x"], arrays["weights"].shape
     is_precise = x.dtype == np.float32 or problem.precision == lax.Precision.HIGHEST
@@ -74,30 +74,15 @@ def multiply(choose: Chooser, problem: QuantizedMatmul, arrays: Arrays, gpu: Gpu
     return handler.run(_plan(shape, choose(shape, gpu), inputs, out, gpu), inputs, gpu)["out"]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Shares:
-    """The bounds on the steps that a CTA takes of the divided tiles; see quant_matmul/gemm/schedule.cuh."""
-
-    min_share: int
-    max_share: int
-
-    def divides(self, tiles: int, steps: int, blocks: int) -> bool:
-        remaining = tiles % blocks
-        return remaining > 0 and max(math.ceil(remaining * steps / blocks), self.min_share) <= self.max_share
-
-
-def _shares(shape: Shape, tiles: Tiles) -> _Shares:
-    """An owner reads its helpers' sums in turn, each in about half a step's time, and a hand-over takes two steps'."""
-    return _Shares(max(round(math.sqrt(shape.steps / 2)), 1), shape.steps - 3)
-
-
 def _plan(shape: Shape, tiles: Tiles, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) -> Plan:
-    blocks, shares, x_tiles = tiles.blocks_per_sm * gpu.sm_count, _shares(shape, tiles), shape.x_tiles(tiles.x_rows)
+    blocks, (_, share) = tiles.blocks_per_sm * gpu.sm_count, tiles.schedule(shape, gpu)
     scratch: dict[str, tuple[tuple[int, ...], Any]] = {}
     if shape.is_grouped:
-        scratch = {"order": ((shape.rows,), np.int32), "x_tiles": ((x_tiles, 4), np.int32)}
+        most_x_tiles = min(shape.rows // tiles.x_rows + shape.matrices, shape.rows)
+        scratch["order"] = (shape.rows,), np.int32
+        scratch["x_tiles"] = (most_x_tiles, 4), np.int32
         scratch["x_tile_count"] = (1,), np.int32
-    if shape.is_grouped or shares.divides(x_tiles * math.ceil(shape.out_features / tiles.w_rows), shape.steps, blocks):
+    if shape.is_grouped or share:
         scratch["partials"] = (blocks, tiles.w_rows * tiles.x_rows), np.float32
         scratch["arrivals"] = (blocks, tiles.w_rows // 16), np.uint32
     outputs = {"out": out} | {name: jax.ShapeDtypeStruct(*spec) for name, spec in scratch.items()}
@@ -117,7 +102,8 @@ def _plan(shape: Shape, tiles: Tiles, inputs: Shapes, out: jax.ShapeDtypeStruct,
         **dict.fromkeys(("partials", "arrivals", "order", "x_tiles", "x_tile_count")),
         **{name: Pointer(name) for name in ("x", "weights", *outputs)},
         **row_params,
-        **dataclasses.asdict(shares),
+        "min_share": shape.min_share,
+        "max_share": shape.max_share if "arrivals" in outputs else 0,
         "rows_per_x": fast_divmod(shape.rows // x_rows),
         "addend_chunks": x_rows * row_params["x_chunks"],
         "matrices": shape.matrices,

@@ -55,10 +55,21 @@ class Shape:
         return min(max(2 ** math.ceil(math.log2(rows)), 16), most)
 
     def x_tiles(self, x_rows: int) -> int:
-        """The number of x tiles or, with experts, the most that any ids can make."""
+        """The number of x tiles. With experts it is an estimate."""
         if self.is_grouped:
-            return min(self.rows // x_rows + self.matrices, self.rows)
+            return min(max(self.matrices, self.rows // x_rows + self.matrices // 2), self.rows)
         return self.matrices * math.ceil(self.rows // self.matrices / x_rows)
+
+    # These two bound a CTA's share of the divided tiles' steps. An owner reads its helpers' sums in turn, each in about
+    # half a step's time, and the hand-over itself takes two steps'.
+
+    @property
+    def min_share(self) -> int:
+        return max(round(math.sqrt(self.steps / 2)), 1)
+
+    @property
+    def max_share(self) -> int:
+        return self.steps - 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +82,7 @@ class Tiles(abc.ABC):
     """The panels of 64 columns in one stage of `x`."""
     x_stages: int
     w_stages: int
-    blocks_per_sm: int
+    blocks_per_sm: int = 1
 
     def shared_bytes(self, shape: Shape) -> int:
         x_bytes = self.x_stages * self.x_panels * shape.x_panel_bytes(self.x_rows)
@@ -79,6 +90,13 @@ class Tiles(abc.ABC):
 
     def fits(self, shape: Shape, gpu: Gpu) -> bool:
         return self.blocks_per_sm * (self.shared_bytes(shape) + RESERVED_BYTES) <= gpu.shared_bytes + RESERVED_BYTES
+
+    def schedule(self, shape: Shape, gpu: Gpu) -> tuple[int, int]:
+        """Mirrors quant_matmul/gemm/schedule.cuh. Returns a CTA's whole tiles, and its share of divided ones or 0."""
+        blocks = self.blocks_per_sm * gpu.sm_count
+        whole, remaining = divmod(shape.x_tiles(self.x_rows) * math.ceil(shape.out_features / self.w_rows), blocks)
+        share = max(math.ceil(remaining * shape.steps / blocks), shape.min_share)
+        return (whole, share) if remaining and share <= shape.max_share else (whole + (remaining > 0), 0)
 
     @abc.abstractmethod
     def launch(self, shape: Shape, constants: Constants, gemm: Mapping[str, Any], blocks: int) -> Launch:
