@@ -143,8 +143,8 @@ struct DensePolicy {
   DEVICE Scores scores_of(const Work& tile) const { return {p.scores, tile.seq, tile.batch, tile.head}; }
   DEVICE FragmentOrigin<false> origin_of(int block) const { return {work.row + WARP_ROWS * warp, block * BLOCK_KV}; }
 
-  DEVICE bool open(const Work& next) {
-    work = next;
+  DEVICE bool open(const Queries& queries) {
+    work = queries.metadata();
     work.row = warp_uniform(work.row);
     work.seq = work.seq.uniform();
     work.block_list = work.block_list.uniform();

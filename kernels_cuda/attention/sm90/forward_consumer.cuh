@@ -48,7 +48,7 @@ DEVICE void start_in_two_parts(float (&out)[R], u32 (&probs)[N], ValueTile value
 //   Queries, Keys, Values              the three rings. A tile's Work is the stage metadata of its Q
 //   ALWAYS_HAS_TILE                    whether every CTA gets a tile
 //   warp, warpgroups()                 the warp's index among the consumers, and how many warpgroups are active
-//   open(work), work                   starts a tile, or returns false if the Work says that none is left
+//   open(queries), work                starts the tile whose Q has come, or returns false if none is left
 //   indices()                          the tile's blocks, of which there is at least one
 //   scores_of(work)                    a Scores for the warp
 //   begin_block(index)                 runs ahead of the wait for a block's keys, and returns a Block
@@ -78,7 +78,7 @@ struct Consumer {
 
   DEVICE bool next_tile() {
     queries.wait_full();
-    return policy.open(queries.metadata());
+    return policy.open(queries);
   }
 
   // Starts a block's QK^T and, if WITH_PV, the previous block's PV. Returns with the block's scores in `s`.

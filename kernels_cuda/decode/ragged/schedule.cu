@@ -33,6 +33,7 @@ struct Params {
   int tree_width;
   int num_splits, most_split_tokens;  // If the first is not 0, it is the splits of sequences of up to so many tokens.
   int shares_ctas;                    // Whether one launch serves both queues.
+  float long_weight;  // In such a launch, what a block of the long queue counts for when the CTAs are divided.
   QueuePlan queues[2];
   RaggedHeader* header;
   RaggedTile* tiles;
@@ -220,9 +221,8 @@ DEVICE void write_sequences(const Params& p, const Reader& reader, int count, in
 DEVICE void write_header(const Params& p, const int (&written)[MOST_SCANNED], const float (&work)[2], Span last_gap) {
   RaggedHeader header = {};
   const int ctas = p.queues[LONG_QUEUE].ctas;
-  // The CTAs are divided as the blocks are. A block takes longer in the short queue, where it waits for memory, so the
-  // long queue ends first and its CTAs then join the other.
-  const float long_share = work[LONG_QUEUE] * fast_reciprocal(fmaxf(work[SHORT_QUEUE] + work[LONG_QUEUE], 1.f));
+  const float long_work = work[LONG_QUEUE] * p.long_weight;
+  const float long_share = long_work * fast_reciprocal(fmaxf(work[SHORT_QUEUE] + long_work, 1.f));
   header.long_ctas = min(min(int(long_share * ctas) + 1, ctas), written[LONG_QUEUE] * p.queues[LONG_QUEUE].head_tiles);
 #pragma unroll
   for (int queue = 0; queue < 2; ++queue) {

@@ -116,25 +116,37 @@ class Row {
     if constexpr (HAS_TREE_MASK) off_branch_ = hidden_by_tree<WARP_KV>(p.tree_mask, work.tile, query, first_key);
   }
 
+  // Returns whether the row's range or the tree mask hides any of the warp's keys of a step.
+  DEVICE bool misses_keys(int first_key) const {
+    return (HAS_LEFT_BOUND && first_key < seen_.begin) | (first_key + WARP_KV > seen_.end) |
+           (HAS_TREE_MASK && off_branch_);
+  }
+
   // Turns the raw scores of the lane's row r into probabilities, and rescales `out` if the row max rises. Returns a bit
   // for each score that the mask or the bias hides, by its index in the ScoreFragment.
   template <typename IsPresent>
-  DEVICE u32 softmax_step(ScoreFragment& s, int r, int first_key, IsPresent is_present, float key_scale,
-                          OutSlice& out) {
-    u32 masked = 0;
-    float largest = minus_infinity();
+  DEVICE u32 softmax_step(ScoreFragment& s, int r, int first_key, bool is_partial, IsPresent is_present,
+                          float key_scale, OutSlice& out) {
 #pragma unroll
     for (int c = 0; c < KEYS; ++c) {
-      const int key = first_key + key_of(c);
-      const bool is_masked = (HAS_MASK && !keep_[c]) | (HAS_BIAS && to_float(bias_[c]) == minus_infinity());
-      masked |= u32(is_masked) << index_of(r, c);
-      const bool is_seen = (!HAS_LEFT_BOUND || key >= seen_.begin) & (key < seen_.end) & !is_masked & is_present(c) &
-                           !(HAS_TREE_MASK && off_branch_ >> c & 1);
       float& x = s[index_of(r, c)];
-      const float value = scores_.transform(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, key);
-      x = is_seen ? value : minus_infinity();
-      largest = fmaxf(largest, x);
+      x = scores_.transform(x * key_scale, HAS_BIAS ? to_float(bias_[c]) : 0.f, query, first_key + key_of(c));
     }
+    u32 masked = 0;
+    if (is_partial) {
+#pragma unroll
+      for (int c = 0; c < KEYS; ++c) {
+        const int key = first_key + key_of(c);
+        const bool is_masked = (HAS_MASK && !keep_[c]) | (HAS_BIAS && to_float(bias_[c]) == minus_infinity());
+        masked |= u32(is_masked) << index_of(r, c);
+        const bool is_seen = (!HAS_LEFT_BOUND || key >= seen_.begin) & (key < seen_.end) & !is_masked & is_present(c) &
+                             !(HAS_TREE_MASK && off_branch_ >> c & 1);
+        s[index_of(r, c)] = is_seen ? s[index_of(r, c)] : minus_infinity();
+      }
+    }
+    float largest = minus_infinity();
+#pragma unroll
+    for (int c = 0; c < KEYS; ++c) largest = fmaxf(largest, s[index_of(r, c)]);
     if (any_in_warp(largest > row_max_)) {
       const float new_max = fmaxf(row_max_, quad_max(largest)), rescale = exp_diff(row_max_, new_max);
       row_max_ = new_max;
@@ -262,11 +274,18 @@ DEVICE void attend(const Params& p, const Work& work, int warp, int cta_in_group
     query_pe.multiply(s, stage.key_pe().starting_at(own_keys), token_slice * RotaryTile::SLICE_BYTES);
     sum_slices(s, warp);
     const auto is_present = [&](int c) { return loader.is_present(step, own_keys + key_of(c & ~1), c % 2); };
+    // Only tiles of many rows are bound by arithmetic, and gain from asking whether a step needs a mask at all.
+    bool is_partial = true;
+    if constexpr (IS_RAGGED && ROW_WARPS > 1) {
+      const int pair = own_keys + 2 * lane_index() % WARP_KV;
+      is_partial = any_in_warp(rows[0].misses_keys(key + own_keys) | rows[1].misses_keys(key + own_keys) |
+                               !loader.is_present(step, pair, 0) | !loader.is_present(step, pair, 1));
+    }
     ScoreFragment probs = {};
     u32 masked = 0;
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
-      masked |= rows[r].softmax_step(s, r, key + own_keys, is_present, key_scale, out);
+      masked |= rows[r].softmax_step(s, r, key + own_keys, is_partial, is_present, key_scale, out);
 #pragma unroll
       for (int c = 0; c < WARP_KV / 4; ++c) probs[index_of(r, c)] = s[index_of(r, c)];
     }

@@ -7,7 +7,8 @@
 //
 // An 8-bit cache lands in a ring of its own, from which two warps convert it to Element, exactly.
 //
-// Constants: Key, Value, IS_PAGED, IS_FUSED, BOX_ROWS, KV_STAGES, NARROW_STAGES, and those of forward_consumer.cuh.
+// Constants: Key, Value, IS_PAGED, IS_FUSED, BOX_ROWS, KEY_STAGES, VALUE_STAGES, NARROW_STAGES, and those of
+// forward_consumer.cuh.
 #pragma once
 
 #include "attention/sm90/forward_consumer.cuh"
@@ -40,7 +41,7 @@ struct CacheSide {
   static constexpr int LOADED_COLUMNS = ROW_BYTES / sizeof(T), LOADED_PANELS = ceil_div(WIDTH, LOADED_COLUMNS);
   static constexpr int LOADED_BYTES = LOADED_PANELS * Wide::PANEL_BYTES;
 
-  using WideRing = Ring<Before, KV_STAGES, Wide::BYTES, BlockNote>;
+  using WideRing = Ring<Before, SIDE == 0 ? KEY_STAGES : VALUE_STAGES, Wide::BYTES, BlockNote>;
   using NarrowRing = Ring<WideRing, NARROW_STAGES, IS_NARROW ? LOADED_BYTES : 0, BlockNote>;
 
   static DEVICE void init(int consumer_warps) {
@@ -121,46 +122,71 @@ class BlockLocator {
   Span keys_;
 };
 
-// Starts to load `used` tokens from `token` on into the rows of a box, and zeros into the rest of them.
+// Starts to load a box with the RAGGED_ROWS - row tokens that come before token `end`, and then zeros.
 template <typename Side>
-DEVICE void load_box(u32 to, const RaggedMap& map, int token, int used, int matrix, Barrier full) {
+DEVICE void load_box(u32 to, const RaggedMap& map, int row, int end, int matrix, Barrier full) {
 #pragma unroll
   for (int i = 0; i < Side::LOADED_PANELS; ++i)
-    tma_load(to + i * Side::Wide::PANEL_BYTES, map,
-             {i * Side::LOADED_COLUMNS, RAGGED_ROWS - used, matrix, token + used}, full);
+    tma_load(to + i * Side::Wide::PANEL_BYTES, map, {i * Side::LOADED_COLUMNS, row, matrix, end}, full);
 }
 
-// One thread loads all the blocks of K or of V. The box of `token_map` is a single token.
+// Returns how many of a box's tokens are read, given its entry in the place ring.
+DEVICE int used_tokens(const BlockPlace& place, int box, int entry) {
+  return entry < 0 ? 0 : min(place.tokens.end - box * BOX_ROWS, BOX_ROWS);
+}
+
+// Loads a box token by token, with zeros before `place.tokens`. The box of `token_map` is a single token.
+template <typename Side>
+DEVICE void load_trimmed_box(u32 to, const RaggedMap& token_map, const BlockPlace& place, int box, int entry,
+                             int matrix, Barrier full) {
+  const int used = used_tokens(place, box, entry), first = place.bases[Side::INDEX] + max(entry, 0);
+#pragma unroll 1
+  for (int i = 0; i < BOX_ROWS; ++i) {
+    const int row = box * BOX_ROWS + i, is_read = row >= place.tokens.begin && i < used;
+    load_box<Side>(to + row * ROW_BYTES, token_map, RAGGED_ROWS - is_read, first + i + is_read, matrix, full);
+  }
+}
+
+// One thread loads all the blocks of K or of V.
 template <typename Side>
 DEVICE void load_blocks(const RaggedMap& map, const RaggedMap& token_map) {
   // A probability of zero would let NaN through from a value before the sliding window, and a box cannot start with
-  // zeros. So the one box that holds the window's first key is loaded token by token.
+  // zeros. So the one box that holds the window's first key is trimmed.
   constexpr bool TRIMS_START = HAS_LEFT_BOUND && Side::INDEX == 1 && BOX_ROWS > 1;
-  [[maybe_unused]] constexpr int UNROLLED = TRIMS_START ? 1 : BOXES < 8 ? BOXES : 8;
+  constexpr int AT_ONCE = BOXES < 8 ? BOXES : 8;
   auto ring = Side::landing();
   for (PlaceRing places;; places.advance(), ring.advance()) {
     producer_wait(places.full(), places.parity);
     const BlockPlace place = places.metadata();
     if (place.note == BlockNote::END) break;
+    const auto entry_of = [&](int box) { return load_shared<int>(places.data() + box * sizeof(int)); };
     const int matrix = IS_FUSED ? 2 * place.kv_head + Side::INDEX : place.kv_head;
-    ring.wait_empty();
-    ring.set_metadata(place.note);
-    ring.full().arrive_expecting(Side::LOADED_BYTES);
-#pragma unroll UNROLLED
-    for (int box = 0; box < BOXES; ++box) {
-      const int first = box * BOX_ROWS, found = load_shared<int>(places.data() + box * sizeof(int));
-      const int token = place.bases[Side::INDEX] + max(found, 0),
-                used = found < 0 ? 0 : min(place.tokens.end - first, BOX_ROWS);
-      const u32 to = ring.data() + first * ROW_BYTES;
-      if (TRIMS_START && used && first < place.tokens.begin) {
+    const bool trims = TRIMS_START && place.tokens.begin > 0 && place.tokens.begin < BLOCK_KV;
+    const int trimmed = trims ? floor_div(place.tokens.begin, BOX_ROWS) : -1;
 #pragma unroll 1
-        for (int i = 0; i < BOX_ROWS; ++i)
-          load_box<Side>(to + i * ROW_BYTES, token_map, token + i, first + i >= place.tokens.begin && i < used, matrix,
-                         ring.full());
-      } else {
-        load_box<Side>(to, map, token, used, matrix, ring.full());
+    for (int first = 0; first < BOXES; first += AT_ONCE) {
+      // The coordinates are ready before the wait, so that the loads follow it without a pause.
+      u32 rows[AT_ONCE], ends[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const int entry = entry_of(first + i), used = used_tokens(place, first + i, entry);
+        rows[i] = RAGGED_ROWS - used;
+        ends[i] = place.bases[Side::INDEX] + max(entry, 0) + used;
+      }
+      pin(rows);
+      pin(ends);
+      if (first == 0) {
+        ring.wait_empty();
+        ring.set_metadata(place.note);
+        ring.full().arrive_expecting(Side::LOADED_BYTES);
+      }
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        if (first + i != trimmed)
+          load_box<Side>(ring.data() + (first + i) * BOX_ROWS * ROW_BYTES, map, rows[i], ends[i], matrix, ring.full());
       }
     }
+    if (trims) load_trimmed_box<Side>(ring.data(), token_map, place, trimmed, entry_of(trimmed), matrix, ring.full());
     places.empty().arrive();
   }
   if constexpr (Side::IS_NARROW) {

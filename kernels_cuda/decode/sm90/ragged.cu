@@ -7,9 +7,12 @@
 //   warps 4..11   the consumer warpgroups of attention/sm90/forward_consumer.cuh
 //   warps 12..15  only with an 8-bit cache: two convert K and two V
 //
+// Element is the type of the GEMMs, and Query that of Q in memory. They differ where both caches have 8 bits and Query
+// is bf16, because 8 bits convert to f16 in a quarter of the instructions. The consumers then convert Q, once a tile.
+//
 // Barriers: those of forward_consumer.cuh, and `full` and `empty` for the rings of kv_loader.cuh.
 //
-// Constants: TILE_HEADS, HAS_KEY_SCALE, HAS_TREE_MASK, CONSUMER_REGISTERS; those of kv_loader.cuh and
+// Constants: Query, TILE_HEADS, HAS_KEY_SCALE, HAS_TREE_MASK, CONSUMER_REGISTERS; those of kv_loader.cuh and
 // decode/epilogue.cuh; and those of attention/scores.cuh, with HAS_LENGTHS.
 #include "decode/epilogue.cuh"
 #include "decode/ragged/tree_mask.cuh"
@@ -28,6 +31,7 @@ struct Params {
 };
 
 constexpr int TILE_TOKENS = BLOCK_Q / TILE_HEADS, TILE_ROWS = TILE_TOKENS * TILE_HEADS;
+constexpr bool CONVERTS_QUERIES = !is_same<Query, Element>;
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
 
 // A tile without tokens means that none is left.
@@ -92,6 +96,34 @@ DEVICE void clear_spare_rows() {
 
 // ---------------------------------------------------------------- consumers
 
+// A quad converts one row of Q to Element in place, and returns the factor that its scores then need. The row is scaled
+// by the power of two that puts its largest element in f16's second highest binade, so that nothing overflows and all
+// but negligible elements stay exact.
+DEVICE float convert_query(QueryTile tile, int row) {
+  using Chunk = Vector<u32, 4>;
+  constexpr int CHUNKS = 2 * QueryTile::PANELS;
+  const auto at = [&](int i) {
+    return tile.address + i / 2 * QueryTile::PANEL_BYTES + swizzled(row, lane_index() % 4 * 2 + i % 2);
+  };
+  float largest = 0x1p-112f;
+#pragma unroll
+  for (int i = 0; i < CHUNKS; ++i) {
+    const Chunk chunk = load_shared<Chunk>(at(i));
+#pragma unroll
+    for (int j = 0; j < 8; ++j) largest = fmaxf(largest, magnitude(unpack<Query>(chunk.at[j / 2], j % 2)));
+  }
+  const u32 factor = (bits_of(quad_max(largest)) & 0x7f800000) - (14 << 23);
+  const float scale = float_of((254 << 23) - factor);
+#pragma unroll
+  for (int i = 0; i < CHUNKS; ++i) {
+    Chunk chunk = load_shared<Chunk>(at(i));
+#pragma unroll
+    for (u32& pair : chunk.at) pair = pack<Element>(unpack<Query>(pair, 0) * scale, unpack<Query>(pair, 1) * scale);
+    store_shared(at(i), chunk);
+  }
+  return float_of(factor);
+}
+
 // The Policy of forward_consumer.cuh for a tile of tokens times heads.
 struct RaggedPolicy {
   using Queries = QueryRing;
@@ -102,7 +134,7 @@ struct RaggedPolicy {
   const Params& p;
   const int warp;
   RaggedTile work;
-  float key_scale = 1.f;
+  float factors[2] = {1.f, 1.f};  // What multiplies the raw scores of each of the lane's rows.
 
   DEVICE RaggedPolicy(const Params& p, int warp) : p(p), warp(warp) {}
 
@@ -118,7 +150,8 @@ struct RaggedPolicy {
     return {p.scores, {tile.q_offset, BLOCK_Q, tile.keys.end}, tile.batch, head_of(tile, r)};
   }
 
-  DEVICE bool open(const RaggedTile& next) {
+  DEVICE bool open(const Queries& queries) {
+    const RaggedTile next = queries.metadata();
     work = {warp_uniform(next.batch),
             warp_uniform(next.first_row),
             warp_uniform(next.tokens),
@@ -129,8 +162,14 @@ struct RaggedPolicy {
             0,
             HAS_TREE_MASK ? warp_uniform(next.tree_start) : 0,
             warp_uniform(next.head_tile)};
-    if (HAS_KEY_SCALE) key_scale = load_constant(batch_slice_of<float>(p.key_scales, work.batch) + kv_head(p, work));
-    return work.tokens > 0;
+    if (work.tokens == 0) return false;
+    const float key_scale =
+        HAS_KEY_SCALE ? load_constant(batch_slice_of<float>(p.key_scales, work.batch) + kv_head(p, work)) : 1.f;
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      factors[r] = CONVERTS_QUERIES ? convert_query({queries.data()}, row_of(r)) * key_scale : key_scale;
+    if (CONVERTS_QUERIES) fence_async_shared();  // The wait for the first turn is the barrier that follows.
+    return true;
   }
 
   DEVICE BlockNote begin_block(int) const { return BlockNote::WHOLE; }
@@ -162,11 +201,11 @@ struct RaggedPolicy {
   DEVICE FragmentOrigin<false> evaluate(ScoreBlock& s, const Scores& scores, int index, BlockNote note) const {
     const FragmentOrigin<false> origin = {WARP_ROWS * warp, index * BLOCK_KV};
     const Span keys = {origin.warp_column, origin.warp_column + BLOCK_KV};
-    if constexpr (TRANSFORMS_QK || HAS_KEY_SCALE) {
+    if constexpr (TRANSFORMS_QK || HAS_KEY_SCALE || CONVERTS_QUERIES) {
       const Scores second = scores_of(work, 1);
 #pragma unroll
       for (int i = 0; i < BLOCK_KV / 2; ++i)
-        s[i] = (i & 2 ? second : scores).transform(s[i] * key_scale, 0.f, token_of(i / 2 % 2), origin.key(i));
+        s[i] = (i & 2 ? second : scores).transform(s[i] * factors[i / 2 % 2], 0.f, token_of(i / 2 % 2), origin.key(i));
     }
     const Span tokens = {floor_div(origin.warp_row, TILE_HEADS), ceil_div(origin.warp_row + WARP_ROWS, TILE_HEADS)};
     if (scores.mask.is_partial<false>(tokens, keys)) {

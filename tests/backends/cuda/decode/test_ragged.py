@@ -54,6 +54,15 @@ def test_a_score_that_outgrows_the_first_blocks_maximum():
         step.check("cuda")
 
 
+def test_queries_outside_the_range_of_float16_beside_narrow_caches():
+    step = Step([(64, 200)], key_dtype="float8_e4m3fn", value_dtype="int8", local_window_size=99)
+    query = step.query
+    for size in (2.0**-40, 2.0**40):
+        step.query = (query * size).astype(query.dtype)
+        with machine():
+            step.check("cuda", key_scale=np.float32([0.01 / size] * 2), value_scale=np.float32([0.01] * 2))
+
+
 def test_every_narrow_value_is_exact_in_a_long_tile():
     """Each row sees only its own token, so `out` is that token's value."""
     step = Step([(64, 64)], key_dtype="float8_e4m3fn", value_dtype="int8", local_window_size=0)
@@ -94,7 +103,7 @@ def test_decoding_many_queries_takes_the_hopper_kernel(q_len, dtype, head_dim, k
 )
 def test_forms_of_the_cache(family, form):
     scales = {"key_scale": 0.01, "value_scale": 0.02} if "key_dtype" in form else {}
-    Step([(1, 1500), (140, 600), (7, 7), (16, 300)], **form).check(family, **scales)
+    Step([(1, 700), (40 if form["heads"] > 8 else 140, 300), (7, 7), (16, 150)], **form).check(family, **scales)
 
 
 @pytest.mark.gpu

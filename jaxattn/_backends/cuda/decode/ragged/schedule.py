@@ -28,6 +28,8 @@ _WHOLE_ROWS = {SHORT: 256, LONG: 128}
 _MIN_SHARE = 1 / 4
 """The shortest split, as a part of a CTA's fair share of the work."""
 _MIN_SPLIT_KEYS = 256
+_LONG_WEIGHT = 3.0
+"""Where the queues share the CTAs, the long one gets so many times its share, so that it ends first."""
 _MOST_SPLIT_TOKENS = 16
 """`num_splits` applies to sequences of up to this many tokens. Longer ones would need too much memory for it."""
 _MOST_SPLITS = 256
@@ -143,6 +145,7 @@ class RaggedSchedule:
             "num_splits": self._num_splits,
             "most_split_tokens": _MOST_SPLIT_TOKENS,
             "shares_ctas": self.shares_ctas,
+            "long_weight": _LONG_WEIGHT,
             "queues": plans,
             **lists,
         }

@@ -24,6 +24,9 @@ _FIXED_BYTES = 3 * 1024
 _MIN_BOX_ROWS = 8
 """With smaller boxes, TMA cannot keep up with device memory."""
 
+_STAGES = ((2, 4, 4, 2), (2, 3, 2, 2), (2, 2, 2, 2), (1, 2, 2, 2), (1, 2, 2, 1))
+"""The stages of Q, K, V and of an 8-bit cache, best first."""
+
 _many_queries = geometry.limits(most_decoded_rows=32)
 
 
@@ -32,7 +35,8 @@ class Tiles(sm90.Config):
     block_q: int = 128
     block_kv: int
     q_stages: int
-    kv_stages: int
+    key_stages: int
+    value_stages: int
     narrow_stages: int
     """The stages in which an 8-bit cache lands before it is converted."""
     early_probs: int
@@ -87,7 +91,7 @@ def _box_rows(g: RaggedGeometry, t: Tiles) -> int:
 def _tiles(g: RaggedGeometry, gpu: Gpu) -> Tiles:
     """Returns the deepest pipeline that fits in shared memory. It depends on neither the lengths nor the batch size."""
     sides = [(g.head_dim, g.key_dtype), (g.value_dim, g.value_dtype)]
-    panels = sum(sm90.panels(dim) for dim, _ in sides)
+    key_panels, value_panels = sm90.panels(g.head_dim), sm90.panels(g.value_dim)
     narrow_panels = sum(math.ceil(dim / _ROW_BYTES) for dim, dtype in sides if dtype.itemsize == 1)
     block_kv = 128 if max(g.head_dim, g.value_dim) <= 128 else 64
     is_short_of_registers = _has_narrow_cache(g) or g.options.has_unbounded_scores
@@ -95,20 +99,20 @@ def _tiles(g: RaggedGeometry, gpu: Gpu) -> Tiles:
         Tiles(
             block_kv=block_kv,
             q_stages=q_stages,
-            kv_stages=kv_stages,
+            key_stages=key_stages,
+            value_stages=value_stages,
             narrow_stages=narrow_stages,
             early_probs=0 if block_kv == 64 else 16 if is_short_of_registers else 32,
             consumer_registers=216 if _has_narrow_cache(g) else 232,
         )
-        for q_stages, kv_stages, narrow_stages in ((2, 4, 2), (2, 2, 2), (1, 2, 2), (1, 2, 1))
+        for q_stages, key_stages, value_stages, narrow_stages in _STAGES
         if q_stages == 1 or block_kv == 128
     )
 
     def fits(t: Tiles) -> bool:
-        kv_rows = t.block_kv * (t.kv_stages * panels + t.narrow_stages * narrow_panels)
-        return (
-            _FIXED_BYTES + (t.q_stages * t.block_q * sm90.panels(g.head_dim) + kv_rows) * _ROW_BYTES <= gpu.shared_bytes
-        )
+        kv_panels = t.key_stages * key_panels + t.value_stages * value_panels + t.narrow_stages * narrow_panels
+        rows = t.q_stages * t.block_q * key_panels + t.block_kv * kv_panels
+        return _FIXED_BYTES + rows * _ROW_BYTES <= gpu.shared_bytes
 
     return next(filter(fits, candidates))
 
@@ -120,6 +124,8 @@ def _launch(schedule: RaggedSchedule, t: Tiles, gpu: Gpu) -> Launch:
         **g.constants(),
         **schedule.results.constants(),
         **t.constants(),
+        "Element": np.dtype(np.float16) if g.key_dtype.itemsize == g.value_dtype.itemsize == 1 else g.dtype,
+        "Query": g.dtype,
         "HAS_LENGTHS": True,
         "HAS_KEY_SCALE": "key_scale" in g.inputs,
         "HAS_TREE_MASK": "tree_mask" in g.inputs,
