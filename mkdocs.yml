@@ -47,6 +47,7 @@ nav:
       - guide/recipes.md
       - guide/frameworks.md
       - guide/decoding.md
+      - guide/serving.md
       - guide/mla.md
       - guide/sharding.md
       - guide/context-parallelism.md
@@ -76,6 +77,7 @@ nav:
       - internals/portable.md
       - internals/tangents.md
       - internals/decoding.md
+      - internals/ragged.md
       - internals/mla.md
       - internals/materialized.md
       - internals/quant-matmul.md

@@ -20,7 +20,13 @@ DEVICE u32 widen_pair(u32 word) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480));
   } else {
 #if __CUDA_ARCH__ >= 890
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(__byte_perm(word, 0, HIGH << 4 | LOW))));
+    // The instruction reads either half of a register, so those need no permutation.
+    u16 low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+    const u16 bytes = LOW == 0 && HIGH == 1   ? low
+                      : LOW == 2 && HIGH == 3 ? high
+                                              : __byte_perm(word, 0, HIGH << 4 | LOW);
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
 #else
     // Moved to their positions in an f16, the fields give 2^-8 of the value; 0x5c00 is 2^8. Only NaN carries into the
     // top exponent bit.
