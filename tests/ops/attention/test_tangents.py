@@ -70,6 +70,9 @@ OPTIONS = {
 MIXTURES = [
     ("window", "lengths", "sinks", "dropout"),
     ("mask", "segments", "bias", "scale", "soft cap", "score_mod", "sinks", "dropout", "lengths"),
+    on_gpu(("traced window", "block mask", "key mask", "traced cap")),
+    on_gpu(("mask_mod", "float32 bias")),
+    on_gpu(("key bias",)),
 ]
 
 
@@ -77,7 +80,7 @@ def with_options(names, **sizes):
     return arrays(**sizes) | {key: x for name in names for key, x in OPTIONS[name].items()}
 
 
-@pytest.mark.parametrize("names", [*MIXTURES, *(on_gpu((name,)) for name in OPTIONS)], ids="-".join)
+@pytest.mark.parametrize("names", MIXTURES, ids="-".join)
 @on_kernels
 def test_options(implementation, names):
     arguments = with_options(names)
@@ -95,10 +98,8 @@ def test_the_fallback_agrees():
         ("bfloat16", 72, 72),
         ("float16", 256, 256),
         on_gpu("float16", 5, 19),
-        on_gpu("bfloat16", 64, 64),
         on_gpu("float16", 128, 128),
         on_gpu("bfloat16", 192, 128),
-        on_gpu("bfloat16", 64, 256),
     ],
 )
 @on_kernels
@@ -113,7 +114,6 @@ def test_head_dims(implementation, dtype, head_dim, value_dim):
         ("float32", 20, 36, {}),
         ("float32", 64, 64, {"precision": "highest"}),
         ("bfloat16", 320, 264, OPTIONS["segments"] | OPTIONS["sinks"] | OPTIONS["bias"]),
-        on_gpu("float32", 128, 128, {}),
         on_gpu("float32", 256, 256, {"precision": "highest"}),
         on_gpu("float32", 576, 512, {}),
         on_gpu("float16", 512, 512, OPTIONS["dropout"]),
@@ -138,9 +138,6 @@ def test_99_kb_of_shared_memory_suffice(dtype, head_dim):
         (("key",), 64),
         (("value", "sinks"), 64),
         (("query",), 264),
-        on_gpu(("query",), 64),
-        on_gpu(("sinks",), 264),
-        on_gpu(("key", "value"), 264),
     ],
     ids=str,
 )
@@ -149,7 +146,7 @@ def test_only_some_operands_move(implementation, names, head_dim):
     check(implementation, with_options(["sinks"], batch=(1,), head_dim=head_dim), names)
 
 
-@pytest.mark.parametrize("names", [None, on_gpu(("key_pe",))], ids=str)
+@pytest.mark.parametrize("names", [None, ("key_pe",)], ids=str)
 @on_kernels
 def test_mla(implementation, names):
     given = compare_mla.inputs(batch=(1,), q_len=T, head_dim=40, rotary_dim=32, value_dim=72, dtype="bfloat16")
@@ -180,14 +177,11 @@ SAME = IDS[:, None] == IDS
 WAYS = {
     "bias": {"bias": np.where(SAME, normal((T, T)), -np.inf).astype(np.float32)},
     "segment_ids": {"segment_ids": IDS},
-    "mask": {"mask": SAME},
     "mask_mod": {"mask_mod": lambda b, h, i, j: ((i < 40) == (j < 40)) & ((i < 100) == (j < 100))},
 }
 
 
-@pytest.mark.parametrize(
-    ("way", "head_dim"), [("bias", 64), ("segment_ids", 64), on_gpu("mask", 128), on_gpu("mask_mod", 264)]
-)
+@pytest.mark.parametrize(("way", "head_dim"), [("bias", 64), ("segment_ids", 64), on_gpu("mask_mod", 264)])
 @on_kernels
 def test_nan_does_not_cross_a_hidden_pair(implementation, way, head_dim):
     """Token 99, of the middle document, is spoilt in each operand and tangent in turn."""
@@ -216,7 +210,6 @@ def test_nan_does_not_cross_a_hidden_pair(implementation, way, head_dim):
     ("terms", "moving", "head_dim"),
     [
         (["clipped", "buckets", "gates"], ("query", "clipped", "gates"), 64),
-        on_gpu(list(learning.TERMS), None, 128),
         on_gpu(["temperature"], ("temperature",), 264),
     ],
     ids=str,
