@@ -26,7 +26,6 @@ from jaxattn._backends.cuda.attention.sm90 import backward as sm90_backward
 from jaxattn._backends.cuda.attention.sm90 import forward as sm90_forward
 from jaxattn._backends.cuda.attention.sm90 import mla as sm90_mla
 from jaxattn._backends.cuda.attention.sm90 import tangent as sm90_tangent
-from jaxattn._backends.cuda.attention.sm90 import tiles as sm90_tiles
 from jaxattn._backends.cuda.attention.sm90_large_head import backward as sm90_large_backward
 from jaxattn._backends.cuda.attention.sm90_large_head import forward as sm90_large_forward
 from jaxattn._backends.cuda.decode import few_queries
@@ -166,7 +165,7 @@ _CUDA_ATTENTION = [
     _flash(HOPPER, sm90_forward.KERNEL, flash.running(sm90_forward.plan), FORWARD, (256, 256)),
     _flash(HOPPER, sm90_large_forward.KERNEL, flash.running(sm90_large_forward.plan), FORWARD, (576, 512)),
     dataclasses.replace(
-        _flash(HOPPER, sm90_backward.FUSED, sm90_backward.run_fused, BACKWARD, (128, 128), sm90_tiles.fused_limits),
+        _flash(HOPPER, sm90_backward.FUSED, sm90_backward.run_fused, BACKWARD, (128, 128)),
         gives_captured=captured_fused.gives_captured,
     ),
     _flash(HOPPER, sm90_backward.DKV, flash.running(sm90_backward.plan_split), BACKWARD, (256, 256)),

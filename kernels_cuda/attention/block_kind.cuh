@@ -27,5 +27,11 @@ struct alignas(8) BlockEntry {
   int block;
   BlockKind kind;
 
+  // A list's header holds its last entry in place of a kind, with the block in place of the turn.
+  DEVICE BlockKind packed() const {
+    return {u32(block) << BlockKind::TURN_SHIFT | (kind.bits & ((1 << BlockKind::TURN_SHIFT) - 1))};
+  }
+  static DEVICE BlockEntry unpacked(BlockKind packed) { return {packed.turn(), packed}; }
+
   DEVICE BlockEntry uniform() const { return {warp_uniform(block), {u32(warp_uniform(kind.bits))}}; }
 };

@@ -14,7 +14,7 @@
 // Whether some tiles may visit more blocks than others.
 constexpr bool TILE_WORK_VARIES = HAS_LEFT_BOUND || HAS_RIGHT_BOUND || HAS_LENGTHS || HAS_BLOCK_MASK;
 
-// A list starts with a BlockEntry whose `block` is the number of entries, and those follow in ascending order. An empty
+// A list starts with a header whose `block` is the number of entries, and those follow in ascending order. An empty
 // list is followed by an entry for block 0, for a kernel that cannot skip a tile.
 struct BlockListParams {
   const BlockEntry* lists;
@@ -47,6 +47,11 @@ struct BlockList {
 
   DEVICE BlockList uniform() const {
     return {{warp_uniform(indices.begin), warp_uniform(indices.end)}, HAS_BLOCK_MASK ? u32(warp_uniform(list)) : 0};
+  }
+
+  // The last entry, without its turn. It comes from the header, so its load need not wait for the list's length.
+  DEVICE BlockEntry last(const BlockListParams& p) const {
+    return HAS_BLOCK_MASK ? BlockEntry::unpacked(at(p, -1).kind) : BlockEntry{};
   }
 
   DEVICE BlockEntry at(const BlockListParams& p, int index) const {

@@ -28,9 +28,9 @@ DEVICE void list_blocks(const ListParams& p, u32 index) {
   }
 
   BlockEntry* list = p.lists ? p.lists + index * (1 + p.blocks) : nullptr;
-  if (list && lane_index() == 0) {
-    list[0] = {count, {0}};
-    if (count == 0) list[1] = {0, {BlockKind::PARTIAL}};
+  if (list && lane_index() == 0 && count == 0) {
+    list[1] = {0, {BlockKind::PARTIAL}};
+    list[0] = {0, list[1].packed()};
   }
   for (int block = begin; block < end; ++block) {
     BlockKind& kind = kinds[block * p.block_stride];
@@ -40,6 +40,6 @@ DEVICE void list_blocks(const ListParams& p, u32 index) {
       kind.bits |= turn << BlockKind::TURN_SHIFT | (turn == count - 1) * BlockKind::LAST;
     }
     if (list) list[1 + before] = {block, kind};
-    ++before;
+    if (++before == count && list) list[0] = {count, BlockEntry{block, kind}.packed()};
   }
 }

@@ -38,6 +38,7 @@ struct alignas(16) Work {
   int row, head, batch;
   SeqInfo seq;
   BlockList block_list;
+  BlockEntry first;  // With a block mask, the entry to visit first, which the consumers then need not wait for.
 };
 
 using QueryRing = Ring<SharedStart, Q_STAGES, QueryTile::BYTES, Work>;
@@ -58,7 +59,7 @@ DEVICE Work work_at(const Params& p, u32 tile_index) {
   BlockList block_list = BlockList::of(p.block_lists, coord.batch, coord.head, row / tile_rows(p), range);
   // A tile that sees no key still has zeros to write. It visits one block, all of which is masked.
   block_list.indices.end = max(block_list.indices.end, 1);
-  return {row, coord.head, coord.batch, mask.seq, block_list};
+  return {row, coord.head, coord.batch, mask.seq, block_list, block_list.last(p.block_lists)};
 }
 
 template <typename TileType, typename RingType, typename Map>
@@ -97,9 +98,11 @@ DEVICE void produce(const Params& p) {
     }
     const SeqStart start = SeqStart::of(work.batch, p.scores.mask.kv_len, work.seq.kv_len);
     const Span indices = work.block_list.indices;
+    int listed = work.first.block;
 #pragma unroll 1
     for (int index = indices.end - 1; index >= indices.begin; --index) {
-      const int row = start.row + work.block_list.at(p.block_lists, index).block * BLOCK_KV;
+      const int row = start.row + (HAS_BLOCK_MASK ? listed : index) * BLOCK_KV;
+      listed = work.block_list.at(p.block_lists, index - 1).block;  // Before the first entry lies the header.
       // The next tile is claimed as late as possible, but with one wait left to hide the atomic's latency.
       if (index == indices.begin) {
         tile_index = block_count() + (TILE_WORK_VARIES ? fetch_increment(p.tile_counter) : tile_index);
@@ -149,7 +152,7 @@ struct DensePolicy {
     work.seq = work.seq.uniform();
     work.block_list = work.block_list.uniform();
     if (indices().empty()) return false;
-    if (HAS_BLOCK_MASK) load_bias_and_mask(scores_of(work), work.block_list.at(p.block_lists, indices().end - 1));
+    if (HAS_BLOCK_MASK) load_bias_and_mask(scores_of(work), work.first);
     return true;
   }
 

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-import jaxattn
 from jaxattn._backends.cuda.runtime import handler
 from tests import support
 from tests.support import compare
@@ -112,14 +111,3 @@ def test_too_many_blocks_for_one_launch(implementation, option):
     arrays = compare.inputs(batch=(1,), q_len=800, heads=1, kv_heads=1, head_dim=128, dtype="bfloat16")
     given = {"segment_ids": np.arange(800) // 170 % 3, "block_mask": compare.normal((7, 7)) > 0}
     compare.check(implementation, *arrays, **{option: given[option]})
-
-
-def test_a_long_irregular_block_mask_gets_separate_kernels(implementation):
-    x, table = support.shaped(1, 16384, 2, 128), np.ones((2, 128, 128), bool)
-
-    def backward_kernel(block_mask):
-        gradient = jax.grad(lambda x: support.bind(implementation)(x, x, x, block_mask=block_mask).sum())
-        return jaxattn.explain(gradient, x, target="sm_90")[-1].kernel
-
-    assert backward_kernel(table).endswith("dkv")
-    assert backward_kernel(table[0]).endswith("fused" if implementation == "cuda" else "dkv")

@@ -6,12 +6,8 @@ They depend only on head dims and options, so a new length compiles no new kerne
 import dataclasses
 
 from jaxattn._backends.common.geometry import FlashGeometry
-from jaxattn._backends.common.target import Target
 from jaxattn._backends.cuda.arch import sm90
 from jaxattn._plan import TensorMap
-from jaxattn._problems import Call, Shapes
-
-_LONG_SPARSE_KEYS = 16384
 
 
 def load_map(g: FlashGeometry, name: str, rows: int) -> TensorMap:
@@ -78,18 +74,6 @@ def forward_tiles(g: FlashGeometry) -> ForwardTiles:
             return ForwardTiles(q_stages=1, out_panels=1, early_probs=early_probs)
     # 128 keys would overflow shared memory or, with a large value_dim, the registers.
     return ForwardTiles(block_kv=32 if value_panels == 4 and options.bias_bytes == 4 else 64, q_stages=1)
-
-
-def fused_limits(call: Call, shapes: Shapes, target: Target) -> str | None:
-    """Leaves long sequences with a block mask for each head to the separate kernels for dQ and for dK and dV.
-
-    Such masks are usually chosen by the data, and irregular. The fused kernel's tiles then wait long for their turns to
-    add to dQ. With a random eighth of 32k tokens' blocks, the separate kernels take 15 to 25% less time (H100).
-    """
-    has_own_masks = "block_mask" in shapes and shapes["block_mask"].shape[-3] > 1
-    if has_own_masks and shapes["key"].shape[-3] >= _LONG_SPARSE_KEYS and shapes["key"].shape[-1] > sm90.PANEL_COLUMNS:
-        return "an irregular block mask is faster with separate kernels"
-    return None
 
 
 def fused_tiles(g: FlashGeometry) -> FusedTiles:
