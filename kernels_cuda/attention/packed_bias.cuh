@@ -1,6 +1,6 @@
 // A bias that many sequences share, rearranged once into the order of a tensor-core accumulator. A thread then reads 16
 // bytes at a time, with no exchange between lanes, whatever the lengths are and whether its rows are queries or keys.
-// jaxattn/_backends/cuda/attention/packed_bias.py does the rearranging.
+// prepass/pack_bias.cu does the rearranging.
 //
 // A row of the packed matrix holds 16 rows of scores. It is made of chunks of 16 bytes: one for each lane with its
 // first elements in the order of fragment.cuh, then one for each lane with its next elements, and so on.

@@ -1,17 +1,16 @@
 // Computes the gradient of a bias or, with IS_SCALE_GRADIENT, of a traced scale. It runs after the backward pass of
 // either family.
 //
-// A CTA owns BLOCK_Q by BLOCK_KV sums, and a warp WARP_ROWS by WARP_COLUMNS of them. Its addends are the blocks of
-// scores to which those elements of the operand are broadcast: other sequences and heads, and other queries or keys
-// where the operand has only one. For each addend it recomputes S and dP, and adds dS in a fixed order. A long run of
-// addends is split over several CTAs. XLA does the remaining sums, across the splits and across a block's rows or
-// columns.
+// A CTA owns BLOCK_Q by BLOCK_KV sums, and a warp 16 rows of them. Its addends are the blocks of scores to which those
+// elements of the operand are broadcast: other sequences and heads, and other queries or keys where the operand has
+// only one. For each addend it recomputes S and dP, and adds dS in a fixed order. A long run of addends is split over
+// several CTAs. XLA does the remaining sums, across the splits and across a block's rows or columns.
 //
 // Q, K, dO and V pass through two stages, in SLICES slices of their head dims. One stage fills while the other is
 // multiplied, and there is one CTA barrier for each slice.
 //
-// Constants: HEAD_DIM, VALUE_DIM, SLICES, HEAD_SLICE, VALUE_SLICE, BLOCK_Q, BLOCK_KV, WARP_ROWS, WARP_COLUMNS,
-// IS_SCALE_GRADIENT, Sum, and those of scores.cuh and arch/sm80/tile.cuh.
+// Constants: HEAD_DIM, VALUE_DIM, SLICES, HEAD_SLICE, VALUE_SLICE, BLOCK_Q, BLOCK_KV, IS_SCALE_GRADIENT, Sum, and those
+// of scores.cuh and arch/sm80/tile.cuh.
 #include "arch/sm80/mma.cuh"
 #include "arch/sm80/narrow_tile.cuh"
 #include "attention/scores.cuh"
@@ -34,10 +33,9 @@ struct Params {
   int rows, columns, kv_heads, heads_per_kv;
 };
 
-constexpr int SCORES = WARP_COLUMNS / 2, ROW_WARPS = BLOCK_Q / WARP_ROWS;
-using ScoreAccumulator = Accumulator<WARP_ROWS, WARP_COLUMNS>;
-constexpr int ROW_TILES = ScoreAccumulator::ROW_TILES;
-static_assert(THREADS == 32 * ROW_WARPS * (BLOCK_KV / WARP_COLUMNS));
+constexpr int SCORES = BLOCK_KV / 2;
+using ScoreAccumulator = Accumulator<16, BLOCK_KV>;
+static_assert(THREADS == 2 * BLOCK_Q);
 
 // A block of scores, named by its first query and key.
 struct Addend {
@@ -75,9 +73,7 @@ struct GemmTiles {
     queries.load(query_rows.up_to(mask.q_len()).from(addend.query), slice * SLICE);
     keys.load(key_rows.up_to(mask.kv_len()).from(addend.key), slice * SLICE);
   }
-  DEVICE void multiply(ScoreAccumulator& sum, FragmentOrigin<false> warp) const {
-    mma_transposed(sum, queries, warp.warp_row, keys.template rows<WARP_COLUMNS>(warp.warp_column));
-  }
+  DEVICE void multiply(ScoreAccumulator& sum, int warp_row) const { mma_transposed(sum, queries, warp_row, keys); }
 };
 
 // One slice of Q, K, dO and V.
@@ -197,9 +193,9 @@ DEVICE void store_pair(T* to, float first, float second, int room, bool aligned)
   }
 }
 
-DEVICE void store(const Params& p, int warp_row, int warp_column, const float (&sums)[SCORES]) {
+DEVICE void store(const Params& p, int warp_row, const float (&sums)[SCORES]) {
   const Place first(p);
-  const FragmentOrigin<false> origin{first.query * BLOCK_Q + warp_row, first.key * BLOCK_KV + warp_column};
+  const FragmentOrigin<false> origin{first.query * BLOCK_Q + warp_row, first.key * BLOCK_KV};
   Sum* matrix =
       p.sums + ((i64(first.split) * p.batch.kept + first.batch) * p.heads.kept + first.head) * p.rows * p.columns;
 #pragma unroll
@@ -209,27 +205,19 @@ DEVICE void store(const Params& p, int warp_row, int warp_column, const float (&
   }
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_score_gradient(PARAMS(Params) p) {
-  const u32 warp_index = warp_uniform(thread_index() / 32);
-  const FragmentOrigin<false> warp = {int(warp_index % ROW_WARPS * WARP_ROWS),
-                                      int(warp_index / ROW_WARPS * WARP_COLUMNS)};
-  ScoreAccumulator sums{};
+KERNEL(THREADS, 1) jaxattn_attention_score_gradient(PARAMS(Params) p) {
+  const int warp_row = warp_uniform(thread_index() / 32) * 16;
+  float sums[SCORES] = {};
   Addends addends(p);
   Addend next = addends.next();
   if (next.kind.bits) Stage(0).load(p, next, 0);
   for (u32 step = 0; next.kind.bits;) {
     const Addend addend = next;
     const Scores scores(p.scores, addend.batch, addend.head);
-    const auto origin = [&](int m) {
-      return FragmentOrigin<false>{addend.query + warp.warp_row + 16 * m, addend.key + warp.warp_column};
-    };
-    BiasFragment<SCORES, false> bias[ROW_TILES];
-    RowStats stats[ROW_TILES][2];
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m) {
-      scores.load_bias(bias[m], origin(m));
-      for (int r = 0; r < 2; ++r) stats[m][r] = load_row_stats(p, addend, origin(m).row(2 * r));
-    }
+    const FragmentOrigin<false> origin{addend.query + warp_row, addend.key};
+    BiasFragment<SCORES, false> bias;
+    scores.load_bias(bias, origin);
+    const RowStats stats[2] = {load_row_stats(p, addend, origin.row(0)), load_row_stats(p, addend, origin.row(2))};
     next = addends.next();
 
     ScoreAccumulator qk{}, dp{};
@@ -239,13 +227,10 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_score_gradient(PARAMS(Params) p
       stage.await();
       const bool is_last = slice + 1 == SLICES;
       if (!is_last || next.kind.bits) Stage(step).load(p, is_last ? next : addend, is_last ? 0 : slice + 1);
-      stage.qk.multiply(qk, warp);
-      stage.dp.multiply(dp, warp);
+      stage.qk.multiply(qk, warp_row);
+      stage.dp.multiply(dp, warp_row);
     }
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m)
-      add_ds(sums.at[m], scores, stats[m], addend.kind, origin(m), bias[m], qk.at[m], dp.at[m]);
+    add_ds(sums, scores, stats, addend.kind, origin, bias, qk.at[0], dp.at[0]);
   }
-#pragma unroll
-  for (int m = 0; m < ROW_TILES; ++m) store(p, warp.warp_row + 16 * m, warp.warp_column, sums.at[m]);
+  store(p, warp_row, sums);
 }

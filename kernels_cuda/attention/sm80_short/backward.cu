@@ -146,13 +146,15 @@ class Warp {
 
   DEVICE void store_bias_gradient() {
     if (!SUMS_BIAS_GRADIENT || !has_rows<BLOCK_Q>()) return;
+    // These are computed anew, because the main loop has no registers to keep them in.
+    const int row = floor_div(opaque(thread_index()), 32) * 16;
     const Run run(p_.work, p_.run);
     const QueryBlock first = run.sequence();
     const int q_len = p_.work.scores.mask.q_len, kv_len = p_.work.scores.mask.kv_len;
     float* const matrix = p_.d_bias_partials + run.index() * q_len * kv_len;
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; ++step) {
-      const FragmentOrigin<false> origin = {row_, step * KEY_STEP};
+      const FragmentOrigin<false> origin = {row, step * KEY_STEP};
       BiasFragment<KEY_STEP / 2, false> bias;
       first.scores(first.head).load_bias(bias, origin);
       bias.arrange();

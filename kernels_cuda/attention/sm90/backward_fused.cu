@@ -19,7 +19,7 @@
 
 static_assert(KV_IS_RESIDENT && RESIDENT_ROWS == 2 * WARPGROUP_ROWS);
 static_assert(READS == 0 || !DELAYS_DQ);
-static_assert(!STORES_DS || (!DELAYS_DQ && STEP_ROWS == WARPGROUP_ROWS));
+static_assert(!STORES_DS || STEP_ROWS == WARPGROUP_ROWS);
 
 // The two buffers need no `empty` barrier: a warp publishes one only when it has finished reading the other, and waits
 // for all to have published before it writes the other again.
@@ -27,9 +27,18 @@ using DsTile = Tile<STEP_ROWS, RESIDENT_ROWS>;  // dS is queries by keys; each w
 using DsRing = Ring<SignalRing, 2, DsTile::BYTES>;
 using OutRegion = Region<DsRing, OUT_PANELS * RESIDENT_ROWS * ROW_BYTES>;
 
-// The bias is loaded a step ahead, because one GEMM is too short to hide a load from device memory. A float32 bias is
-// not, because it has no registers to wait in.
-constexpr bool LOADS_BIAS_AHEAD = HAS_BIAS && sizeof(Bias) == 2;
+// The bias is loaded a step ahead, because one GEMM is too short to hide a load from device memory. The kernels that
+// delay dQ have registers to spare, so they load a step's entry, bias and mask as soon as the last step has used its
+// own, and start dP early. The others load only a bias of 16 bits ahead, and only at the end of a step.
+constexpr bool LOADS_STEP_AHEAD = HAS_BIAS && DELAYS_DQ;
+constexpr bool LOADS_BIAS_AHEAD = HAS_BIAS && !DELAYS_DQ && sizeof(Bias) == 2;
+constexpr bool DP_FOLLOWS_P = DP_STARTS_LATE && !DELAYS_DQ;
+
+// The block and the query head of a step.
+struct StepPlace {
+  BlockEntry entry;
+  int head;
+};
 
 struct FusedConsumer : Consumer {
   using DqPartial = float[PARTIAL_QUERIES / 2];
@@ -40,6 +49,8 @@ struct FusedConsumer : Consumer {
   DsRing ds_ring;
   DqBuffer dq_buffer{warpgroup};
   decltype(Step::bias) next_bias;
+  decltype(Step::mask_bits) next_mask_bits;
+  BlockEntry next_entry;
   CapturedGradients captured;
   float dk[accumulators(HEAD_DIM)], dv[accumulators(VALUE_DIM)];
 
@@ -52,24 +63,40 @@ struct FusedConsumer : Consumer {
     if (!DELAYS_DQ) arrive_named(barrier, 2 * WARPGROUP_THREADS, warpgroup == 0);
   }
 
+  // Returns the next step's cursor or, at a tile's last step, this one.
+  DEVICE Cursor following(const Cursor& cursor) const {
+    Cursor next = cursor;
+    return next.advance(p) ? next : cursor;
+  }
+
   DEVICE void load_next_bias(const Cursor& cursor) {
     Step step = step_at(cursor);
     load_bias_and_mask(step);
     next_bias = step.bias;
   }
+  DEVICE void load_ahead(Step next) {
+    load_bias_and_mask(next);
+    next_bias = next.bias, next_mask_bits = next.mask_bits, next_entry = next.entry;
+  }
 
   // Returns with P^T computed and the dP^T GEMM running.
-  DEVICE void begin_step(Step& step, Fragment& s, Fragment& probs, Fragment& dp) {
+  DEVICE void begin_step(const Cursor& cursor, Step& step, Fragment& s, Fragment& probs, Fragment& dp) {
+    const Step next = step_at(following(cursor));
     rings.streamed_score.wait_full();
     follow(S_ORDER);
     start_scores(s);
-    if (!DP_STARTS_LATE) start_dp(dp);
+    if (!DP_FOLLOWS_P) start_dp(dp);
     lead(S_ORDER);
-    load_bias_and_mask(step, !LOADS_BIAS_AHEAD);
+    if constexpr (LOADS_STEP_AHEAD) {
+      step.bias = next_bias, step.mask_bits = next_mask_bits, step.entry = next_entry;
+    } else {
+      load_bias_and_mask(step, !LOADS_BIAS_AHEAD);
+    }
     if constexpr (LOADS_BIAS_AHEAD) step.bias = next_bias;
-    wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
+    wgmma_wait<DP_FOLLOWS_P ? 0 : 1>();
     compute_p(step, s, probs);
-    if (DP_STARTS_LATE) start_dp(dp);
+    if (DP_FOLLOWS_P) start_dp(dp);
+    if constexpr (LOADS_STEP_AHEAD) load_ahead(next);
   }
 
   DEVICE void finish_dp(Fragment& dp, const Cursor& cursor) {
@@ -111,9 +138,9 @@ struct FusedConsumer : Consumer {
   }
 
   // Writes dS out for the gradient of a bias. Each warp stores 16 queries by its warpgroup's keys.
-  DEVICE void write_ds_to_global(DsTile ds, const Step& step) const {
+  DEVICE void write_ds_to_global(DsTile ds, StepPlace place) const {
     const int first = warp % 4 * WARP_ROWS;
-    const Coordinates to = {work.row + warpgroup * PANEL_COLUMNS, step.entry.block * STEP_ROWS + first, step.head,
+    const Coordinates to = {work.row + warpgroup * PANEL_COLUMNS, place.entry.block * STEP_ROWS + first, place.head,
                             work.batch};
     if (elect_one()) {
       tma_store(p.d_scores, to, ds.address + warpgroup * DsTile::PANEL_BYTES + first * ROW_BYTES);
@@ -136,7 +163,7 @@ struct FusedConsumer : Consumer {
     Fragment s, unrounded, dp;
     RoundedFragment probs, ds;
     DqPartial dq;
-    begin_step(step, s, unrounded, dp);
+    begin_step(cursor, step, s, unrounded, dp);
     round_into(probs, unrounded);
     start_dv(probs, true);
     if constexpr (READS > 0) captured.note_hidden(*this, step, s);
@@ -153,25 +180,22 @@ struct FusedConsumer : Consumer {
     follow(DQ_ORDER);
     start_dq(dq, all_ds);
     lead(DQ_ORDER);
-    if constexpr (STORES_DS) write_ds_to_global(all_ds, step);
+    if constexpr (STORES_DS) write_ds_to_global(all_ds, {step.entry, step.head});
     wgmma_wait<1>();
     finish_dk(ds);
-    if constexpr (LOADS_BIAS_AHEAD) {
-      Cursor next = cursor;
-      load_next_bias(next.advance(p) ? next : cursor);
-    }
+    if constexpr (LOADS_BIAS_AHEAD) load_next_bias(following(cursor));
     wgmma_wait<0>();
     rings.resident_score.release_if(cursor.is_last());
     hand_over(dq, step.entry);
   }
 
-  // Runs a step with DELAYS_DQ. It hands over the dQ of the step whose entry was `previous`, and returns its own entry.
+  // Runs a step with DELAYS_DQ. It hands over the dQ of the step at `previous`, and returns its own place.
   template <bool FIRST>
-  DEVICE BlockEntry run_delayed_step(const Cursor& cursor, BlockEntry previous) {
+  DEVICE StepPlace run_delayed_step(const Cursor& cursor, StepPlace previous) {
     Step step = step_at(cursor);
     Fragment s, unrounded, dp;
     RoundedFragment probs, ds;
-    begin_step(step, s, unrounded, dp);
+    begin_step(cursor, step, s, unrounded, dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
     finish_dp(dp, cursor);
@@ -190,15 +214,20 @@ struct FusedConsumer : Consumer {
       start_dq(dq, previous_ds);
       start_dv(probs, true);
       start_dk(ds, true);
+      if constexpr (STORES_DS) write_ds_to_global(previous_ds, previous);
       wgmma_wait<2>();
-      hand_over(dq, previous);
+      hand_over(dq, previous.entry);
+      if constexpr (STORES_DS) {
+        wait_stores_read();
+        sync_warp();
+      }
       ds_ring.full().arrive(lane_index() == 0);  // This publishes dS; hand_over has already fenced it.
     }
     wgmma_wait<1>();
     finish_dv(probs);
     wgmma_wait<0>();
     finish_dk(ds);
-    return step.entry;
+    return {step.entry, step.head};
   }
 
   DEVICE Staging<OUT_PANELS> staging() const {
@@ -219,20 +248,23 @@ struct FusedConsumer : Consumer {
 
   DEVICE void run_delayed_tile() {
     Cursor cursor(p, work);
-    BlockEntry previous = run_delayed_step<true>(cursor, {});
+    StepPlace previous = run_delayed_step<true>(cursor, {});
 #pragma unroll 1
     while (cursor.advance(p)) previous = run_delayed_step<false>(cursor, previous);
     write_dv();
     DqPartial dq;
-    start_dq(dq, receive_ds());
+    const DsTile last_ds = receive_ds();
+    start_dq(dq, last_ds);
+    if constexpr (STORES_DS) write_ds_to_global(last_ds, previous);
     wgmma_wait<0>();
     rings.resident_score.release_if(true);
     write_dk();
-    hand_over(dq, previous);
+    hand_over(dq, previous.entry);
   }
 
   DEVICE void run() {
     while (next_tile()) {
+      if constexpr (LOADS_STEP_AHEAD) load_ahead(step_at(Cursor(p, work)));
       clear(dk);
       clear(dv);
       rings.resident_score.wait_full();

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jaxattn._backends.common import flash, score_options
 from jaxattn._backends.common.batch import aligned_size
@@ -47,10 +47,14 @@ def run(call: Call, arrays: Arrays, target: Target, execute: Callable[[FlashGeom
     return flash.run_folded(*_without_unread_lse_lo(call, arrays), with_score_gradients)
 
 
-def run_plan(planner: Planner, g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
-    """Emits the custom call for a plan, followed by its repair kernel if it needs one."""
-    g, inputs = packed_bias.added(g, inputs)
-    return handler.run(repair.with_repair(planner(g, gpu), g), inputs, gpu)
+def run_plan(planner: Planner, g: FlashGeometry, inputs: Arrays, gpu: Gpu, bias_layouts: Sequence[str] = ()) -> Arrays:
+    """Emits the custom call for a plan, with the kernels that pack its bias and repair its results if it needs them.
+
+    `bias_layouts` are those that the plan's kernels read. By default a backward pass gets both.
+    """
+    usual = score_options.PACKED_BIASES if "d_out" in inputs else [packed_bias.BY_QUERY]
+    plan = packed_bias.planned(lambda g: planner(g, gpu), g, bias_layouts or usual)
+    return handler.run(repair.with_repair(plan, g), inputs, gpu)
 
 
 def _without_unread_lse_lo(call: Call, arrays: Arrays) -> tuple[Call, Arrays]:

@@ -12,35 +12,19 @@ from jaxattn._backends.common.target import Gpu
 from jaxattn._backends.cuda.attention import packed_bias
 from jaxattn._backends.cuda.attention.block_list import BlockLists
 from jaxattn._backends.cuda.attention.sm80.tiles import tile_bytes
+from jaxattn._backends.cuda.attention.tile_scheduler import split_count
 from jaxattn._backends.cuda.runtime import handler
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, Pointer
 from jaxattn._problems import Arrays
 
 KERNEL = EntryPoint("attention/score_gradient.cu")
-_CTAS_PER_SM = 4
-"""The addends of a sum are split over more CTAs until each SM gets about this many."""
-
-
+_BLOCK_Q, _BLOCK_KV = 128, 64
+_MAX_SLICE_BYTES = 128
+"""The most bytes of a row that are loaded at a time. Two stages of such slices just fit 99 KB."""
 _K_STEP_BYTES = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tiles:
-    block_q: int = 128
-    block_kv: int = 64
-    warp_rows: int = 32
-    warp_columns: int = 32
-    blocks_per_sm: int = 1
-    slice_bytes: int = 128
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.block_q // self.warp_rows * self.block_kv // self.warp_columns
-
-
-def _tiles(g: FlashGeometry, gpu: Gpu) -> _Tiles:
-    return _Tiles()
+_SETUP_ADDENDS = 3
+"""What it costs to start a CTA and to store and add up its sums, as a number of addends."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +61,8 @@ def scale_gradient(g: FlashGeometry, arrays: Arrays, gpu: Gpu) -> jax.Array:
 
 def _run(g: FlashGeometry, arrays: Arrays, gpu: Gpu, operand: jax.ShapeDtypeStruct, is_scale: bool) -> jax.Array:
     """Runs the kernel for an operand `[batch, heads, rows, columns]`, and does the sums that it leaves."""
-    g, arrays = packed_bias.added(g, arrays)
-    t, (batch, heads, rows, columns) = _tiles(g, gpu), operand.shape
-    q_blocks, kv_blocks = math.ceil(g.q_len / t.block_q), math.ceil(g.kv_len / t.block_kv)
+    batch, heads, rows, columns = operand.shape
+    q_blocks, kv_blocks = math.ceil(g.q_len / _BLOCK_Q), math.ceil(g.kv_len / _BLOCK_KV)
     axes = {
         "batch": _Axis(batch, g.batch // batch),
         "heads": _Axis(heads, g.heads // heads),
@@ -89,26 +72,36 @@ def _run(g: FlashGeometry, arrays: Arrays, gpu: Gpu, operand: jax.ShapeDtypeStru
     tiles, addends = math.prod(x.kept for x in axes.values()), math.prod(x.summed for x in axes.values())
     if max(tiles, addends) >= 2**31:
         raise ValueError(f"{g.problem.op}: the gradient of a bias or scale takes fewer than 2^31 blocks of scores.")
-    splits = max(1, min(addends, _CTAS_PER_SM * t.blocks_per_sm * gpu.sm_count // tiles))
-    matrix = (rows if rows > 1 else min(g.q_len, t.block_q), columns if columns > 1 else min(g.kv_len, t.block_kv))
+    splits = split_count(tiles, addends, gpu.sm_count, _SETUP_ADDENDS)
+    matrix = (rows if rows > 1 else min(g.q_len, _BLOCK_Q), columns if columns > 1 else min(g.kv_len, _BLOCK_KV))
     is_final = splits == 1 and matrix == (rows, columns)
     sums = jax.ShapeDtypeStruct((splits, batch, heads, *matrix), operand.dtype if is_final else np.float32)
 
-    block_lists = BlockLists(g, t.block_q, t.block_kv, has_lists=False)
     inputs = {name: x for name, x in arrays.items() if name not in ("out", "d_lse")}
+    plan = packed_bias.planned(
+        lambda g: _plan(g, axes, sums, is_scale), dataclasses.replace(g, inputs=inputs), [packed_bias.BY_QUERY]
+    )
+    unsummed = [0, *(axis for axis, size in ((3, rows), (4, columns)) if size == 1)]
+    result = handler.run(plan, inputs, gpu)["sums"]
+    return (result if is_final else result.sum(unsummed)).reshape(operand.shape)
+
+
+def _plan(g: FlashGeometry, axes: dict[str, _Axis], sums: jax.ShapeDtypeStruct, is_scale: bool) -> Plan:
+    splits, _, _, rows, columns = sums.shape
+    block_lists = BlockLists(g, _BLOCK_Q, _BLOCK_KV, has_lists=False)
     params = {
         **{name: Pointer(name) for name in ("query", "key", "value", "d_out", "lse", "deltas", "sums")},
-        **{name: Pointer(name) if name in inputs else None for name in ("lse_lo", "batch_order")},
+        **{name: g.optional(name) for name in ("lse_lo", "batch_order")},
         **{name: dataclasses.asdict(axis) for name, axis in axes.items()},
         "scores": g.options.params(),
         "kinds": block_lists.kind_params(),
         "splits": splits,
-        "rows": matrix[0],
-        "columns": matrix[1],
+        "rows": rows,
+        "columns": columns,
         "kv_heads": g.kv_heads,
         "heads_per_kv": g.heads_per_kv,
     }
-    slices = math.ceil(max(g.head_dim, g.value_dim) * g.dtype.itemsize / t.slice_bytes)
+    slices = math.ceil(max(g.head_dim, g.value_dim) * g.dtype.itemsize / _MAX_SLICE_BYTES)
     step = _K_STEP_BYTES // g.dtype.itemsize
     widths = [math.ceil(dim / slices / step) * step for dim in (g.head_dim, g.value_dim)]
     constants = {
@@ -117,17 +110,12 @@ def _run(g: FlashGeometry, arrays: Arrays, gpu: Gpu, operand: jax.ShapeDtypeStru
         "HEAD_SLICE": widths[0],
         "VALUE_SLICE": widths[1],
         "SLICES": slices,
-        "WARP_ROWS": t.warp_rows,
-        "WARP_COLUMNS": t.warp_columns,
-        "BLOCKS_PER_SM": t.blocks_per_sm,
-        "BLOCK_Q": t.block_q,
-        "BLOCK_KV": t.block_kv,
+        "BLOCK_Q": _BLOCK_Q,
+        "BLOCK_KV": _BLOCK_KV,
         "IS_SCALE_GRADIENT": is_scale,
         "Sum": np.dtype(sums.dtype),
     }
-    shared_bytes = 2 * sum(tile_bytes(t.block_q + t.block_kv, width, g.dtype) for width in widths)
-    launch = KERNEL.launch(constants, params, blocks=splits * tiles, threads=t.threads, shared_bytes=shared_bytes)
-    plan = Plan("flash_backward", inputs, {"sums": sums, **block_lists.scratch()}, [*block_lists.steps(), launch])
-    unsummed = [0, *(axis for axis, size in ((3, rows), (4, columns)) if size == 1)]
-    result = handler.run(plan, inputs, gpu)["sums"]
-    return (result if is_final else result.sum(unsummed)).reshape(operand.shape)
+    shared_bytes = 2 * sum(tile_bytes(_BLOCK_Q + _BLOCK_KV, width, g.dtype) for width in widths)
+    ctas = splits * math.prod(axis.kept for axis in axes.values())
+    launch = KERNEL.launch(constants, params, blocks=ctas, threads=2 * _BLOCK_Q, shared_bytes=shared_bytes)
+    return Plan("flash_backward", g.inputs, {"sums": sums, **block_lists.scratch()}, [*block_lists.steps(), launch])

@@ -4,8 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxattn._backends.cuda.attention import score_gradient
-from jaxattn._backends.cuda.attention.sm90 import stored_ds
+from jaxattn._backends.cuda.attention import packed_bias, score_gradient, stored_ds
 from tests.backends.cuda.attention.test_sm90_large_head import gpu, hopper
 from tests.support import compare
 from tests.support.compare import normal
@@ -140,16 +139,25 @@ def test_ds_is_not_stored_beyond_the_limit(plans, monkeypatch, shape, matrices):
     assert not any(stored_ds.NAME in plan.outputs for plan in plans)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), gpu((2, 2))], ids=str)
-def test_ds_is_stored_for_any_length(plans, shape):
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape"),
+    [
+        ("cuda_sm80", "float32", (1, 1)),
+        ("cuda", "bfloat16", (1, 1)),
+        gpu("cuda", "float16", (2, 2)),
+        gpu("cuda_sm80", "bfloat16", (1, 2)),
+    ],
+    ids=str,
+)
+def test_ds_is_stored_for_any_length(plans, name, dtype, shape):
     """A NaN in a hidden value has the repair kernel write rows of dS too, and no query sees the last block of keys."""
-    query, key, value = compare.inputs(q_len=70, kv_len=141, heads=2, dtype="bfloat16")
-    bias = normal((*shape, 70, 141), "bfloat16", 5)
+    query, key, value = compare.inputs(q_len=70, kv_len=141, heads=2, dtype=dtype)
+    bias = normal((*shape, 70, 141), dtype, 5)
     bias[..., 125:] = -np.inf
     spoiled = value.copy()
     spoiled[:, 126] = np.nan
     with hopper():
-        compare.check("cuda", query, key, spoiled, bias=bias, for_oracle={"value": value})
+        compare.check(name, query, key, spoiled, bias=bias, for_oracle={"value": value})
     assert score_gradient.KERNEL.source not in launched(plans)
 
 
@@ -169,13 +177,26 @@ def test_a_widely_shared_bias_is_packed(plans, name, dtype, bias_dtype, head_dim
     arrays = compare.inputs(batch=(4, 2), q_len=21, kv_len=277, heads=4, kv_heads=1, head_dim=head_dim, dtype=dtype)
     with hopper():
         compare.check(name, *arrays, bias=normal((2, 1, 21, 277), bias_dtype, 5))
-    assert all("bias_by_query" in plan.inputs for plan in plans)
+    assert all(packed_bias.KERNEL.source in launched([plan]) for plan in plans)
 
 
 def test_a_cta_passes_over_many_empty_addends_of_a_bias_gradient(plans):
     """A warp looks at 32 addends at a time. All of the first 32 are empty here, and some of the others."""
-    arrays = compare.inputs(batch=(3,), q_len=5, kv_len=9, heads=100, kv_heads=2, head_dim=8, dtype="float32")
+    arrays = compare.inputs(batch=(3,), q_len=5, kv_len=9, heads=100, kv_heads=2, head_dim=8, dtype="float16")
     mask = (np.arange(100) % 3 != 0)[:, None, None]
     with hopper(sm_count=1):
         compare.check("cuda_sm80", *arrays, bias=normal((5, 9)), mask=mask, key_value_seq_lengths=ints(0, 0, 8))
     assert score_gradient.KERNEL.source in launched(plans)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("cuda", "bfloat16"), gpu("cuda_sm80", "float32")])
+def test_a_shared_bias_with_a_mask_per_key(plans, name, dtype):
+    """This is AlphaFold's call, with GQA too. One sequence's mask hides a whole block of keys, and another's none."""
+    arrays = compare.inputs(batch=(3,), q_len=140, kv_len=270, heads=2, kv_heads=1, head_dim=32, dtype=dtype)
+    mask = normal((3, 1, 1, 270), seed=6) > -1
+    mask[0, ..., 128:256], mask[1] = False, True
+    bias = normal((2, 140, 270), dtype, 5)
+    bias[:, 0] = -np.inf  # The pre-pass must look beyond a block's first row.
+    with hopper():
+        compare.check(name, *arrays, bias=bias, mask=mask)
+    assert any(stored_ds.NAME in plan.outputs for plan in plans)

@@ -44,6 +44,9 @@ def lengths():
         gpu("cuda", "float16", (64, 3), (64, 40)),
         gpu("cuda", "bfloat16", (2, 64), (8, 64)),
         gpu("cuda", "float32", (64, 64), (32, 32)),
+        gpu("cuda", "bfloat16", (144, 144), (32, 32)),
+        gpu("cuda_sm80", "float16", (100, 81), (64, 64)),
+        gpu("cuda", "bfloat16", (33, 16), (128, 80)),
     ],
     ids=str,
 )

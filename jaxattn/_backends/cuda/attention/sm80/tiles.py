@@ -81,6 +81,7 @@ _SIXTEEN_BITS = {
 _TF32 = {
     Pass.FORWARD: (
         Tiles(max_head_dim=64, max_pressure=3, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(max_head_dim=48, max_pressure=4, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=3),
         Tiles(max_head_dim=64, block_q=128, block_kv=32, warps=4, blocks_per_sm=2),
         Tiles(max_head_dim=128, max_pressure=1, block_q=256, block_kv=48, warps=8),
         Tiles(max_head_dim=128, max_pressure=3, block_q=256, block_kv=32, warps=8),
@@ -89,6 +90,7 @@ _TF32 = {
     ),
     Pass.BACKWARD_DQ: (
         Tiles(max_head_dim=64, max_pressure=1, block_q=128, block_kv=64, warps=4, blocks_per_sm=2),
+        Tiles(max_head_dim=48, max_pressure=4, block_q=128, block_kv=32, warps=4, stages=2, blocks_per_sm=2),
         Tiles(max_head_dim=128, max_pressure=1, block_q=128, block_kv=32, warps=4, stages=2),
         Tiles(max_head_dim=128, max_pressure=1, block_q=128, block_kv=32, warps=4),
         Tiles(max_head_dim=128, max_pressure=5, block_q=128, block_kv=64, warps=8),
@@ -98,6 +100,7 @@ _TF32 = {
     ),
     Pass.BACKWARD_DKV: (
         Tiles(max_head_dim=64, max_pressure=1, block_q=64, block_kv=128, warps=8),
+        Tiles(max_head_dim=48, max_pressure=4, block_q=32, block_kv=64, warps=4, blocks_per_sm=3),
         Tiles(max_head_dim=64, block_q=32, block_kv=128, warps=8),
         Tiles(max_head_dim=128, max_pressure=3, block_q=32, block_kv=128, warps=8),
         Tiles(max_head_dim=128, block_q=16, block_kv=64, warps=4),

@@ -17,14 +17,14 @@ from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.common.target import Gpu, Target
 from jaxattn._backends.cuda.arch import sm90
-from jaxattn._backends.cuda.attention import flash, score_gradient
+from jaxattn._backends.cuda.attention import flash, packed_bias, stored_ds
 from jaxattn._backends.cuda.attention.block_list import BlockLists
 from jaxattn._backends.cuda.attention.captured import sums
 from jaxattn._backends.cuda.attention.gqa_split import GqaSplit
-from jaxattn._backends.cuda.attention.sm90 import chunks, rotary, stored_ds, tiles, zero_skipped
+from jaxattn._backends.cuda.attention.sm90 import rotary, tiles, zero_skipped
 from jaxattn._backends.cuda.attention.tile_scheduler import TileSchedule
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
-from jaxattn._plan import Launch, Plan, Pointer, Zero
+from jaxattn._plan import Launch, Plan, Pointer, TensorMap, Zero
 from jaxattn._problems import Arrays, Call
 
 _PREPROCESS = EntryPoint("attention/sm90/backward_preprocess.cu")
@@ -42,24 +42,15 @@ _Pass = tuple[BlockLists, Launch]
 
 
 def run_fused(call: Call, arrays: Arrays, target: Target) -> Arrays:
-    """Runs the fused kernel, and has it write out dS where that is the quickest way to the gradient of a bias."""
-
-    def with_stored_ds(gpu: Gpu, g: FlashGeometry, inputs: Arrays) -> Arrays:
-        stores_ds = stored_ds.can_be_stored(g)
-        outputs = flash.run_plan(functools.partial(plan_fused, stores_ds=stores_ds), g, inputs, gpu)
-        if stores_ds:
-            outputs["d_bias"] = score_gradient.bias_gradient_from_ds(outputs[stored_ds.NAME], inputs["bias"])
-        return outputs
+    """Runs the fused kernel, which also sums the gradients of captured arrays or stores dS for that of a bias."""
+    layouts = [packed_bias.BY_KEY]
+    if not sums.wanted(call):
+        return stored_ds.run(plan_fused, layouts, call, arrays, target)
 
     def execute(g: FlashGeometry, inputs: Arrays, gpu: Gpu) -> Arrays:
-        if sums.wanted(call):
-            captured = sums.Sums(call, g)
-            outputs = flash.run_plan(functools.partial(plan_fused, captured=captured), g, inputs, gpu)
-            return outputs | captured.gradients(outputs)
-        if "d_bias" not in call.outputs:
-            return flash.run_plan(plan_fused, g, inputs, gpu)
-        size, run_chunk = stored_ds.chunk_size(g), functools.partial(with_stored_ds, gpu)
-        return chunks.run(g, inputs, size, run_chunk) if size else run_chunk(g, inputs)
+        captured = sums.Sums(call, g)
+        outputs = flash.run_plan(functools.partial(plan_fused, captured=captured), g, inputs, gpu, layouts)
+        return outputs | captured.gradients(outputs)
 
     return flash.run(call, arrays, target, execute)
 
@@ -99,8 +90,8 @@ def _plan(g: FlashGeometry, gpu: Gpu, fused: tiles.FusedTiles | None, captured: 
         written = (query_gradients if writes_dq else []) + (kv_gradients if block_lists.kv_is_resident else [])
         steps += zero_skipped.zero(block_lists, {name: outputs[name] for name in written})
         if fused and fused.stores_ds:
-            outputs |= stored_ds.scratch(g)
-            steps.append(stored_ds.zero_unvisited(block_lists))
+            outputs[stored_ds.NAME] = _ds(g)
+            steps.append(stored_ds.zero_unvisited(block_lists, _ds(g)))
         steps += captured.around([launch]) if captured else [launch]
     outputs |= captured.outputs() if captured else {}
     return Plan("flash_backward", g.inputs, outputs, steps + split.steps())
@@ -132,6 +123,16 @@ def preprocess(g: FlashGeometry, counters: int) -> Launch:
     )
 
 
+def _ds(g: FlashGeometry) -> jax.ShapeDtypeStruct:
+    return stored_ds.scratch(g, key_multiple=8)  # TMA's rows start at multiples of 16 bytes.
+
+
+def _ds_map(g: FlashGeometry) -> TensorMap:
+    sizes = _ds(g).shape[::-1]
+    strides = tuple(2 * math.prod(sizes[:axis]) for axis in (1, 2, 3))
+    return TensorMap(stored_ds.NAME, 2, sizes, strides, (sm90.PANEL_COLUMNS, sm90.WARP_ROWS, 1, 1))
+
+
 def _goes_upward(g: FlashGeometry, gpu: Gpu, tile_count: int, streamed_bytes: int) -> bool:
     """Whether key tiles visit their query blocks first to last, and so start at the diagonal.
 
@@ -157,13 +158,18 @@ def _fused_pass(g: FlashGeometry, gpu: Gpu, t: tiles.FusedTiles, split: GqaSplit
     if g.options.shares_bias_across_batch:
         sharing = min(g.batch, 4 * max(schedule.heads_per_l2_group, 1))  # A bias outweighs what else a head streams.
         schedule = dataclasses.replace(schedule, heads_per_l2_group=sharing, across_batch=True)
+    if g.options.bias_stays_in_l2:
+        # The bias and dS leave little of L2 to the sums of dQ, so all of a head's key tiles run at once (H100, 384
+        # tokens: a third less time).
+        at_once = min(schedule.heads_per_l2_group, gpu.sm_count // tiles_per_head)
+        schedule = dataclasses.replace(schedule, heads_per_l2_group=at_once)
     partial_rows = t.step_rows // 2 if sm90.panels(g.head_dim) == 1 else t.step_rows
     params = _resident_kv_params(g, t, split) | {
         "d_query": sm90.panel_map("d_query", g.inputs["query"], partial_rows),
         "d_query_pe": rotary.store_map(g, "query", partial_rows),
         "dq_sum": Pointer("dq_sum"),
         "upward": upward,
-        "d_scores": stored_ds.store_map(g) if t.stores_ds else None,
+        "d_scores": _ds_map(g) if t.stores_ds else None,
     }
     if captured:
         return _launch(FUSED, g, gpu, t, schedule, params | {"captured": captured.params()}, captured.constants())
