@@ -10,9 +10,10 @@ import functools
 from collections.abc import Callable, Iterator
 
 from jaxattn._backends.common import rotary
+from jaxattn._backends.common.score_options import PACKED_BIASES
 from jaxattn._backends.common.support import Decline, Entry, Family, Run
 from jaxattn._backends.common.target import LeftToXla, Target
-from jaxattn._backends.cuda.attention import flash, tangent
+from jaxattn._backends.cuda.attention import flash, stored_ds, tangent
 from jaxattn._backends.cuda.attention.captured import fused as captured_fused
 from jaxattn._backends.cuda.attention.captured import gradient as captured
 from jaxattn._backends.cuda.attention.sm80 import launches as sm80
@@ -134,8 +135,9 @@ def _captured_gradient(family: Family) -> Entry:
 
 
 def _short_sequences(family: Family) -> Iterator[Entry]:
+    limits = functools.partial(sm80_short.limits, rival_is_hopper=family is HOPPER)
     for kernel, passes in ((sm80_short.FORWARD, FORWARD), (sm80_short.BACKWARD, BACKWARD)):
-        yield _flash(family, kernel, sm80_short.run, passes, (128, 128), sm80_short.limits)
+        yield _flash(family, kernel, sm80_short.run, passes, (128, 128), limits)
 
 
 def _rotary_in_place(kernel: EntryPoint, planner: flash.Planner, passes: tuple[Mode, ...], max_dim: int) -> Entry:
@@ -148,7 +150,8 @@ def _sm80_forward(launches: sm80_plans.Launches) -> Run:
 
 
 def _sm80_backward(dq: sm80_plans.Launches, dkv: sm80_plans.Launches) -> Run:
-    return flash.running(functools.partial(sm80_plans.plan_backward, dq, dkv))
+    planner = functools.partial(sm80_plans.plan_backward, dq, dkv)
+    return functools.partial(stored_ds.run, planner, PACKED_BIASES) if dq is sm80 else flash.running(planner)
 
 
 def _quantized(family: Family, kernel: EntryPoint, choose: gemm.Chooser) -> Iterator[Entry]:

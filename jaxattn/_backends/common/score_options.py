@@ -12,11 +12,15 @@ from jaxattn._mods import emit
 from jaxattn._plan import Pointer
 from jaxattn._problems import Attention, Scores, Shapes
 
+PACKED_BIASES = ("bias_by_query", "bias_by_key")
+"""The copies of a bias that attention/packed_bias.cuh reads, with queries as their rows and with keys."""
+
 _MODIFIERS = ("score_mod", "mask_mod")
 _CAPTURED_SLOTS = 16
 # A static scale in this range is folded into the exponent's multiply-add, and Hopper's backward pass divides by it.
 _FOLDED_SCALES = (1e-12, 1e12)
 _LARGEST_FOLDED_CAP = 2**16
+_L2_BIAS_BYTES, _CACHE_LINE_BYTES = 16 << 20, 128
 
 
 def broadcast_operands(problem: Attention) -> tuple[str, ...]:
@@ -154,9 +158,20 @@ class ScoreOptions:
         return self._mask_mod_reads("head") or any(x.shape[1] > 1 for x in tensors)
 
     @property
+    def bias_stays_in_l2(self) -> bool:
+        """Whether the call has a bias with a value for each pair, and that is small enough to stay in L2."""
+        shape = self.inputs["bias"].shape if "bias" in self.inputs else (1, 1)
+        return min(shape[-2:]) > 1 and math.prod(shape) * self.bias_bytes <= _L2_BIAS_BYTES
+
+    @property
     def shares_bias_across_batch(self) -> bool:
-        """Whether it pays to work on one head of all sequences together, so that their bias is read once."""
-        bias = self.inputs.get("bias")
+        """Whether it pays to work on one head of all sequences together, so that their bias is read once.
+
+        That parts neighbouring heads, whose cache lines are then read twice unless each head has whole lines.
+        """
+        bias, query = self.inputs.get("bias"), self.inputs["query"]
+        if self.bias_stays_in_l2 and query.shape[-1] * np.dtype(query.dtype).itemsize % _CACHE_LINE_BYTES:
+            return False
         return bias is not None and bias.shape[0] == 1 and min(bias.shape[1:]) > 1
 
     def constants(self) -> Constants:
@@ -169,7 +184,7 @@ class ScoreOptions:
             "HAS_BIAS": "bias" in inputs,
             "Bias": np.dtype(inputs["bias"].dtype if "bias" in inputs else np.float32),
             "BIAS_IS_PER_KEY": self.bias_is_per_key,
-            "BIAS_IS_PACKED": "bias_by_query" in inputs,
+            "BIAS_IS_PACKED": any(name in inputs for name in PACKED_BIASES),
             "HAS_MASK": "mask" in inputs,
             "MASK_IS_PER_KEY": self.mask_is_per_key,
             "HAS_BLOCK_TABLE": "block_mask" in inputs,
@@ -212,7 +227,7 @@ class ScoreOptions:
         return {
             "mask": self.mask_params(),
             "bias": self._broadcast_tensor("bias"),
-            "packed_bias": [self._broadcast_tensor(name) for name in ("bias_by_query", "bias_by_key")],
+            "packed_bias": list(map(self._broadcast_tensor, PACKED_BIASES)),
             "keep": self._broadcast_tensor("mask"),
             "block_table": self._broadcast_tensor("block_mask"),
             **{name: self._pointer(name) for name in ("q_segments", "kv_segments", "sinks")},
@@ -244,7 +259,8 @@ class ScoreOptions:
         """An input as the fields of a `BatchedArray`, whose data is null if the call has no such input."""
         batch, *core = self.inputs[name].shape if name in self.inputs else (1,)
         stride = math.prod(core) if batch > 1 else 0
-        return {"data": self._pointer(name), "indices": self._pointer(f"{name}_indices"), "stride": stride}
+        indices = self._pointer("bias_indices" if name in PACKED_BIASES else f"{name}_indices")
+        return {"data": self._pointer(name), "indices": indices, "stride": stride}
 
     def _broadcast_tensor(self, name: str) -> dict[str, Any]:
         heads, rows, columns = self.inputs[name].shape[1:] if name in self.inputs else (0, 0, 0)

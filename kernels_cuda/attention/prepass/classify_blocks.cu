@@ -33,8 +33,10 @@ struct Params {
 constexpr int KEY_LANES = HAS_MASK || HAS_BIAS ? 32 : 8, QUERY_LANES = 32 / KEY_LANES;
 constexpr int KEYS_PER_LANE = ceil_div(BLOCK_KV, KEY_LANES);
 constexpr bool VARIES_BY_QUERY = HAS_PAIR_MASK || HAS_SEGMENTS || HAS_BLOCK_TABLE || (HAS_BIAS && !BIAS_IS_PER_KEY);
+// Without these, one row shows all that is hidden, and nearly always a finite bias too.
+constexpr bool ROWS_MAY_HIDE = HAS_PAIR_MASK || HAS_SEGMENTS;
 // A lane takes this many queries in one iteration, so that their loads are in flight together.
-constexpr int QUERIES_PER_LANE = !VARIES_BY_QUERY ? 1 : KEY_LANES == 32 ? 8 : 4;
+constexpr int QUERIES_PER_LANE = KEY_LANES == 32 && ROWS_MAY_HIDE ? 8 : 4;
 // Whether a mask other than the block table may make a block partial.
 constexpr bool MAY_HIDE = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD;
 
@@ -77,23 +79,31 @@ struct SegmentIds {
   }
 };
 
+// Tests the pairs of PER_LANE queries for each lane, from `first` on.
+template <int PER_LANE>
+DEVICE void examine_rows(const Scores& scores, int first, Span queries, Span keys, Findings& found) {
+  bool seen = false, hidden = false;
+#pragma unroll
+  for (int i = 0; i < PER_LANE * KEYS_PER_LANE; ++i) {
+    const int query = min(first + i / KEYS_PER_LANE * QUERY_LANES + lane_index() / KEY_LANES, queries.end - 1);
+    const int key = min(keys.begin + i % KEYS_PER_LANE * KEY_LANES + lane_index() % KEY_LANES, keys.end - 1);
+    const bool kept = scores.keeps_pair(query, key);
+    const bool skips_bias = !HAS_BIAS || (ROWS_MAY_HIDE && found.any_seen);
+    const bool bias_keeps = skips_bias || to_float(scores.bias().at(query, key)) != minus_infinity();
+    hidden |= !kept;
+    seen |= kept & bias_keeps;
+  }
+  found = {any_in_warp(seen || found.any_seen), any_in_warp(hidden || found.any_hidden)};
+}
+
 // Tests a block's pairs one by one. Pairs outside the Mask's range are tested too, which at worst makes an empty block
 // visited or a full one partial.
 DEVICE void examine_pairs(const Scores& scores, Span queries, Span keys, Findings& found) {
-  if constexpr (!VARIES_BY_QUERY) queries.end = queries.begin + 1;
+  if constexpr (!ROWS_MAY_HIDE) examine_rows<1>(scores, queries.begin, queries, keys, found);
 #pragma unroll 1
-  for (int first = queries.begin; first < queries.end; first += QUERIES_PER_LANE * QUERY_LANES) {
-    if (found.is_settled(MAY_HIDE)) return;
-    bool seen = false, hidden = false;
-#pragma unroll
-    for (int i = 0; i < QUERIES_PER_LANE * KEYS_PER_LANE; ++i) {
-      const int query = min(first + i / KEYS_PER_LANE * QUERY_LANES + lane_index() / KEY_LANES, queries.end - 1);
-      const int key = min(keys.begin + i % KEYS_PER_LANE * KEY_LANES + lane_index() % KEY_LANES, keys.end - 1);
-      const bool kept = scores.keeps_pair(query, key);
-      hidden |= !kept;
-      seen |= kept & (!HAS_BIAS || found.any_seen || to_float(scores.bias().at(query, key)) != minus_infinity());
-    }
-    found = {any_in_warp(seen || found.any_seen), any_in_warp(hidden || found.any_hidden)};
+  for (int first = queries.begin; VARIES_BY_QUERY && first < queries.end; first += QUERIES_PER_LANE * QUERY_LANES) {
+    if (found.is_settled(ROWS_MAY_HIDE)) return;
+    examine_rows<QUERIES_PER_LANE>(scores, first, queries, keys, found);
   }
 }
 
@@ -221,6 +231,8 @@ DEVICE Findings look_up(const Params& p, const Block& block) {
 }
 
 constexpr int WARPS = THREADS / 32, BLOCKS_PER_WARP = HAS_BLOCK_TABLE ? 32 : 1;
+// A warp that has only a bias to examine needs few registers, and does little but wait for its loads.
+constexpr int RESIDENT_WARPS = HAS_BIAS && !BIAS_IS_PER_KEY && !MAY_HIDE && !HAS_BLOCK_TABLE && !LISTS_BLOCKS ? 32 : 16;
 
 // Classifies the warp's blocks from `first` on, but none from `end` on.
 DEVICE void classify(const Params& p, u32 first, u32 end) {
@@ -250,7 +262,7 @@ DEVICE void classify(const Params& p, u32 first, u32 end) {
     p.kinds[own] = {found.any_seen ? BlockKind::VISITED | found.any_hidden * BlockKind::PARTIAL | quadrants : 0};
 }
 
-KERNEL(THREADS, 16 / WARPS) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
+KERNEL(THREADS, RESIDENT_WARPS / WARPS) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
   const int warp = warp_uniform(thread_index() / 32);
   if constexpr (!LISTS_BLOCKS) {
     const u32 first = (block_index() * WARPS + warp) * BLOCKS_PER_WARP;

@@ -18,6 +18,15 @@ constexpr int column_of(int word, int bit) { return bit / 2 * 8 + 2 * word + bit
 
 DEVICE MaskGroup pack_rows(const HeadMatrix<u8>& mask, int first_row, int first_column) {
   MaskGroup group = {};
+  if (mask.rows == 1) {  // A mask per key needs few loads.
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const bool kept =
+          mask.at(0, ROWS_ARE_KEYS ? first_row + lane_index() : first_column + column_of(word, lane_index()));
+      group.at[word] = ROWS_ARE_KEYS ? -u32(kept) : warp_votes(kept);
+    }
+    return group;
+  }
 #pragma unroll 16
   for (int i = 0; i < 32; ++i) {
 #pragma unroll

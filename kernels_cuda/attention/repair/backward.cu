@@ -5,7 +5,8 @@ struct Params {
   ScoreParams scores;
   TokenArray query, key, value, out, d_out, d_query, d_key, d_value;
   const float *lse, *lse_lo, *d_lse;  // [batch, heads, q_len]; the last two may be null.
-  Element* d_scores;                  // [batch, heads, q_len, kv_len rounded up to 8]: dS, if it was stored.
+  Element* d_scores;                  // [batch, heads, q_len, ds_row_length]: dS, if it was stored.
+  int ds_row_length;
   int batch, heads_per_kv;
 };
 
@@ -52,7 +53,7 @@ struct Pair {
 DEVICE void repair_query(const Params& p, Token own) {
   if (QkRow::load(p.d_query, own).is_finite()) return;
   const int kv_len = p.scores.mask.kv_len;
-  Element* const d_scores = p.d_scores ? p.d_scores + own.stats_index(p.scores) * round_up(kv_len, 8) : nullptr;
+  Element* const d_scores = p.d_scores ? p.d_scores + own.stats_index(p.scores) * p.ds_row_length : nullptr;
   for (int key = lane_index(); d_scores && key < kv_len; key += 32) store_rounded(d_scores + key, 0.f);
 
   const Scores scores(p.scores, own.batch, own.head);

@@ -2,7 +2,8 @@
 //
 // Work is divided as in forward.cu. Each step adds dS K to dQ, where
 //   dS = P * (dP - delta),   dP = dO V^T,   delta = rowsum(dO * O) - d_lse.
-// The kernel also saves the row statistics for backward_dkv.cu.
+// The kernel also saves the row statistics for backward_dkv.cu and, with STORES_DS, writes dS for the gradient of a
+// bias.
 #include "attention/sm80/kv_loader.cuh"
 #include "attention/sm80/saved_stats.cuh"
 #include "attention/sm80/score_tile.cuh"
@@ -10,6 +11,7 @@
 struct Params {
   const Element *query, *key, *value, *d_out;
   Element* d_query;
+  Element* d_scores;  // With STORES_DS: [batch, heads, q_len, kv_len rounded up to whole blocks]
   StatsParams stats;
   WorkParams work;
 };
@@ -21,6 +23,15 @@ using Loader = KvLoader<VALUE_DIM, HEAD_DIM>;
 using ScoreAccumulator = Accumulator<WARP_ROWS, BLOCK_KV>;
 static_assert(QueryTile::BYTES + DOutTile::BYTES + Loader::BYTES == SHARED_BYTES,
               "the planner counts shared memory differently");
+
+// Returns the warp's rows of dS, from a block of keys on.
+DEVICE Rows<Element, BLOCK_KV> ds_rows(const Params& p, const QueryBlock& own, int warp_row, int block) {
+  const MaskParams& sizes = p.work.scores.mask;
+  const i64 stride = round_up(sizes.kv_len, BLOCK_KV), flat_head = i64(own.batch) * p.work.scores.heads + own.head;
+  const Rows<Element, BLOCK_KV> all = {p.d_scores + flat_head * sizes.q_len * stride + block * BLOCK_KV, stride,
+                                       sizes.q_len};
+  return all.from(own.first_row + warp_row);
+}
 
 KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dq(PARAMS(Params) p) {
   const QueryBlock own = QueryBlock::own(p.work);
@@ -57,6 +68,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dq(PARAMS(Params)
     score_tile.recompute_probs(factors, [&](int r, int) { return stats[r].row_stats(); });
     d_scores.for_each(
         [&](float& x, int r, int c) { x = factors(r, c) * (score_tile.dropped(x, r, c) + stats[r].minus_delta); });
+    if constexpr (STORES_DS) d_scores.store(ds_rows(p, own, warp_row, entry.block));
     mma(d_query, OperandA<WARP_ROWS, BLOCK_KV>::of(d_scores), k);
   }
 

@@ -40,8 +40,10 @@ class BlockLists:
 
     @property
     def packed_mask(self) -> PackedMask:
-        has_matrix = "mask" in self.geometry.inputs and not self.geometry.options.mask_is_per_key
-        return PackedMask(self.geometry, self.kv_is_resident, self.packs_mask and has_matrix)
+        # Bits are loaded ahead of their use. A mask per key needs that too where a dense bias drives it out of L1.
+        options, inputs = self.geometry.options, self.geometry.inputs
+        has_matrix = not options.mask_is_per_key or ("bias" in inputs and not options.bias_is_per_key)
+        return PackedMask(self.geometry, self.kv_is_resident, self.packs_mask and "mask" in inputs and has_matrix)
 
     @property
     def _negligible_keys(self) -> NegligibleKeys:

@@ -26,11 +26,13 @@ def with_repair(plan: Plan, g: FlashGeometry) -> Plan:
     buffers = {**plan.inputs, **plan.outputs}
     arrays, pointers = ["query", "key", "value", "out"], {"lse": "lse", "lse_lo": "lse_lo"}
     constants: Constants = {"TRUE_FLOAT32": g.is_true_float32}
-    kernel, fields = _FORWARD, {}
+    fields: dict[str, Any] = {}
+    kernel = _FORWARD
     if "d_out" in buffers:
         arrays += ["d_out", "d_query", "d_key", "d_value"]
     if "d_out" in plan.inputs:
         kernel, pointers = _BACKWARD, pointers | {"d_lse": "d_lse", "d_scores": "stored_ds"}
+        fields = {"ds_row_length": buffers["stored_ds"].shape[-1] if "stored_ds" in buffers else 0}
     elif "d_out" in plan.outputs:
         kernel, pointers, constants, fields = _TANGENT, {}, tangent.constants(g), {"tangents": tangent.params(g)}
     params = {

@@ -1,6 +1,7 @@
 """The parameters of the tile scheduler; see attention/tile_scheduler.cuh."""
 
 import dataclasses
+import math
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,3 +28,13 @@ class TileSchedule:
             "heads_per_l2_group": min(max(self.heads_per_l2_group, 1), all_heads),
             "across_batch": self.batch if self.across_batch else 0,
         }
+
+
+def split_count(tiles: int, steps: int, concurrent_ctas: int, setup_steps: int) -> int:
+    """Returns over how many CTAs to spread each tile's equal `steps`, so that all finish soonest."""
+
+    def time(splits: int) -> int:
+        return math.ceil(splits * tiles / concurrent_ctas) * (math.ceil(steps / splits) + setup_steps)
+
+    # More splits than this would hardly fill the last wave better, and each has its own partial result.
+    return min(range(1, min(steps, max(4 * concurrent_ctas // tiles, 1)) + 1), key=time)

@@ -6,7 +6,7 @@ from typing import Any
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.common.support import Decline
 from jaxattn._backends.common.target import Gpu, Target
-from jaxattn._backends.cuda.attention import flash
+from jaxattn._backends.cuda.attention import flash, stored_ds
 from jaxattn._backends.cuda.attention.sm80.tiles import Pass, Tiles, choose, shared_bytes
 from jaxattn._backends.cuda.attention.sm80.work import Work
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
@@ -38,7 +38,8 @@ def forward(work: Work, lse: Mapping[str, Any]) -> list[Launch]:
 
 
 def backward_dq(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
-    return [_launch(Pass.BACKWARD_DQ, work, ("d_out", "d_query"), {"stats": stats})]
+    params = {"stats": stats, "d_scores": Pointer(stored_ds.NAME) if work.stores_ds else None}
+    return [_launch(Pass.BACKWARD_DQ, work, ("d_out", "d_query"), params, STORES_DS=work.stores_ds)]
 
 
 def backward_dkv(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
@@ -46,6 +47,7 @@ def backward_dkv(work: Work, stats: Mapping[str, Any]) -> list[Launch]:
     return [_launch(Pass.BACKWARD_DKV, work, ("d_out", "d_key", "d_value"), {"stats": stats["saved"], **partials})]
 
 
-def _launch(kernel: Pass, work: Work, buffers: tuple[str, ...], params: Mapping[str, Any]) -> Launch:
+def _launch(kernel: Pass, work: Work, buffers: tuple[str, ...], params: Mapping[str, Any], **constants: bool) -> Launch:
     pointers = {name: Pointer(name) for name in ("query", "key", "value", *buffers)}
-    return work.launch(KERNELS[kernel], {**pointers, **params}, shared_bytes(kernel, work.tiles, work.geometry))
+    size = shared_bytes(kernel, work.tiles, work.geometry)
+    return work.launch(KERNELS[kernel], {**pointers, **params}, size, constants)

@@ -1,5 +1,6 @@
 """Assembles the plans of the portable FlashAttention kernels, from the launches of sm80 or of sm80_large_head."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.common.target import Gpu
+from jaxattn._backends.cuda.attention import stored_ds
 from jaxattn._backends.cuda.attention.sm80.tiles import Pass, Tiles
 from jaxattn._backends.cuda.attention.sm80.work import Work
 from jaxattn._plan import Launch, Plan, Pointer
@@ -29,8 +31,11 @@ def plan_forward(launches: Launches, g: FlashGeometry, gpu: Gpu) -> Plan:
     return Plan("flash_forward", g.inputs, g.results() | work.block_lists.scratch(), steps)
 
 
-def plan_backward(dq: Launches, dkv: Launches, g: FlashGeometry, gpu: Gpu) -> Plan:
-    """dQ runs first and saves the row statistics for dK and dV. The two halves may come from different modules."""
+def plan_backward(dq: Launches, dkv: Launches, g: FlashGeometry, gpu: Gpu, stores_ds: bool = False) -> Plan:
+    """dQ runs first and saves the row statistics for dK and dV. The two halves may come from different modules.
+
+    Only the dQ kernel of sm80 can store dS.
+    """
     stats = {
         **{name: g.optional(name) for name in ("out", "lse", "lse_lo", "d_lse")},
         "deltas": Pointer("deltas") if g.outputs_deltas else None,
@@ -39,7 +44,11 @@ def plan_backward(dq: Launches, dkv: Launches, g: FlashGeometry, gpu: Gpu) -> Pl
     queries = Work.with_resident_queries(g, dq.tiles(Pass.BACKWARD_DQ, g, gpu))
     keys = Work.with_resident_keys(g, dkv.tiles(Pass.BACKWARD_DKV, g, gpu), gpu)
     steps = queries.block_lists.steps() + keys.block_lists.steps()
-    steps += dq.backward_dq(queries, stats) + dkv.backward_dkv(keys, stats) + keys.gqa_split.steps()
     outputs = g.gradients() | {"saved_stats": jax.ShapeDtypeStruct((g.batch, g.heads, g.q_len, 3), np.float32)}
     outputs |= queries.block_lists.scratch() | keys.block_lists.scratch() | keys.gqa_split.scratch()
+    if stores_ds:
+        outputs[stored_ds.NAME] = stored_ds.scratch(g, key_multiple=queries.tiles.block_kv)
+        steps.append(stored_ds.zero_unvisited(queries.block_lists, outputs[stored_ds.NAME]))
+        queries = dataclasses.replace(queries, stores_ds=True)
+    steps += dq.backward_dq(queries, stats) + dkv.backward_dkv(keys, stats) + keys.gqa_split.steps()
     return Plan("flash_backward", g.inputs, outputs, steps)

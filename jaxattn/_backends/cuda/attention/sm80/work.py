@@ -26,6 +26,8 @@ class Work:
     block_lists: BlockLists
     schedule: TileSchedule
     gqa_split: GqaSplit
+    stores_ds: bool = False
+    """Whether the dQ kernel writes dS too, for the gradient of a bias."""
 
     @classmethod
     def with_resident_queries(cls, g: FlashGeometry, tiles: Tiles) -> "Work":

@@ -80,6 +80,9 @@ def fused_tiles(g: FlashGeometry) -> FusedTiles:
     most_panels = sm90.panels(max(g.head_dim, g.value_dim))
     if most_panels == 1 and g.options.is_plain_softmax and g.problem.mask_mod is None and not _has_blocks_of_64(g, 0):
         return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
+    has_heavier_option = g.options.has_slope or g.problem.dropout_rate or g.problem.mask_mod is not None
+    if most_panels == 1 and g.options.bias_bytes and not has_heavier_option:
+        return FusedTiles(out_panels=1, delays_dq=True)
     return FusedTiles()
 
 
