@@ -53,6 +53,7 @@ def _masked(implementation, size):
     arrays |= {"bias": compare.normal((392, 392), DTYPE), "segment_ids": np.arange(392) // 256}
     arrays["mask"] = compare.normal((392, 392), seed=1) > -1
     arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 392, 0]), size)
+    arrays["scale"] = np.array(0.1, np.float32)  # Its gradient recomputes the scores.
     return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
 
 
