@@ -3,8 +3,11 @@
 
 #include "ptx/base.cuh"
 
-// Adds to an element in global memory. `active` is a predicate inside the PTX, which spares a branch.
-DEVICE void add_atomically(i64* array, u32 index, i64 x, bool active) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.u64 [%0], %1;}" ::"l"(array + index), "l"(x),
-               "r"(int(active)));
+// Adds to two words of global memory, one at a time. `active` is a predicate inside the PTX, so that the compiler
+// cannot move the arithmetic that leads here behind a branch.
+DEVICE void add_atomically(i64* first, i64 x, i64* second, i64 y, bool active) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %4, 0; @p red.global.add.u64 [%0], %1; @p red.global.add.u64 [%2], %3;}" ::"l"(
+          first),
+      "l"(x), "l"(second), "l"(y), "r"(int(active)));
 }

@@ -5,6 +5,7 @@
 // is carried until the sum is read. That leaves room for 2^39 addends, which one address would take minutes to receive.
 #pragma once
 
+#include "common/math.cuh"
 #include "ptx/integer_atomics.cuh"
 
 struct ExactSums {
@@ -20,19 +21,30 @@ struct CapturedSums {
 
 constexpr int DIGITS = 12, DIGIT_BITS = 24;
 
-// Adds `x` to a sum. An index outside the sums is ignored.
-DEVICE void add_exactly(const ExactSums& sums, i64 index, float x) {
-  const u32 bits = bits_of(x), exponent = bits >> 23 & 255;
-  const int size = (bits & 0x7fffff) | min(exponent, 1u) << 23;
-  // The addend is significand 2^place in units of the smallest subnormal.
-  const int significand = exponent == 255 ? 1 : x < 0.f ? -size : size;
-  const u32 place = exponent == 255 ? DIGITS * DIGIT_BITS : max(exponent, 1u) - 1, shift = place % DIGIT_BITS;
-  const int low = (u32(significand) << shift) % (1 << DIGIT_BITS), high = significand >> (DIGIT_BITS - shift);
-  const u32 word = place / DIGIT_BITS * sums.count + u32(index);
-  const bool is_inside = u64(index) < sums.count;
-  add_atomically(sums.words, word, low, is_inside & (low != 0));
-  add_atomically(sums.words, word + sums.count, high, is_inside & (high != 0));
-}
+// A float as what it adds to two neighbouring words of a sum.
+struct ExactAddend {
+  u32 word;
+  int low, high;
+  bool is_active;
+
+  // An index outside the sums is ignored.
+  static DEVICE ExactAddend of(const ExactSums& sums, i64 index, float x) {
+    const u32 bits = bits_of(x), exponent = bits >> 23 & 255;
+    const int size = (bits & 0x7fffff) | min(exponent, 1u) << 23;
+    // The addend is significand 2^place in units of the smallest subnormal. One that is not finite counts as 1 in the
+    // word above the highest digit.
+    const int significand = exponent == 255 ? 2 : x < 0.f ? -size : size;
+    const u32 place = exponent == 255 ? DIGITS * DIGIT_BITS - 1 : max(exponent, 1u) - 1;
+    const u32 digit = place * ceil_div(4096, DIGIT_BITS) / 4096;  // This divides, in fewer instructions.
+    const u32 shift = place - digit * DIGIT_BITS;
+    return {digit * sums.count + u32(index), int((u32(significand) << shift) % (1 << DIGIT_BITS)),
+            significand >> (DIGIT_BITS - shift), u64(index) < sums.count && x != 0.f};
+  }
+
+  DEVICE void add_to(const ExactSums& sums) const {
+    add_atomically(sums.words + word, low, sums.words + (word + sums.count), high, is_active);
+  }
+};
 
 // Returns a finished sum, or NaN if any of its addends was not finite.
 DEVICE float rounded_sum(const ExactSums& sums, u32 index) {

@@ -34,7 +34,9 @@ class ReadSums {
   static constexpr int LANE_ROWS = ROWS / 8, LANE_COLUMNS = COLUMNS / 4;
   static_assert(ROWS <= 32 && COLUMNS % 32 == 0, "a lane holds one row's or one diagonal's sum between steps");
   // An odd multiple of 8 floats between the strip's rows avoids bank conflicts.
-  static constexpr int STRIP_STRIDE = (COLUMNS + ROWS - 8) | 8, STRIP_BYTES = 8 * STRIP_STRIDE * sizeof(float);
+  static constexpr int STRIP_STRIDE = (COLUMNS + ROWS - 8) | 8;
+  // Loads may reach this many floats before the first row and after the last.
+  static constexpr int MARGIN = 32, STRIP_BYTES = (8 * STRIP_STRIDE + 2 * MARGIN) * sizeof(float);
 
  public:
   // A warp's shared memory. With INDEXES_BY_SCORE, a second strip holds the scores.
@@ -119,7 +121,8 @@ class ReadSums {
 #pragma unroll
       for (int row = 0; row < 8; ++row) {
         const int x = 32 * set + lane_index() - (IS_DIAGONAL ? 7 - row : 0);
-        if ((set > 0 || x >= 0) && (set < SETS || x < WIDTH)) sum += load_shared<float>(strip_at(step, row, x));
+        const float addend = load_shared<float>(strip_at(step, row, x));  // Loads under a condition would not overlap.
+        if ((set > 0 || x >= 0) && (set < SETS || x < WIDTH)) sum += addend;
       }
       return Line{sum, step.row + ROWS - 1, step.column + 32 * set + lane_index()};
     };
@@ -190,13 +193,19 @@ class ReadSums {
     const BatchedArray& array = step.scores.p.captured[Read::SLOT];
     const bool is_batched = CAPTURED_PER_BATCH >> Read::SLOT & 1;
     const i64 slice = is_batched ? batch_slice_of<u8>(array, step.batch) - static_cast<const u8*>(array.data) : 0;
+    ExactAddend addends[N];
 #pragma unroll
-    for (int n = 0; n < N; ++n) add_exactly(step.p.sums, step.p.firsts[Read::SLOT] + slice + indices[n], x[n]);
+    for (int n = 0; n < N; ++n)
+      addends[n] = ExactAddend::of(step.p.sums, step.p.firsts[Read::SLOT] + slice + indices[n], x[n]);
+#pragma unroll
+    for (int n = 0; n < N; ++n) addends[n].add_to(step.p.sums);
   }
 
   static DEVICE int quad() { return floor_div(lane_index(), 4); }
   static DEVICE int quad_column() { return u32(lane_index()) % 4 * 2; }
-  static DEVICE u32 strip_at(const SumStep& step, int row, int x) { return step.strip + 4 * (row * STRIP_STRIDE + x); }
+  static DEVICE u32 strip_at(const SumStep& step, int row, int x) {
+    return step.strip + 4 * (MARGIN + row * STRIP_STRIDE + x);
+  }
   static DEVICE int q_pos(const SumStep& step, int row, int column) {
     return step.scores.q_pos(TRANSPOSED ? column : row);
   }

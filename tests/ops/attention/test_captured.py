@@ -70,6 +70,7 @@ def test_a_table_by_distance_with_skipped_blocks(kernels):
 ADDED = ["distance", "gates", "slopes"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (2, 2), (4, 2)], ids=["downward", "upward", "gqa"])
 def test_in_hoppers_backward_kernel(heads, kv_heads):
     """On a GPU of 3 SMs, these shapes take a tile of keys through its queries in each order. The mask leaves gaps."""
@@ -78,6 +79,7 @@ def test_in_hoppers_backward_kernel(heads, kv_heads):
         learning.check("cuda", *arrays, ADDED, is_causal=True, mask_mod=lambda b, h, p, j: (p // 64 != 3) | (j > 200))
 
 
+@pytest.mark.slow
 def test_hoppers_backward_kernel_takes_nothing_from_hidden_pairs():
     """The second document's inputs are NaN, and so is the modifier wherever a key is ahead."""
     ids = np.arange(150) // 100
@@ -129,6 +131,7 @@ def test_with_every_option(kernels):
     learning.check("cuda_sm80", query, key, value, ONE_OF_EACH_KIND, **every_option(query, key))
 
 
+@pytest.mark.slow
 def test_rows_too_long_for_shared_memory(kernels):
     def score_mod(arrays, *rest):
         return learning.score_mod(arrays)(*rest)
@@ -162,6 +165,7 @@ def test_dtypes_and_head_dims(family, dtype, head_dims, terms, has_options):
     learning.check(family, query, key, value, terms, **options)
 
 
+@pytest.mark.slow
 def test_unusual_reads(kernels):
     """An index that follows from the score, vectors, a branch, a custom derivative, and indices out of range."""
 
@@ -215,6 +219,7 @@ def test_sums_are_exact_over_the_range_of_float32(kernels):
     np.testing.assert_array_equal(found["scaled"], found["plain"] * weights)
 
 
+@pytest.mark.slow
 def test_arrays_too_large_to_sum_at_once(kernels, monkeypatch):
     def score_mod(x, s, b, h, i, j):
         return s + x["pairs"][h, i, j] + x["keys"][j]
@@ -223,6 +228,7 @@ def test_arrays_too_large_to_sum_at_once(kernels, monkeypatch):
     assert_as_in_jax_numpy(kernels, score_mod, {"pairs": normal((2, 40, 40)), "keys": normal(40)}, *small())
 
 
+@pytest.mark.slow
 def test_vmap(kernels):
     """The table is mapped along the outer axis only, and the queries along the inner one."""
     tables, (queries, key, value) = normal((2, 2, 2, 19)), small(batch=(2,))

@@ -4,6 +4,8 @@
 #include "ptx/base.cuh"
 
 // Fibers take turns, so any addition is atomic.
-DEVICE void add_atomically(i64* array, u32 index, i64 x, bool active) {
-  if (active) array[index] += x;
+DEVICE void add_atomically(i64* first, i64 x, i64* second, i64 y, bool active) {
+  if (!active) return;
+  *first += x;
+  *second += y;
 }

@@ -82,7 +82,7 @@ def _choose_tiles(g: FlashGeometry, gpu: Gpu, code: emit.GradientCode) -> Tiles:
 
 def _shared_bytes(g: FlashGeometry, tiles: Tiles, code: emit.GradientCode) -> int:
     """Mirrors the `BYTES` of gemms.cuh and read_sums.cuh, which the kernel checks."""
-    strip_floats = 8 * ((tiles.block_kv + tiles.block_q // tiles.warps - 8) | 8)
+    strip_floats = 8 * ((tiles.block_kv + tiles.block_q // tiles.warps - 8) | 8) + 64
     strips = tiles.warps * (1 + code.indexes_by_score) * strip_floats * 4
     if tiles is _PANEL_TILES:
         return 2 * (tiles.block_q + tiles.block_kv) * _PANEL_ROW_BYTES + strips
