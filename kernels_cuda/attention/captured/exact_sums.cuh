@@ -42,7 +42,9 @@ struct ExactAddend {
   }
 
   DEVICE void add_to(const ExactSums& sums) const {
-    add_atomically(sums.words + word, low, sums.words + (word + sums.count), high, is_active);
+    if (!is_active) return;
+    add_atomically(sums.words + word, low);
+    add_atomically(sums.words + (word + sums.count), high);
   }
 };
 

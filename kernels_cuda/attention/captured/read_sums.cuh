@@ -199,6 +199,7 @@ class ReadSums {
       addends[n] = ExactAddend::of(step.p.sums, step.p.firsts[Read::SLOT] + slice + indices[n], x[n]);
 #pragma unroll
     for (int n = 0; n < N; ++n) addends[n].add_to(step.p.sums);
+    sync_warp();  // The lanes have diverged, and barriers and MMAs need them together.
   }
 
   static DEVICE int quad() { return floor_div(lane_index(), 4); }

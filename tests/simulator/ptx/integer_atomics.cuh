@@ -4,8 +4,4 @@
 #include "ptx/base.cuh"
 
 // Fibers take turns, so any addition is atomic.
-DEVICE void add_atomically(i64* first, i64 x, i64* second, i64 y, bool active) {
-  if (!active) return;
-  *first += x;
-  *second += y;
-}
+DEVICE void add_atomically(i64* to, i64 x) { *to += x; }
