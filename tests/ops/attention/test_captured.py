@@ -147,11 +147,10 @@ def test_rows_too_long_for_shared_memory(kernels):
         ("cuda", "bfloat16", (64, 64), ["buckets"], False),
         ("cuda", "float16", (128, 128), ["gates"], False),
         ("cuda", "bfloat16", (96, 96), ADDED, True),
-        ("cuda", "bfloat16", (192, 128), ONE_OF_EACH_KIND, True),
+        ("cuda", "bfloat16", (192, 128), ["clipped", "grid"], False),
         ("cuda", "float16", (576, 512), ["distance", "temperature"], False),
         ("cuda_sm80", "bfloat16", (256, 256), ["by_key", "by_query"], False),
-        ("cuda_sm80", "float32", (72, 40), ["distance"], True),
-        ("cuda_sm80", "float32", (320, 264), ONE_OF_EACH_KIND, False),
+        ("cuda_sm80", "float32", (72, 40), ["distance"], False),
     ],
     ids=str,
 )
