@@ -75,6 +75,7 @@ nav:
       - internals/hopper.md
       - internals/large-heads.md
       - internals/portable.md
+      - internals/captured-gradients.md
       - internals/tangents.md
       - internals/decoding.md
       - internals/ragged.md

@@ -54,9 +54,9 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
     """Shows which kernel each jaxattn call in a function gets, and why a call falls back to a slower one.
 
     It only traces `fn`: nothing is compiled or run. Calls are listed in program order, and a call in the body of a loop
-    is listed once. Where a kernel leaves the gradients of a modifier's captured arrays to `jax.numpy`, that is listed
-    as a backward call of its own. A derivative of a derivative lists each pass that it runs, and its second-order
-    terms.
+    is listed once. Where the backward kernel does not give the gradients of a modifier's captured arrays, they are
+    listed as a backward call of their own. A derivative of a derivative lists each pass that it runs, and its
+    second-order terms.
 
     Args:
       fn: Any function that `jax.jit` accepts. Pass its gradient to see the backward calls too.
