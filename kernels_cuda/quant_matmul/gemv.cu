@@ -10,17 +10,23 @@
 // One barrier in each iteration, STAGE_BARRIER, signals that the oldest stage is full and that the one before it is
 // empty. In the epilogue the consumers' sums meet in shared memory, and are added in a fixed order.
 //
-// Constants: those of staging.cuh; Element, K_WARPS, STAGES, BLOCKS_PER_SM.
+// With HAS_EXPERTS, each row of the output is a one-row matmul of its own, with the matrix that its id names.
+//
+// Constants: those of staging.cuh; Element, HAS_EXPERTS, K_WARPS, STAGES, BLOCKS_PER_SM.
+#include "common/fast_divmod.cuh"
 #include "quant_matmul/one_row.cuh"
 #include "quant_matmul/several_rows.cuh"
 
 struct Params {
-  const Chunk* x;        // [matrices, X_ADDENDS, rows, x_chunks]
+  const Chunk* x;        // [matmuls, X_ADDENDS, rows, x_chunks]
   const Chunk* weights;  // [matrices, out_features, row_chunks], of which the first quant_chunks hold quants
-  Element* out;          // [matrices, rows, out_features]
+  Element* out;          // [matmuls, rows, out_features]
   int rows, out_features, steps;
   u32 x_chunks, quant_chunks, row_chunks;
   u32 ctas_per_matrix;
+  const int* ids;  // With experts, each matmul's matrix. One out of range gives zeros.
+  u32 matrices;
+  FastDivmod matmuls_per_x;  // With experts, this many consecutive matmuls have the same x.
 };
 
 constexpr int STAGE_BARRIER = 1;
@@ -116,16 +122,18 @@ DEVICE void write_out(const Params& p, Element* out, int features) {
 KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_quant_matmul_gemv(PARAMS(Params) p) {
   const int lane = lane_index(), warp = warp_uniform(thread_index() / 32);
   const int k_warp = floor_div(warp, ROW_TILES), row_tile = warp - k_warp * ROW_TILES;
-  const u64 matrix = block_index() / p.ctas_per_matrix;
+  const u64 matmul = block_index() / p.ctas_per_matrix;
+  const u64 matrix = HAS_EXPERTS ? u32(load_constant(p.ids + matmul)) : matmul;
+  const u64 x_index = HAS_EXPERTS ? floor_div(matmul, p.matmuls_per_x) : matmul;
   const int first = block_index() % p.ctas_per_matrix * CTA_FEATURES;
   const int features = min(p.out_features - first, CTA_FEATURES);
   const int rows = MAX_ROWS == 1 ? 1 : p.rows;
   const Rows weights{p.weights + (matrix * p.out_features + first) * p.row_chunks, features, p.row_chunks};
-  const Rows x{p.x + matrix * X_ADDENDS * rows * p.x_chunks, rows, p.x_chunks};
+  const Rows x{p.x + x_index * X_ADDENDS * rows * p.x_chunks, rows, p.x_chunks};
 
   Sums sums;
   if constexpr (MAX_ROWS == 1) {
-    sums = copy_and_consume(p, weights, x, k_warp);
+    if (!HAS_EXPERTS || matrix < p.matrices) sums = copy_and_consume(p, weights, x, k_warp);
   } else if (warp < CONSUMERS) {
     sums = consume(p, row_tile, k_warp);
   } else {
@@ -139,5 +147,5 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_quant_matmul_gemv(PARAMS(Params) p) {
     }
   }
   sync_block();
-  write_out(p, p.out + matrix * p.rows * p.out_features + first, features);
+  write_out(p, p.out + matmul * p.rows * p.out_features + first, features);
 }

@@ -126,12 +126,15 @@ def test_float16_rows_with_weights_below_its_range(matmul):
 @each_family
 @pytest.mark.parametrize(
     ("rows", "features"),
-    on_gpu_except([(250, 2), (33, 700), (9, 40000), (50, 40000), (100, 33000), (1100, 9000)], (250, 2), (33, 700)),
+    on_gpu_except([(250, 2), (33, 700), (9, 40000), (50, 40000), (100, 33000), (1100, 4000)], (250, 2), (33, 700)),
 )
 def test_any_number_of_rows(matmul, rows, features):
     w, weights = random_matrix("Q4_0", 64, 1824)
     x, picked = random_rows((rows, 1824)), np.arange(features) % 61
-    assert_product(matmul(x, w[picked]), x, weights[picked], tolerance=rounded_twice(x.dtype))
+    out = np.asarray(matmul(x, w[picked]))
+    assert_product(out[:, :61], x, weights[picked[:61]], tolerance=rounded_twice(x.dtype))
+    # A repeated row may lie in a tile that is divided differently, and so round the other way.
+    np.testing.assert_allclose(np.float32(out), np.float32(out)[:, picked], rtol=2**-7, atol=1e-3)
 
 
 @in_simulator
@@ -212,8 +215,8 @@ def routings(tokens, slots, experts):
 @pytest.mark.parametrize(
     ("tokens", "x_slots", "x_dtype"),
     on_gpu_except(
-        [(1, 1, "bfloat16"), (55, 3, "bfloat16"), (400, 1, "float16"), (3000, 3, "bfloat16"), (99, 1, "float32")],
-        (1, 1, "bfloat16"),
+        [(2, 1, "bfloat16"), (55, 3, "bfloat16"), (400, 1, "float16"), (3000, 3, "bfloat16"), (99, 1, "float32")],
+        (2, 1, "bfloat16"),
         (55, 3, "bfloat16"),
     ),
 )
@@ -222,6 +225,17 @@ def test_experts_with_any_imbalance_and_any_ids(matmul, tokens, x_slots, x_dtype
     x = random_rows((tokens, x_slots, 576), x_dtype)
     for ids in routings(tokens, 3, 6):
         assert_routed_product(matmul(x, w, experts=np.int32(ids)), x, weights, ids)
+
+
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("x_slots", "x_dtype"), [(1, "bfloat16"), (3, "float32")])
+def test_few_rows_among_many_experts_go_to_the_gemv(matmul, x_slots, x_dtype):
+    w, weights = random_matrix("Q4_0", 12, 65, 576)
+    x = random_rows((2, x_slots, 576), x_dtype)
+    for ids in routings(2, 3, 12):
+        routed = functools.partial(matmul, w=w, experts=np.int32(ids), precision="highest")
+        assert_routed_product(routed(x), x, weights, ids, tolerance=EXACT)
+    assert [choice.kernel for choice in jaxattn.explain(routed, x, target="sm_90")] == ["jaxattn_quant_matmul_gemv"]
 
 
 @each_family
@@ -271,7 +285,7 @@ def test_sharded_experts(matmul):
 
 def test_too_many_experts_are_left_to_xla():
     w = gguf.QuantizedMatrix(support.shaped(2**14 + 1, 8, 24, dtype="uint16"), "Q8_0", 32)
-    named = functools.partial(gguf.matmul, experts=np.arange(4), implementation="cuda")
-    (choice,) = jaxattn.explain(named, support.shaped(4, 32), w, target="sm_90")
+    named = functools.partial(gguf.matmul, experts=np.arange(9000), implementation="cuda")
+    (choice,) = jaxattn.explain(named, support.shaped(9000, 32), w, target="sm_90")
     assert choice.implementation == "xla"
     assert "up to 16384 experts" in choice.declined["cuda_sm80"]

@@ -1,14 +1,19 @@
 """What every kernel of `gguf.matmul` needs to know about its operands."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxattn._backends.common import expert_batch
 from jaxattn._backends.common.constants import Constants
-from jaxattn._problems import Shapes
+from jaxattn._backends.common.stacking import Stacking
+from jaxattn._backends.common.target import Gpu, Target
+from jaxattn._problems import Arrays, Call, Shapes
+from jaxattn._problems.quantized import ExpertMatmul, QuantizedMatmul
 from jaxattn._quants.formats import CHUNK, Format
 
 STEP = 256
@@ -25,6 +30,27 @@ def decline(shapes: Shapes) -> str | None:
     if shapes["weights"].shape[-2] > _MAX_OUT_FEATURES or shapes["x"].shape[-1] > _MAX_IN_FEATURES:
         return f"the kernels take matrices of up to {_MAX_OUT_FEATURES} rows and {_MAX_IN_FEATURES} columns"
     return None
+
+
+def with_batch_folded(
+    multiply: Callable[[QuantizedMatmul, Arrays, Gpu], jax.Array], call: Call, arrays: Arrays, target: Target
+) -> Arrays:
+    """Runs `multiply` on a stack of matrices.
+
+    It gets `x` as `[matrices, rows, in_features]` or, beside `experts`, as `[tokens, slots or 1, in_features]`.
+    """
+    problem, gpu = call.problem, target.cuda_gpu
+    assert isinstance(problem, QuantizedMatmul)
+    if isinstance(problem, ExpertMatmul):
+        return {"out": expert_batch.unfold(call, arrays, multiply(problem, expert_batch.fold(call, arrays), gpu))}
+    stacking = Stacking(call, arrays)
+    stacked = {"x": stacking.stack(arrays["x"]), "weights": stacking.stack_weights(arrays["weights"])}
+    return {"out": stacking.unstack(multiply(problem, stacked, gpu))}
+
+
+def result_of(folded: Arrays) -> jax.ShapeDtypeStruct:
+    rows = folded.get("experts", folded["x"]).shape[:2]
+    return jax.ShapeDtypeStruct((*rows, folded["weights"].shape[1]), folded["x"].dtype)
 
 
 def float32_addends(precision: lax.Precision) -> int:

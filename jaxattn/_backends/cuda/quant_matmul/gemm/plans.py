@@ -1,6 +1,7 @@
 """Plans a quantised GEMM, with or without experts, around the tiles that an architecture chooses."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,6 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxattn._backends.common import expert_batch
-from jaxattn._backends.common.stacking import Stacking
 from jaxattn._backends.common.target import Gpu, LeftToXla, Target
 from jaxattn._backends.cuda.decode.fast_divmod import fast_divmod
 from jaxattn._backends.cuda.quant_matmul import operands
@@ -42,24 +41,16 @@ def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
 
 
 def run(choose: Chooser, call: Call, arrays: Arrays, target: Target) -> Arrays:
-    problem, gpu = call.problem, target.cuda_gpu
-    assert isinstance(problem, QuantizedMatmul)
-    if isinstance(problem, ExpertMatmul):
-        out = _multiply(choose, problem, expert_batch.fold(call, arrays), gpu)
-        return {"out": expert_batch.unfold(call, arrays, out)}
-    stacking = Stacking(call, arrays)
-    stacked = {"x": stacking.stack(arrays["x"]), "weights": stacking.stack_weights(arrays["weights"])}
-    return {"out": stacking.unstack(_multiply(choose, problem, stacked, gpu))}
+    return operands.with_batch_folded(functools.partial(_multiply, choose), call, arrays, target)
 
 
 def _multiply(choose: Chooser, problem: QuantizedMatmul, arrays: Arrays, gpu: Gpu) -> jax.Array:
-    """Takes `x` as `[matrices, rows, in_features]` or, beside `experts`, as `[tokens, slots or 1, in_features]`."""
     x, (matrices, out_features, _) = arrays["x"], arrays["weights"].shape
     is_precise = x.dtype == np.float32 or problem.precision == lax.Precision.HIGHEST
     w_addends = operands.float32_addends(problem.precision) if is_precise else 1
     x_addends = min(w_addends, {"bfloat16": 1, "float16": 2, "float32": 3}[x.dtype.name])
     inputs = arrays | {"x": operands.as_addends(x.reshape(-1, x.shape[-1]), x_addends, axis=0)}
-    out = jax.ShapeDtypeStruct((*arrays.get("experts", x).shape[:2], out_features), x.dtype)
+    out = operands.result_of(arrays)
     shape = Shape(
         format=problem.format,
         matrices=matrices,
