@@ -156,10 +156,10 @@ def _sm80_backward(dq: sm80_plans.Launches, dkv: sm80_plans.Launches) -> Run:
 
 def _quantized(family: Family, kernel: EntryPoint, choose: gemm.Chooser) -> Iterator[Entry]:
     """The kernels of `gguf.matmul`: the GEMV, which serves both families, then the family's own GEMM."""
-    entry = functools.partial(Entry, family, passes=FORWARD, problems=(QuantizedMatmul,), takes=QUANT_MATMUL)
-    run = functools.partial(gemm.run, choose)
+    problems = (QuantizedMatmul, ExpertMatmul)
+    entry = functools.partial(Entry, family, passes=FORWARD, problems=problems, takes=EXPERT_MATMUL)
     yield entry(gemv.KERNEL.name, gemv.run, limits=gemv.limits)
-    yield entry(kernel.name, run, problems=(QuantizedMatmul, ExpertMatmul), takes=EXPERT_MATMUL, limits=gemm.limits)
+    yield entry(kernel.name, functools.partial(gemm.run, choose), limits=gemm.limits)
 
 
 _CUDA_ATTENTION = [

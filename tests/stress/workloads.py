@@ -137,10 +137,10 @@ def _quantized(implementation, rows, size):
     return _forward(gguf.matmul, quants.random_rows((rows, 4096)), w, implementation=implementation)
 
 
-def _experts(implementation, size):
+def _experts(implementation, size, tokens=None):
     w, _ = quants.random_matrix("Q4_K", 100 * size, 4096)
     stack = w[np.arange(5 * (40 + 4 * size)).reshape(5, -1) % w.shape[0]]
-    ids = np.random.default_rng(0).geometric(0.4, (20 + 2 * size, 2)).astype(np.int32) - 1
+    ids = np.random.default_rng(0).geometric(0.4, (tokens or 20 + 2 * size, 2)).astype(np.int32) - 1
     x = quants.random_rows((len(ids), 1, 4096))
     return _forward(gguf.matmul, x, stack, experts=ids, implementation=implementation)
 
@@ -169,6 +169,7 @@ WORKLOADS = {
     "rotary": _rotary,
     "weights": _weights,
     "decode": _decode,
+    "experts-one-token": functools.partial(_experts, "cuda", tokens=1),
     "serving-step-float8": functools.partial(
         _serving_step, "cuda", key_dtype="float8_e4m3fn", value_dtype="float8_e4m3fn"
     ),
