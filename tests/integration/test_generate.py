@@ -1,5 +1,6 @@
 """examples/generate.py, on tiny models that the tests write."""
 
+import collections
 import pathlib
 import re
 
@@ -12,7 +13,7 @@ from tests import support
 from tests.support.tiny_models import BASE, MERGES, TOKENS, Tiny
 
 # isort: split
-from llama import checkpoints, random_weights, vocabulary
+from llama import checkpoints, engine, random_weights, vocabulary
 
 from examples import generate
 
@@ -26,8 +27,7 @@ def tiny():
 
 
 def run(*arguments):
-    with jax.default_matmul_precision("highest"):
-        return generate.main([*arguments, "--dtype", "float32", "--tokens", "8", *PROMPTS])
+    return generate.main([*arguments, "--dtype", "float32", "--tokens", "8", *PROMPTS])
 
 
 @pytest.mark.parametrize("attention", ["jaxattn", "plain"])
@@ -38,7 +38,30 @@ def test_greedy_tokens(tiny, tmp_path, capsys, attention):
     assert run("--model", tiny.write_folder(tmp_path, eos_token_id=stop), "--attention", attention) == expected
     output = capsys.readouterr().out
     assert PROMPTS[1] + "".join(TOKENS[token] for token in expected[1]).replace("Ġ", " ") in output
-    assert ("decode_attention: 2 calls" in output) == (attention == "jaxattn")
+    assert ("ragged_paged_attention: 2 calls" in output) == (attention == "jaxattn")
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("chunk", "slots"), [(1, 1), (2, 3), (7, 2)])
+def test_the_text_depends_on_neither_chunks_nor_other_requests(tiny, tmp_path, chunk, slots):
+    stop = tiny.continuation(PROMPTS[0], 4, None)[-1]
+    found = run("--model", tiny.write_folder(tmp_path, eos_token_id=stop), "--chunk", str(chunk), "--slots", str(slots))
+    assert found == [tiny.continuation(prompt, 8, stop) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_requests_take_turns_with_the_slots_and_pages(seed):
+    rng = np.random.default_rng(seed)
+    requests = [engine.Request([i] * rng.integers(1, 60), int(rng.integers(1, 20))) for i in range(12)]
+    scheduler, samples = engine.Scheduler(requests, 3, int(rng.integers(1, 40))), collections.Counter()
+    assert scheduler.pages < sum(request.pages_needed for request in requests)
+    for batch, sampling, _ in scheduler.plans():
+        in_use = batch.page_table[np.arange(scheduler.max_pages) * engine.PAGE_SIZE < batch.lengths[:, None]]
+        assert len(set(in_use)) == len(in_use)
+        assert in_use.max() < scheduler.pages
+        assert 0 < batch.cu_q_lens[-1] <= scheduler.rows
+        samples.update(sampling.values())
+    assert samples == {request: request.count for request in requests}
 
 
 def test_gguf(tiny, tmp_path, capsys):
@@ -93,9 +116,11 @@ def test_random_quantised_experts(monkeypatch, capsys):
 
 
 def test_random(capsys):
-    new = generate.main(["--random", "--layers", "1", "--batch", "2", "--tokens", "3"])
+    new = generate.main(["--random", "--layers", "1", "--batch", "2", "--tokens", "3", "--chunk", "64"])
     assert np.shape(new) == (2, 3)
-    assert re.search(r"decode: 4 tokens in a batch of 2 at [\d,]+ tokens/s", capsys.readouterr().out)
+    # The second step has the rest of the second prompt, and the first sequence's second token.
+    output = capsys.readouterr().out
+    assert re.search(r"prefill: 96 tokens in 2 steps .*\ndecode: 3 tokens in a batch of 2 at [\d,]+ tokens/s", output)
 
 
 def test_the_loop_ends_when_all_have_stopped(tiny, tmp_path, capsys):
