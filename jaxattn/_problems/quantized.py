@@ -36,7 +36,7 @@ class Matmul(Problem):
 class QuantizedMatmul(Matmul):
     """All rows of `x` times one quantised matrix."""
 
-    independent_axes = ("out_features",)
+    independent_axes: ClassVar[Axes] = ("out_features",)
 
     format: Format
 
