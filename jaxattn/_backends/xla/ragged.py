@@ -18,7 +18,8 @@ from jaxattn._problems import MAX_LENGTH, Arrays
 from jaxattn._problems.decode import Decode, RaggedDecode
 
 _TILE_ROWS = 64
-_GATHERED = ("query", "tree_mask", "lengths", "page_table", "cu_q_lens")
+_BY_ROW = ("query", "tree_mask")
+_GATHERED = (*_BY_ROW, "lengths", "page_table", "cu_q_lens")
 
 
 def forward(problem: RaggedDecode, arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
@@ -94,8 +95,9 @@ class _Call:
         """Runs the tiles as a batch of `M` sequences with padded queries. The results are `[..., M, size, ...]`."""
         arrays, rank = self.arrays, len(self.batch)
         lengths = jnp.clip(_pick(arrays["lengths"], tiles.sequences), 0, MAX_LENGTH)
-        operands = {name: jnp.expand_dims(x, rank) for name, x in arrays.items() if name not in _GATHERED} | {
-            **{name: _pick(arrays[name], self._rows(tiles), rank) for name in ("query", "tree_mask") if name in arrays},
+        operands = {name: jnp.expand_dims(x, rank) for name, x in arrays.items() if name not in _GATHERED}
+        operands |= {name: _pick(x, self._rows(tiles), rank) for name, x in arrays.items() if name in _BY_ROW}
+        operands |= {
             "page_table": _pick(arrays["page_table"], tiles.sequences),
             "lengths": jnp.where(tiles.remaining > 0, lengths, 0),
             "q_lengths": tiles.remaining,

@@ -12,7 +12,7 @@ PANEL_COLUMNS = 64
 WARP_ROWS = 16
 WARPGROUP_ROWS = 64
 WARPGROUP_THREADS = 128
-_RAGGED_ROWS = 2**30  # This must equal RAGGED_ROWS in ptx/sm90.cuh.
+RAGGED_ROWS = 2**30  # This must equal RAGGED_ROWS in ptx/sm90.cuh.
 
 
 def panels(width: int) -> int:
@@ -23,15 +23,15 @@ def panel_map(name: str, array: Shaped, rows: int, *, stops_at_length: bool = Fa
     """The tensor map of a 16-bit [batch, length, matrices, width] array, whose box is `rows` rows of one panel.
 
     With `stops_at_length` it is a `RaggedMap`, which loads zeros past a row count that the kernel chooses. Its row axis
-    is `_RAGGED_ROWS` long and begins that many rows before the buffer, and its batch axis advances by one row. So the
+    is `RAGGED_ROWS` long and begins that many rows before the buffer, and its batch axis advances by one row. So the
     kernel can shift any run of rows to end where the row axis does.
     """
     batch, length, matrices, width = array.shape
     row_bytes, box = 2 * matrices * width, (PANEL_COLUMNS, rows, 1, 1)
     if not stops_at_length:
         return TensorMap(name, 2, (width, length, matrices, batch), (row_bytes, 2 * width, length * row_bytes), box)
-    sizes = (width, _RAGGED_ROWS, matrices, batch * length + 1)
-    return TensorMap(name, 2, sizes, (row_bytes, 2 * width, row_bytes), box, origin_bytes=_RAGGED_ROWS * row_bytes)
+    sizes = (width, RAGGED_ROWS, matrices, batch * length + 1)
+    return TensorMap(name, 2, sizes, (row_bytes, 2 * width, row_bytes), box, origin_bytes=RAGGED_ROWS * row_bytes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,6 @@ from jaxattn._problems import Arrays, Call, Shapes
 
 KERNEL = EntryPoint("decode/sm90/ragged.cu")
 _ROW_BYTES = 128
-_RAGGED_ROWS = 2**30
 _MAX_TOKENS = 2**31 - 256  # TMA's coordinates are int32.
 _FIXED_BYTES = 3 * 1024
 """The shared memory of the barriers and of the place ring."""
@@ -136,10 +135,10 @@ def _launch(schedule: RaggedSchedule, t: Tiles, gpu: Gpu) -> Launch:
     query = TensorMap(
         "query",
         2,
-        sizes=(g.head_dim, g.heads, _RAGGED_ROWS, g.all_rows + 1),
+        sizes=(g.head_dim, g.heads, sm90.RAGGED_ROWS, g.all_rows + 1),
         strides_bytes=(g.head_dim * 2, token_bytes, token_bytes),
         box=(sm90.PANEL_COLUMNS, tile_heads, queue.tile_tokens, 1),
-        origin_bytes=_RAGGED_ROWS * token_bytes,
+        origin_bytes=sm90.RAGGED_ROWS * token_bytes,
     )
     params = {
         "query": query,
@@ -166,8 +165,8 @@ def _cache_map(g: RaggedGeometry, name: str, width: int, box_rows: int) -> Tenso
     return TensorMap(
         name,
         itemsize,
-        sizes=(width, _RAGGED_ROWS, kv_heads * stored_width // width, math.prod(tokens) + 1),
+        sizes=(width, sm90.RAGGED_ROWS, kv_heads * stored_width // width, math.prod(tokens) + 1),
         strides_bytes=(token_bytes, width * itemsize, token_bytes),
         box=(_ROW_BYTES // itemsize, box_rows, 1, 1),
-        origin_bytes=_RAGGED_ROWS * token_bytes,
+        origin_bytes=sm90.RAGGED_ROWS * token_bytes,
     )
