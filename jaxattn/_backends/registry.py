@@ -83,7 +83,7 @@ METAL_ATTENTION = QKV | SOFTMAX | LENGTHS | POSITIONS | MASKS | SCORE_MOD | DROP
 CUDA_FEW_QUERIES = QKV | SOFTMAX | LENGTHS
 
 KV_CACHE = QKV | {"lse", "lengths", "page_table", "is_paged", "num_splits", "value_scale"}
-MLA_DECODE = KV_CACHE | {"q_lengths", "query_pe", "key_pe", "first_key", "split_length"}
+MLA_DECODE = KV_CACHE | {"q_lengths", "query_pe", "key_pe", "latent_scale", "first_key", "split_length"}
 SERVING = KV_CACHE | SCORE_MOD | {"key_scale", "soft_cap", "sinks", "is_fused"}
 DECODE = MLA_DECODE | DENSE_MASKS | SERVING
 RAGGED = SERVING | {"cu_q_lens", "tree_mask"}
@@ -229,7 +229,7 @@ _CUDA_OTHER_OPS = [
         mla_decode.run,
         problems=MLA_DECODING,
         passes=FORWARD,
-        takes=MLA_DECODE,
+        takes=MLA_DECODE | {"sinks"},
         dtypes=HALVES,
         limits=mla_decode.limits,
     ),
@@ -287,7 +287,7 @@ def _metal(family: Family) -> Iterator[Entry]:
     yield entry(metal_attention.FORWARD, functools.partial(metal_attention.run, variant), FORWARD)
     yield entry(metal_attention.BACKWARD_DKV, functools.partial(metal_attention.run, variant), BACKWARD)
     decoding = entry(metal_decode.KERNEL, metal_decode.run, FORWARD)
-    yield dataclasses.replace(decoding, problems=DECODING, takes=DECODE - {"is_fused"})
+    yield dataclasses.replace(decoding, problems=DECODING, takes=DECODE - {"is_fused", "latent_scale"})
 
 
 # ---------------------------------------------------------------- jax.numpy

@@ -14,13 +14,13 @@ from jaxattn._problems import MAX_OFFSET, Arrays, accumulator_dtype
 QUANTIZED_DTYPES = ("float8_e4m3fn", "int8")
 
 
-def cache(name: str, x: Any, partner: str, dtype: np.dtype, *, may_be_quantized: bool = True) -> jax.Array:
-    """Checks a cache. Unless it is quantised, it must have `dtype`, which is that of the argument `partner`."""
+def cache(name: str, x: Any, partner: str, dtype: np.dtype, quantized: tuple[str, ...] = QUANTIZED_DTYPES) -> jax.Array:
+    """Checks a cache. It must have one of the `quantized` dtypes, or `dtype`, which is that of argument `partner`."""
     x = arguments.array(name, x)
-    if may_be_quantized and x.dtype.name in QUANTIZED_DTYPES:
+    if x.dtype.name in quantized:
         return arguments.on_device(x)
     if x.dtype.name not in arguments.FLOAT_DTYPES or jax.dtypes.canonicalize_dtype(x.dtype) != dtype:
-        others = f", or {' or '.join(QUANTIZED_DTYPES)}" if may_be_quantized else ""
+        others = f", or {' or '.join(quantized)}" if quantized else ""
         raise BadType(f"{name} must have the dtype of {partner}, {dtype}{others}, but is {x.dtype}.")
     return arguments.on_device(x)
 
@@ -123,8 +123,8 @@ class CacheOperands(Operands):
             raise BadType(f"query_pe must have the dtype of query, {self.dtype}, but is {query_pe.dtype}.")
         if query_pe.shape[:-1] != (rows := self.arrays["query"].shape[:-1]):
             raise BadValue(f"query_pe must have shape [B, T, H, P] with [B, T, H] = {rows}, but has {query_pe.shape}.")
-        latent = self._cache("latent", latent, ("D",), may_be_quantized=False)
-        key_pe = self._cache("key_pe", key_pe, ("P",), may_be_quantized=False)
+        latent = self._cache("latent", latent, ("D",), quantized=("float8_e4m3fn",))
+        key_pe = self._cache("key_pe", key_pe, ("P",), quantized=())
         if latent.shape[-1] != self.head_dim:
             raise BadValue(f"latent must have the query's head dim, {self.head_dim}, but has {latent.shape[-1]}.")
         if key_pe.shape != (wanted := (*latent.shape[:2], query_pe.shape[-1])):
@@ -164,8 +164,10 @@ class CacheOperands(Operands):
         pairs = fused.reshape(*tokens, rows // 2, 2, head_dim)
         self._add_caches(key=pairs.reshape(*tokens, rows // 2, 2 * head_dim))
 
-    def _cache(self, name: str, x: Any, row: tuple[str, ...], *, may_be_quantized: bool = True) -> jax.Array:
-        x = cache(name, x, "query", self.dtype, may_be_quantized=may_be_quantized)
+    def _cache(
+        self, name: str, x: Any, row: tuple[str, ...], quantized: tuple[str, ...] = QUANTIZED_DTYPES
+    ) -> jax.Array:
+        x = cache(name, x, "query", self.dtype, quantized)
         axes = layout(self.is_paged, *row)
         if x.ndim != 2 + len(row):
             raise BadValue(f"{name} must have shape {axes}, but has {x.shape}.")

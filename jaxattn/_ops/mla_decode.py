@@ -1,5 +1,6 @@
 """`mla_decode` and `mla_decode_partials`: multi-head latent attention (MLA) decoding from a latent KV cache."""
 
+import dataclasses
 import functools
 from typing import Any, Literal, Unpack, overload
 
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxattn._ops import arguments, caches, mla
-from jaxattn._ops.arguments import BadValue
+from jaxattn._ops import arguments, caches, listed_tokens, mla
+from jaxattn._ops.arguments import BadType, BadValue
 from jaxattn._ops.options import MlaDecodeOptions
-from jaxattn._problems import Implementation
+from jaxattn._problems import Implementation, accumulator_dtype
 from jaxattn._problems.decode import MlaDecode, MlaDecodePartials
 from jaxattn._transforms import autodiff, debugging
 
@@ -44,6 +45,9 @@ def mla_decode(
     scale: ArrayLike,
     page_table: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
+    indices: ArrayLike | None = None,
+    latent_scale: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     output_scale: ArrayLike = 1.0,
     num_splits: int | None = None,
     precision: jax.lax.PrecisionLike = None,
@@ -64,7 +68,8 @@ def mla_decode(
       query: `[B, T, H, D]`: the absorbed queries, in float16, bfloat16, float32 or float64. `T` is 1 or a few. The
         other float arrays have the same dtype.
       query_pe: `[B, T, H, P]`: the queries' rotary part, with RoPE already applied.
-      latent: The latent cache: `[B, S, D]`, or a pool `[pages, page_size, D]` with a `page_table`.
+      latent: The latent cache: `[B, S, D]`, or a pool `[pages, page_size, D]` with a `page_table`. It may be
+        float8_e4m3fn.
       key_pe: The cache of rotary keys: `[B, S, P]` or `[pages, page_size, P]`.
       lengths: `[B]` integers: the tokens in each sequence's cache, the new ones included. By default `S`. What lies
         past a length is ignored, NaN too. A length above `S` still sets the queries' positions.
@@ -76,6 +81,12 @@ def mla_decode(
       query_seq_lengths: `[B]` integers, for padded queries: only the first so many of the `T` are real, as with
         `update_cache(lengths=)`. Query `i` then has position `lengths[b] - query_seq_lengths[b] + i`. The others see no
         key, and may hold NaN.
+      indices: `[B, T, topk]` integers, in any order: each query attends only to these positions of its sequence, as in
+        DeepSeek Sparse Attention. One that is negative or past the query's position is skipped, so pad short lists
+        with -1. A repeated index counts each time. A token that a query does not list is not read for it.
+      latent_scale: What a float8 latent is multiplied by: a scalar, or an array of the latent's shape but with `n` on
+        the last axis, one scale for each `D / n` columns. The product is rounded to the query's precision.
+      sinks: `[H]` floats: attention sinks. Each is a logit that joins its head's softmax, and has no value.
       output_scale: A number or a traced scalar that multiplies `out`, but not `lse`.
       num_splits: The split-KV schedule. None balances the keys of the whole batch over the GPU, so a sequence's last
         bits depend on the other lengths. A number cuts each sequence into that many splits, which makes its result
@@ -107,6 +118,8 @@ def mla_decode(
     with arguments.errors_from(MlaDecode.op):
         operands = caches.CacheOperands(query, lengths, page_table, query_seq_lengths)
         operands.add_latent(query_pe, latent, key_pe)
+        _add_latent_scale(operands, latent_scale)
+        operands.add_sinks(sinks)
         if not (isinstance(output_scale, int | float) and output_scale == 1):
             operands.add_head_scales("value_scale", "output_scale", output_scale)
         problem = MlaDecode(
@@ -114,7 +127,12 @@ def mla_decode(
             num_splits=None if num_splits is None else arguments.positive_int("num_splits", num_splits),
         )
         return_residual = arguments.flag("return_residual", return_residual)
-    results = autodiff.apply(problem, operands.arrays)
+        arrays = operands.arrays if indices is None else listed_tokens.as_sequences(operands, indices)
+    if indices is None:
+        results = autodiff.apply(problem, arrays)
+    else:
+        results = autodiff.apply(dataclasses.replace(problem, is_paged=True), arrays)
+        results = {name: jnp.squeeze(x, 2) for name, x in results.items()}
     return (results["out"], results["lse"]) if return_residual else results["out"]
 
 
@@ -131,6 +149,7 @@ def mla_decode_partials(
     split_length: int | None = None,
     page_table: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
+    latent_scale: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -145,7 +164,8 @@ def mla_decode_partials(
       query: `[B, T, H, D]`: the absorbed queries, in float16, bfloat16, float32 or float64. `T` is 1 or a few. The
         other float arrays have the same dtype.
       query_pe: `[B, T, H, P]`: the queries' rotary part, with RoPE already applied.
-      latent: The latent cache: `[B, S, D]`, or a pool `[pages, page_size, D]` with a `page_table`.
+      latent: The latent cache: `[B, S, D]`, or a pool `[pages, page_size, D]` with a `page_table`. It may be
+        float8_e4m3fn.
       key_pe: The cache of rotary keys: `[B, S, P]` or `[pages, page_size, P]`.
       lengths: `[B]` integers: the tokens in each sequence's cache, the new ones included. By default `S`. What lies
         past a length is ignored, NaN too. A length above `S` still sets the queries' positions.
@@ -160,6 +180,8 @@ def mla_decode_partials(
       query_seq_lengths: `[B]` integers, for padded queries: only the first so many of the `T` are real, as with
         `update_cache(lengths=)`. Query `i` then has position `lengths[b] - query_seq_lengths[b] + i`. The others see no
         key, and may hold NaN.
+      latent_scale: What a float8 latent is multiplied by: a scalar, or an array of the latent's shape but with `n` on
+        the last axis, one scale for each `D / n` columns. The product is rounded to the query's precision.
       precision: The precision of float32 matmuls, as in `jnp.matmul`; other dtypes ignore it. None follows
         `jax.default_matmul_precision`. On a GPU, `"highest"` is true float32 and anything lower is TF32.
       implementation: None picks the fastest implementation that supports the call. A name runs that one or raises:
@@ -188,6 +210,7 @@ def mla_decode_partials(
     with arguments.errors_from(MlaDecodePartials.op):
         operands = caches.CacheOperands(query, lengths, page_table, query_seq_lengths)
         operands.add_latent(query_pe, latent, key_pe)
+        _add_latent_scale(operands, latent_scale)
         count, capacity = arguments.positive_int("num_splits", num_splits), operands.kv_len
         length = -(-capacity // count) if split_length is None else arguments.positive_int("split_length", split_length)
         if split_length is not None and jax.core.max_dim(count * length, capacity) != count * length:
@@ -208,6 +231,29 @@ def _first_keys(count: int, length: int, capacity: int) -> jax.Array:
     """
     splits = jnp.minimum(jnp.arange(count, dtype=np.int32), capacity // jax.core.max_dim(length, 1) + 1)
     return jnp.minimum(splits * length, capacity)[:, None]
+
+
+def _add_latent_scale(operands: caches.CacheOperands, scale: Any) -> None:
+    """Adds the scales with the axes of a cache, which all have size 1 for a scalar."""
+    if scale is None:
+        return
+    latent = operands.arrays["key"]
+    if latent.dtype == operands.dtype:
+        raise BadType(f"latent_scale is for a float8_e4m3fn latent, but latent is {latent.dtype}.")
+    scale, tokens = arguments.array("latent_scale", scale), latent.shape[-4:-2]
+    if scale.shape in ((), (1,)):
+        scale = caches.head_scales("latent_scale", scale, 1, operands.dtype)
+        operands.arrays["latent_scale"] = jnp.expand_dims(scale, range(latent.ndim - 1))
+        return
+    if not jnp.issubdtype(scale.dtype, jnp.floating):
+        raise BadType(f"latent_scale must have a float dtype, but is {scale.dtype}.")
+    if scale.shape[:-1] != tokens or scale.shape[-1] == 0 or operands.head_dim % scale.shape[-1] != 0:
+        raise BadValue(
+            f"latent_scale must be a scalar or have shape {caches.layout(operands.is_paged, 'n')}, with latent's rows, "
+            f"{tokens}, and an n that divides D = {operands.head_dim}; but it has {scale.shape}."
+        )
+    scale = arguments.on_device(scale, accumulator_dtype(operands.dtype))
+    operands.arrays["latent_scale"] = jnp.expand_dims(scale, (0, 3) if operands.is_paged else 2)
 
 
 def _options(operands: caches.CacheOperands, scale: Any, precision: Any, implementation: Any) -> dict[str, Any]:

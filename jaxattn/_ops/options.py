@@ -126,6 +126,9 @@ class MlaDecodeOptions(_Common, total=False):
     scale: Required[ArrayLike]
     page_table: ArrayLike | None
     query_seq_lengths: ArrayLike | None
+    indices: ArrayLike | None
+    latent_scale: ArrayLike | None
+    sinks: ArrayLike | None
     output_scale: ArrayLike
     num_splits: int | None
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxattn._problems.attention import Attention
 from jaxattn._problems.base import Axes, Shapes, accumulator_dtype
 
-CACHES = ("key", "key_pe", "value")
+CACHES = ("key", "key_pe", "latent_scale", "value")
 """The operands that are KV caches.
 
 Without a `value`, the key is the value too, unless `Decode.is_fused`. A pool of pages has batch axes like any operand,
@@ -17,6 +17,7 @@ mostly of size 1.
 _AXES: dict[str, Axes] = {
     "query_pe": ("q_len", "heads", "rotary_dim"),
     "key_pe": ("kv_len", "kv_heads", "rotary_dim"),
+    "latent_scale": ("kv_len", "kv_heads", "scales"),  # All tokens may share one. It has the accumulator's dtype.
     # These three are int32 and may hold anything. Clamping them ahead of a kernel would take a launch of its own.
     "lengths": (),
     "q_lengths": (),

@@ -1,6 +1,7 @@
 """The problems of `gguf.matmul`."""
 
 import dataclasses
+from typing import ClassVar
 
 import numpy as np
 

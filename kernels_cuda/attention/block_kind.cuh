@@ -1,4 +1,4 @@
-// Block kinds and the entries of block lists, as the block-mask pre-pass writes them; see block_list.cuh.
+// Block kinds and the entries of block lists, as the pre-pass writes them; see block_list.cuh.
 #pragma once
 
 #include "common/math.cuh"
@@ -8,7 +8,7 @@ struct BlockKind {
   static constexpr u32 VISITED = 1, PARTIAL = 2, LAST = 4, HAS_QUADRANTS = 8, QUADRANT_SHIFT = 4, TURN_SHIFT = 8;
   u32 bits;
 
-  // Whether the block mask may hide some of the block's scores, so that each one must be tested.
+  // Whether a mask may hide some of the block's scores, so that each one must be tested.
   DEVICE bool is_partial() const { return bits & PARTIAL; }
   // A block that lies within one square of 128 by 128 scores may carry the block table's entries for that square's four
   // quadrants. That spares the kernel a load in each step.

@@ -2,17 +2,17 @@
 // mask.cuh.
 //
 // With only causality, a sliding window or lengths, the list is a range of consecutive blocks and needs no memory. A
-// dense mask, a bias, segment ids or a mask_mod make a block mask. Then prepass/classify_blocks.cu and
+// dense mask, a block_mask, a bias, segment ids or a mask_mod need a pre-pass. Then prepass/classify_blocks.cu and
 // prepass/list_blocks.cu run first, and list each tile's non-empty blocks, much as FlexAttention's BlockMask does.
 //
-// Constants: HAS_BLOCK_MASK, and those of mask.cuh.
+// Constants: HAS_PREPASS, and those of mask.cuh.
 #pragma once
 
 #include "attention/block_kind.cuh"
 #include "attention/mask.cuh"
 
 // Whether some tiles may visit more blocks than others.
-constexpr bool TILE_WORK_VARIES = HAS_LEFT_BOUND || HAS_RIGHT_BOUND || HAS_LENGTHS || HAS_BLOCK_MASK;
+constexpr bool TILE_WORK_VARIES = HAS_LEFT_BOUND || HAS_RIGHT_BOUND || HAS_LENGTHS || HAS_PREPASS;
 
 // A list starts with a header whose `block` is the number of entries, and those follow in ascending order. An empty
 // list is followed by an entry for block 0, for a kernel that cannot skip a tile.
@@ -29,33 +29,33 @@ struct BlockKindParams {
 };
 
 DEVICE BlockKind block_kind_at(const BlockKindParams& p, int batch, int head, int q_block, int kv_block) {
-  if constexpr (!HAS_BLOCK_MASK) return {BlockKind::VISITED};
+  if constexpr (!HAS_PREPASS) return {BlockKind::VISITED};
   return load_constant(p.kinds + (batch * p.batch_stride + head * p.head_stride + q_block * p.row_stride + kv_block));
 }
 
 // One tile's block list. It is plain data, so that a producer can pass it to its consumers.
 struct BlockList {
-  Span indices;  // The indices that `at` takes. Without a block mask they are the blocks themselves.
+  Span indices;  // The indices that `at` takes. Without a pre-pass they are the blocks themselves.
   u32 list;      // The offset of the list's first entry in BlockListParams::lists.
 
   // `range` is the range of blocks that the Mask allows. A list from the pre-pass lies within it.
   static DEVICE BlockList of(const BlockListParams& p, int batch, int head, int tile, Span range) {
-    if constexpr (!HAS_BLOCK_MASK) return {range, 0};
+    if constexpr (!HAS_PREPASS) return {range, 0};
     const u32 list = batch * p.batch_stride + floor_div(head, p.heads_per_list) * p.head_stride + tile * p.tile_stride;
     return {{0, load_constant(&p.lists[list].block)}, list + 1};
   }
 
   DEVICE BlockList uniform() const {
-    return {{warp_uniform(indices.begin), warp_uniform(indices.end)}, HAS_BLOCK_MASK ? u32(warp_uniform(list)) : 0};
+    return {{warp_uniform(indices.begin), warp_uniform(indices.end)}, HAS_PREPASS ? u32(warp_uniform(list)) : 0};
   }
 
   // The last entry, without its turn. It comes from the header, so its load need not wait for the list's length.
   DEVICE BlockEntry last(const BlockListParams& p) const {
-    return HAS_BLOCK_MASK ? BlockEntry::unpacked(at(p, -1).kind) : BlockEntry{};
+    return HAS_PREPASS ? BlockEntry::unpacked(at(p, -1).kind) : BlockEntry{};
   }
 
   DEVICE BlockEntry at(const BlockListParams& p, int index) const {
-    if constexpr (!HAS_BLOCK_MASK) return {index, {BlockKind::VISITED}};
+    if constexpr (!HAS_PREPASS) return {index, {BlockKind::VISITED}};
     return load_constant(p.lists + list + index);
   }
 };

@@ -19,7 +19,7 @@ struct ScoreParams {
   const int *batch_index, *head_index;      // [batch] and [batch, heads]: those that modifiers and dropout see.
   const int* kv_offsets;                    // [batch]: what modifiers and dropout see added to all positions.
   BatchedArray captured[16];                // The arrays that the modifiers capture.
-  u32* repair_flag;                         // Set with a block mask; see repair/flag.cuh.
+  u32* repair_flag;                         // Set with a pre-pass; see repair/flag.cuh.
   float* max_logits;                        // [batch, heads, q_len]: a result, with WRITES_MAX_LOGIT.
   int heads;
   float scale, soft_cap, inverse_soft_cap;

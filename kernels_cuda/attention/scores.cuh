@@ -40,7 +40,7 @@ constexpr bool IS_PLAIN_SOFTMAX = !TRANSFORMS_QK && !HAS_DROPOUT;
 // Whether the factor that turns dP - delta into dS is P itself, so that a backward kernel need not keep both.
 constexpr bool DS_FACTOR_IS_P = !HAS_SLOPE && !HAS_DROPOUT;
 // Whether a partial block needs a test of each pair, the third layer of masking; see mask.cuh.
-constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_TABLE;
+constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_MASK;
 // Whether that includes a mask for which `hide` has no quicker test than one of each pair by itself.
 constexpr bool HAS_PAIR_MASK = (HAS_MASK && !MASK_IS_PER_KEY) || HAS_MASK_MOD;
 
@@ -105,7 +105,7 @@ class Scores {
   // bias are not tested. Rows past the end of the arrays are safe to ask about.
   DEVICE bool keeps_pair(int query, int key) const {
     bool kept = pair_masks_keep(query, key);
-    if constexpr (HAS_BLOCK_TABLE) kept &= block_table().keeps(query, key);
+    if constexpr (HAS_BLOCK_MASK) kept &= block_table().keeps(query, key);
     if constexpr (HAS_MASK && MASK_IS_PER_KEY) kept &= dense_mask().at(query, key) != 0;
     if constexpr (HAS_SEGMENTS) kept &= q_segment(query) == kv_segment(key);
     return kept;
@@ -237,7 +237,7 @@ class Scores {
         mask.apply<HIDES_PADDED_QUERIES>(s, origin.row(), origin.column());
       }
     }
-    if (HAS_BLOCK_TABLE && kind.is_partial()) block_table().hide(s, origin, kind);
+    if (HAS_BLOCK_MASK && kind.is_partial()) block_table().hide(s, origin, kind);
     if (HAS_MASK && MASK_IS_PER_KEY && kind.is_partial()) hide_keys(s, dense_mask(), origin);
     if (HAS_SEGMENTS && kind.is_partial()) {
       hide_other_segments(

@@ -69,7 +69,7 @@ class Tangents {
     }
     if (HAS_D_BIAS) d_score += d_bias;
     // A hidden pair's dS may be NaN: from a modifier, from the bias's tangent, or from a key that it must not see.
-    return {prob, (TRANSFORMS_QK || HAS_BLOCK_MASK) && prob == 0.f ? 0.f : prob * d_score};
+    return {prob, (TRANSFORMS_QK || HAS_PREPASS) && prob == 0.f ? 0.f : prob * d_score};
   }
 
   // What the sink adds to a row's d_lse. An infinite sink is its row's lse, and has a probability of 1.

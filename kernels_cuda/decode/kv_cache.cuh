@@ -7,6 +7,8 @@
 struct KvCache {
   BatchedArray key, key_pe, value;  // [tokens, kv_heads, head_dim]; a page pool has pages * page_size tokens.
   BatchedArray page_table;          // int [pages per sequence], or null if the cache is contiguous.
+  BatchedArray latent_scales;       // float [tokens, scales per token], for MLA's float8 latent.
+  int scale_stride;                 // The scales per token, or 0 if all tokens share one.
   int kv_heads, pages;
   FastDivmod page_size;
 };

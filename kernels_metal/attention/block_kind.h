@@ -9,8 +9,8 @@ constant constexpr int KIND_BLOCK = 32;  // The queries, and the keys, in a bloc
 constant constexpr u8 EMPTY = 0, FULL = 1, PARTIAL = 2;
 
 struct BlockKindParams {
-  device u8* data;   // [batch, heads, q_blocks, kv_blocks], or null if the call has no block mask.
-  int batch, heads;  // Each is 1 if the block mask does not vary along that axis.
+  device u8* data;   // [batch, heads, q_blocks, kv_blocks], or null if the call has no pre-pass.
+  int batch, heads;  // Each is 1 if the masks do not vary along that axis.
   int q_blocks, kv_blocks;
 };
 

@@ -1,4 +1,4 @@
-// The pre-pass for a block mask (a dense mask, a bias, segment ids or a mask_mod). It classifies each block of scores
+// The pre-pass for a dense mask, a block_mask, a bias, segment ids or a mask_mod. It classifies each block of scores
 // as empty, full or partial.
 //
 // A threadgroup takes one row of blocks. Each of its SIMD groups takes one block at a time, with one key in each lane,

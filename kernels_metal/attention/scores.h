@@ -4,7 +4,7 @@
 // large as the largest float loses nothing.
 //
 // Constants: Bias, Segment, HAS_BIAS, HAS_MASK, HAS_SEGMENTS, HAS_MASK_MOD, HAS_SCORE_MOD, HAS_SOFT_CAP, HAS_SINKS,
-// HAS_DROPOUT, BROADCASTS_DROPOUT, HAS_BLOCK_TABLE, TABLE_Q, TABLE_KV, and the modifiers' code. They and the parameters
+// HAS_DROPOUT, BROADCASTS_DROPOUT, HAS_BLOCK_MASK, TABLE_Q, TABLE_KV, and the modifiers' code. They and the parameters
 // are a subset of CUDA's, which jaxattn/_backends/metal/score_options.py selects.
 #pragma once
 
@@ -50,7 +50,7 @@ struct ScoreParams {
 };
 
 constant constexpr float LARGEST_FLOAT = 3.4028234663852886e38f;
-constant constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_TABLE;
+constant constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_MASK;
 
 // The half-open range of rows [begin, end). An empty range is {0, 0}.
 struct Range {
@@ -130,7 +130,7 @@ class Scores {
   // Whether the block table, the dense mask, the segment ids and the mask_mod all keep a score. `bias_keeps` checks the
   // bias.
   DEVICE bool keeps_pair(int query, int key) const {
-    if (HAS_BLOCK_TABLE && element<u8>(p_->block_table, query / TABLE_Q, key / TABLE_KV) == 0) return false;
+    if (HAS_BLOCK_MASK && element<u8>(p_->block_table, query / TABLE_Q, key / TABLE_KV) == 0) return false;
     if (HAS_MASK && element<u8>(p_->keep, query, key) == 0) return false;
     if (HAS_SEGMENTS &&
         p_->q_segments[i64(batch_) * p_->mask.q_len + query] != p_->kv_segments[i64(batch_) * p_->mask.kv_len + key]) {

@@ -120,8 +120,8 @@ struct PerRow {
 };
 
 // Adds this lane's quarter of the dot product of `key` with each row.
-template <int WIDTH>
-DEVICE void add_qk(thread PerRow& qk, const device Key* key, const threadgroup float4* queries, int quad_lane) {
+template <int WIDTH, typename T>
+DEVICE void add_qk(thread PerRow& qk, const device T* key, const threadgroup float4* queries, int quad_lane) {
   for (int vec = quad_lane; 4 * vec < WIDTH; vec += 4) {
     const float4 x = load_columns<WIDTH>(key, 4 * vec);
     UNROLL for (int row = 0; row < ROWS; ++row) {
@@ -141,7 +141,7 @@ DEVICE void compute_qk(const thread Params& p, WorkTile work, Range keys, Shared
     UNROLL for (int row = 0; row < ROWS; ++row) qk.at[row] = 0.0f;
     if (slot >= 0) add_qk<HEAD_DIM>(qk, cached_row<Key, HEAD_DIM>(p, p.key, work, slot), shared.queries, quad_lane);
     if (ROTARY_DIM > 0 && slot >= 0) {
-      const device Key* rotary = cached_row<Key, ROTARY_DIM>(p, p.key_pe, work, slot);
+      const device Element* rotary = cached_row<Element, ROTARY_DIM>(p, p.key_pe, work, slot);
       add_qk<ROTARY_DIM>(qk, rotary, shared.queries + HEAD_VECS, quad_lane);
     }
     UNROLL for (int row = 0; row < ROWS; ++row) {

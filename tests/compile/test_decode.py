@@ -55,13 +55,19 @@ def test_compiles_cleanly(case):
     assert_compiles_cleanly(fn, args, target)
 
 
-@pytest.mark.parametrize(("page_size", "dtype"), [(None, "bfloat16"), (16, "bfloat16"), (1, "float16")])
-def test_mla_decode_on_hopper(page_size, dtype):
+@pytest.mark.parametrize(
+    ("page_size", "dtype", "scales"),
+    [(None, "bfloat16", 0), (16, "bfloat16", 0), (1, "float16", 0), (1, "bfloat16", 4)],
+)
+def test_mla_decode_on_hopper(page_size, dtype, scales):
     def decode(*arrays):
-        return jaxattn.mla_decode(*arrays[:5], scale=0.1, page_table=arrays[5] if page_size else None)
+        options = {"page_table": arrays[5]} if page_size else {}
+        options |= {"latent_scale": jnp.ones((*tokens, scales))} if scales else {}
+        return jaxattn.mla_decode(*arrays[:5], scale=0.1, **options)
 
     tokens = (8, 4096) if page_size is None else (32768 // page_size, page_size)
     arrays = [shaped(*axes, head_dim, dtype=dtype) for axes in ((8, 1, 128), tokens) for head_dim in (512, 64)]
+    arrays[2] = shaped(*tokens, 512, dtype="float8_e4m3fn" if scales else dtype)
     integers = [shaped(8, dtype="int32"), shaped(8, 4096 // (page_size or 1), dtype="int32")]
     (kernel,) = (kernel for kernel in kernels_of(decode, arrays + integers, "sm_90") if kernel.name == mla.KERNEL.name)
     assert not complaints(kernel, "sm_90")

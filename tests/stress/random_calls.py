@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxattn import gguf
 from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants, rings, serving
+from tests.support.latent_serving import ServedLatent
 
 _HEAD_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128), (80, 80), (96, 96), (32, 32), (512, 512), (576, 512)]
 _OPTIONS = (
@@ -279,12 +280,23 @@ def latent_decode(implementation, kind, size):
     heads, q_len = kind.one_of(16, 64, kind.length(70)), kind.one_of(1, 1, kind.between(2, 4))
     layout = _cache_layout(kind, size, 700 if heads <= 16 else 200)
     sizes = {"q_len": q_len, "heads": heads, "latent_dim": latent_dim, "rotary_dim": rotary_dim}
+    if kind.chance(0.5):
+        return _served_latent(implementation, kind, size, layout | sizes)
     latent = decoding.Latent(**layout, **sizes, dtype=_dtype(kind), seed=size.seed())
     if kind.chance(0.25):
         latent.check_partials(implementation, size.between(1, 4), size.one_of(None, layout["capacity"] + 5))
     else:
         options = {"output_scale": np.array(size.rng.uniform(-2, 2), np.float32)} if kind.chance(0.3) else {}
         latent.check(implementation, num_splits=kind.one_of(None, None, size.between(1, 9)), **options)
+
+
+def _served_latent(implementation, kind, size, sizes):
+    counts = [n for n in (1, 2, 4, 8, 16) if sizes["latent_dim"] % (8 * n) == 0 and implementation != "metal"]
+    form = {"scales": kind.one_of(None, "none", *counts, *["scalar"] * bool(counts)), "sinks": kind.chance(0.4)}
+    form |= {"topk": size.length(400)} if kind.chance(0.6) else {}
+    form |= {"query_seq_lengths": size.lengths(sizes["q_len"], len(sizes["lengths"]))} if kind.chance(0.3) else {}
+    latent = ServedLatent(**sizes, **form, lost_pages=size.one_of(0, 0.1), dtype=_dtype(kind), seed=size.seed())
+    latent.check(implementation, num_splits=kind.one_of(None, None, size.between(1, 9)))
 
 
 def quantized(implementation, kind, size):

@@ -14,10 +14,11 @@ from tests import simulator, support
 from tests.stress.workloads import WORKLOADS, Workload
 from tests.support import compare
 
+pytestmark = pytest.mark.sampled
+
 _NEIGHBOUR = """
 import jax, jax.numpy as jnp
 
-pytestmark = pytest.mark.sampled
 x, square = jnp.ones((8192, 8192), "bfloat16"), jax.jit(lambda x: x @ x)
 square(x).block_until_ready()
 print("busy", flush=True)

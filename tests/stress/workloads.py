@@ -10,6 +10,7 @@ import numpy as np
 import jaxattn
 from jaxattn import gguf
 from tests.support import compare, compare_mla, compare_tangents, decoding, learning, quants, serving
+from tests.support.latent_serving import ServedLatent
 
 DTYPE = "bfloat16"
 
@@ -132,6 +133,11 @@ def _latent_decode(implementation, size):
     return _forward(jaxattn.mla_decode, *latent.arrays, **latent.options, implementation=implementation)
 
 
+def _served_latent(implementation, size, **form):
+    latent = ServedLatent([700, 0, 333, 64] * min(size, 12), page_size=16, heads=72, sinks=True, **form)
+    return _forward(jaxattn.mla_decode, *latent.arrays, **latent.options, implementation=implementation)
+
+
 def _quantized(implementation, rows, size):
     w, _ = quants.random_matrix("Q4_K", 100 * size, 4096)
     return _forward(gguf.matmul, quants.random_rows((rows, 4096)), w, implementation=implementation)
@@ -154,6 +160,7 @@ def _of_a_family(name):
         f"{name}-sparse": functools.partial(_sparse, name),
         f"{name}-serving-step": functools.partial(_serving_step, name),
         f"{name}-latent-decode": functools.partial(_latent_decode, name),
+        f"{name}-latent-sparse-float8": functools.partial(_served_latent, name, topk=400, scales=4),
         **{f"{name}-quantized-rows{rows}": functools.partial(_quantized, name, rows) for rows in (20, 130)},
         f"{name}-experts": functools.partial(_experts, name),
     }
@@ -170,6 +177,7 @@ WORKLOADS = {
     "weights": _weights,
     "decode": _decode,
     "experts-one-token": functools.partial(_experts, "cuda", tokens=1),
+    "latent-sparse": functools.partial(_served_latent, "cuda", topk=400),
     "serving-step-float8": functools.partial(
         _serving_step, "cuda", key_dtype="float8_e4m3fn", value_dtype="float8_e4m3fn"
     ),

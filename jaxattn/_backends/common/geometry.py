@@ -87,7 +87,7 @@ class FlashGeometry(Geometry):
     @property
     def tile_work_varies(self) -> bool:
         """Whether some tiles may have more work than others."""
-        return self.is_causal_or_windowed or self.options.has_lengths or self.options.has_block_mask
+        return self.is_causal_or_windowed or self.options.has_lengths or self.options.has_prepass
 
     def constants(self) -> Constants:
         """The constants that every flash kernel takes."""

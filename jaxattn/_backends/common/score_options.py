@@ -85,7 +85,7 @@ class ScoreOptions:
     kv_len: int
     heads: int
     has_repair_flag: bool = False
-    """Whether a block mask comes with a pre-pass, and so with the flag of attention/repair/flag.cuh."""
+    """Whether the kernel's pre-pass clears the flag of attention/repair/flag.cuh."""
 
     @property
     def has_lengths(self) -> bool:
@@ -107,8 +107,8 @@ class ScoreOptions:
         return "bias" in self.inputs and self.inputs["bias"].shape[2] == 1
 
     @property
-    def has_block_mask(self) -> bool:
-        """Whether the call has a dense mask, bias, segment ids or mask_mod, whose blocks a pre-pass must classify."""
+    def has_prepass(self) -> bool:
+        """Whether the call has a mask, block_mask, bias, segment ids or mask_mod, whose blocks must be classified."""
         return self.has_element_mask or "bias" in self.inputs
 
     @property
@@ -180,14 +180,14 @@ class ScoreOptions:
         table_q, table_kv = problem.block_size or (1, 1)
         return {
             **mask_constants(problem, inputs),
-            "HAS_BLOCK_MASK": self.has_block_mask,
+            "HAS_PREPASS": self.has_prepass,
             "HAS_BIAS": "bias" in inputs,
             "Bias": np.dtype(inputs["bias"].dtype if "bias" in inputs else np.float32),
             "BIAS_IS_PER_KEY": self.bias_is_per_key,
             "BIAS_IS_PACKED": any(name in inputs for name in PACKED_BIASES),
             "HAS_MASK": "mask" in inputs,
             "MASK_IS_PER_KEY": self.mask_is_per_key,
-            "HAS_BLOCK_TABLE": "block_mask" in inputs,
+            "HAS_BLOCK_MASK": "block_mask" in inputs,
             "TABLE_Q": table_q,
             "TABLE_KV": table_kv,
             "HAS_KV_OFFSET": "kv_offset" in inputs,
@@ -236,7 +236,7 @@ class ScoreOptions:
             "scales": self._pointer("scale"),
             "dropout_seeds": self._pointer("dropout_seed"),
             "captured": [self.batched_array(name) for name in slots],
-            "repair_flag": Pointer("repair_flag") if self.has_repair_flag and self.has_block_mask else None,
+            "repair_flag": Pointer("repair_flag") if self.has_repair_flag and self.has_prepass else None,
             "max_logits": Pointer("max_logit") if problem.returns_max_logit else None,
             "heads": self.heads,
             "scale": scale,

@@ -57,16 +57,16 @@ def needs_float64(problem: Attention) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class BlockKinds:
-    """The pre-pass that finds each block empty, full or partial. Without a block mask it has no steps or scratch."""
+    """The pre-pass that finds each block empty, full or partial. A call that needs none gets no steps or scratch."""
 
     options: ScoreOptions
     batch: int
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {"kinds": jax.ShapeDtypeStruct(self._shape, np.uint8)} if self.options.has_block_mask else {}
+        return {"kinds": jax.ShapeDtypeStruct(self._shape, np.uint8)} if self.options.has_prepass else {}
 
     def steps(self) -> list[Launch]:
-        if not self.options.has_block_mask:
+        if not self.options.has_prepass:
             return []
         values = {"scores": params(self.options), "kinds": self.params()}
         threadgroups = math.prod(self._shape[:-1])
@@ -78,7 +78,7 @@ class BlockKinds:
     def params(self) -> dict[str, Any]:
         """The fields of `BlockKindParams`."""
         sizes = dict(zip(("batch", "heads", "q_blocks", "kv_blocks"), self._shape, strict=True))
-        return {"data": Pointer("kinds") if self.options.has_block_mask else None, **sizes}
+        return {"data": Pointer("kinds") if self.options.has_prepass else None, **sizes}
 
     @property
     def _shape(self) -> tuple[int, int, int, int]:

@@ -36,7 +36,7 @@ def guarded(variant: str, source: str, run: Callable[[Call, Arrays], Arrays]) ->
         checks = ["split-KV"]
         if source != decode.KERNEL:
             checks = ["backward" if call.mode is Mode.BACKWARD else "forward"]
-            checks += ["pre-pass"] * FlashGeometry.of(call.problem, arrays).options.has_block_mask
+            checks += ["pre-pass"] * FlashGeometry.of(call.problem, arrays).options.has_prepass
             checks += ["bias gradient"] * ("d_bias" in call.outputs)
         if found := fault(variant, checks):
             raise Unusable(found)

@@ -64,12 +64,13 @@ class _CacheGrid(Grid):
     """
 
     def __init__(self, problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> None:
-        self.caches = {name: arrays[name] for name in CACHES if name in arrays}
+        # XLA may give axes of size 1 one layout outside the loop and another inside, and then copies the whole cache.
+        self.caches = {name: jnp.squeeze(arrays[name]) for name in CACHES if name in arrays}
         query, capacity = arrays["query"], problem.capacity(arrays)
         kv_len = capacity if problem.split_length is None else jax.core.min_dim(problem.split_length, capacity)
         lengths = arrays.get("lengths", jnp.full((1,) * len(batch), capacity, np.int32))
         ends = jnp.clip(lengths, 0, MAX_LENGTH) - arrays.get("first_key", 0)
-        self.is_fused = problem.is_fused
+        self.is_fused, self.query_dtype = problem.is_fused, query.dtype
         sequence = (*batch, kv_len, arrays["key"].shape[-2], arrays.get("value", query).shape[-1])
         dense_arrays: dict[str, Any] = {
             "query": _scaled(_with_rotary(arrays, "query", accumulator_dtype(query.dtype)), arrays.get("key_scale")),
@@ -146,12 +147,12 @@ class _CacheTile(Tile):
         if name not in CACHES:
             return super().take(name, whole)
         if grid.is_fused:
-            rows = jnp.split(self._fetch(grid.caches["key"]), 2, axis=-1)[name == "value"].astype(grid.accumulator)
+            rows = jnp.split(self._fetch("key"), 2, axis=-1)[name == "value"].astype(grid.accumulator)
         elif name == "key":
-            parts = {name: self._fetch(x) for name, x in grid.caches.items() if name != "value"}
+            parts = {name: self._dequantized(name) for name in grid.caches if name in ("key", "key_pe")}
             rows = _with_rotary(parts, "key", grid.accumulator)
         else:
-            rows = self._fetch(grid.caches.get("value", grid.caches["key"])).astype(grid.accumulator)
+            rows = self._dequantized("value" if "value" in grid.caches else "key").astype(grid.accumulator)
         if (left := grid.problem.window[0]) is None:
             return rows
         # Pages that the sliding window has left behind may have been given to another sequence.
@@ -165,18 +166,29 @@ class _CacheTile(Tile):
             return rows
         page = self._pages()
         assert rows is not None  # Keys always have lengths here.
-        return (page >= 0) & (page < self.grid.caches["key"].shape[-4]) & rows
+        return (page >= 0) & (page < self.grid.arrays["key"].shape[-4]) & rows
 
     def _positions(self) -> jax.Array:
         return self.along(self.indices("kv_len"), 0) + self.grid.per_sequence("first_key", 0, trailing=1)
 
     def _pages(self) -> jax.Array:
-        entries = self._positions() // self.grid.caches["key"].shape[-3]
+        entries = self._positions() // self.grid.arrays["key"].shape[-3]
         return jnp.take_along_axis(self.grid.arrays["page_table"], entries, axis=-1, mode="clip")
 
-    def _fetch(self, cache: jax.Array) -> jax.Array:
+    def _dequantized(self, name: str) -> jax.Array:
+        """The tile's rows of a cache. A latent is multiplied by its scales, and rounded to the query's precision."""
+        grid = self.grid
+        rows = self._fetch(name)
+        if name != "key" or "latent_scale" not in grid.caches:
+            return rows
+        scales = self._fetch("latent_scale")
+        rows = rows.astype(scales.dtype) * jnp.repeat(scales, rows.shape[-1] // scales.shape[-1], axis=-1)
+        return lax.reduce_precision(rows, jnp.finfo(scales.dtype).nexp, jnp.finfo(grid.query_dtype).nmant)
+
+    def _fetch(self, name: str) -> jax.Array:
         """Gathers the tile's rows of a cache, as `[..., keys, G, head_dim]`."""
-        positions = self._positions()
+        positions, shape = self._positions(), self.grid.arrays[name].shape
+        cache = jnp.expand_dims(self.grid.caches[name], [axis for axis, size in enumerate(shape) if size == 1])
         if "page_table" in self.grid.arrays:
             *batch, pages, page_size, kv_heads, head_dim = cache.shape
             positions = jnp.clip(self._pages(), 0, pages - 1) * page_size + positions % page_size

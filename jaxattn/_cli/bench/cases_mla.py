@@ -1,5 +1,6 @@
-"""The cases for MLA prefill and sparse MLA, at DeepSeek's head dims."""
+"""The cases for MLA prefill, sparse MLA and sparse MLA decoding, at DeepSeek's head dims."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 import jaxattn
 from jaxattn._cli.bench.cases import CUDNN_PADDED, Case, Shape, races
+from jaxattn._cli.bench.cases_decode import latent_decode
 from jaxattn._cli.bench.workload import FORWARD, Contender, Operand, Workload
 
 _HEAD_DIM, _LATENT, _ROTARY = 128, 512, 64
@@ -64,8 +66,44 @@ def _sparse(implementation: str = "cuda", heads: int = 128) -> Workload:
     return Workload(ours, peer, (*queries, *keys), (queries[0],), flops, witness=ours.where(implementation="xla"))
 
 
+def _sparse_pool(is_float8: bool, length: int, *operands: jax.Array) -> dict[str, Any]:
+    """Repeats each sequence up to `length` in shuffled pages of 64, and lists as many tokens as it had, at random."""
+    latent, key_pe = operands[-2:]
+    batch, topk, page_size = *latent.shape[:2], 64
+    table = jax.random.permutation(jax.random.key(0), batch * length // page_size)
+    sources = jnp.argsort(table)
+
+    def pool(x: jax.Array) -> jax.Array:
+        pages = x.reshape(batch, topk // page_size, page_size, -1)
+        return pages[sources // (length // page_size), sources % (topk // page_size)]
+
+    indices = jnp.argsort(jax.random.bits(jax.random.key(1), (batch, 1, length)))[..., :topk]
+    arguments = {"lengths": jnp.full(batch, length), "page_table": table.reshape(batch, -1), "indices": indices}
+    if is_float8:
+        groups = latent.astype(jnp.float32).reshape(batch, topk, -1, 128)
+        scales = abs(groups).max(-1) / 448
+        latent, arguments["latent_scale"] = (groups / scales[..., None]).astype(jnp.float8_e4m3fn), pool(scales)
+    return arguments | {"caches": [pool(latent), pool(key_pe)]}
+
+
+def _sparse_decode(*, is_float8: bool) -> Workload:
+    """Times 2048 of 16k tokens against dense decoding of 2048 in bfloat16. A float8 token has four scales."""
+    batch, topk = 64, 2048
+    dense = latent_decode(batch=batch, heads=128, length=topk)
+    ours = dataclasses.replace(dense.ours, extras=functools.partial(_sparse_pool, is_float8, 16384))
+    return dataclasses.replace(
+        dense,
+        ours=ours,
+        peer=dataclasses.replace(dense.ours, name="cuda, dense"),
+        witness=ours.where(implementation="xla"),
+        bytes=batch * topk * ((_LATENT + 16 if is_float8 else 2 * _LATENT) + 2 * _ROTARY),
+    )
+
+
 def gpu_cases() -> Iterator[Case]:
     yield from races("serving/mla-prefill", _dense())
     yield from races("serving/sparse-mla", _sparse())
     yield from races("serving/sparse-mla-h64", _sparse(heads=64), (FORWARD,))
+    yield from races("serving/mla-sparse-bfloat16", _sparse_decode(is_float8=False), (FORWARD,))
+    yield from races("serving/mla-sparse-float8", _sparse_decode(is_float8=True), (FORWARD,))
     yield from races("portable/sparse-mla", _sparse("cuda_sm80"))

@@ -27,8 +27,8 @@ class CapturedGradients {
     static_assert(READS == 0 || Sums::BYTES <= PANELS * WARP_ROWS * ROW_BYTES, "the strip does not fit");
     const Params& p = own.p;
     const bool continues = p.heads_per_split == 1 && cursor.advance(p) &&
-                           (!HAS_BLOCK_MASK || own.work.block_list.at(p.block_lists, cursor.index).block ==
-                                                   step.entry.block + 2 * p.upward - 1);
+                           (!HAS_PREPASS || own.work.block_list.at(p.block_lists, cursor.index).block ==
+                                                step.entry.block + 2 * p.upward - 1);
     if (any_in_warp(hidden_)) {
 #pragma unroll
       for (int i = 0; i < STEP_ROWS / 2; ++i) ds[i] = hidden_ >> i % 32 & 1 ? 0.f : ds[i];

@@ -1,4 +1,4 @@
-// The first half of the block-mask pre-pass: classifies each block of queries by keys as empty, full or partial.
+// The first half of the pre-pass: classifies each block of queries by keys as empty, full or partial.
 //
 // A warp takes one block, and stops as soon as it knows the kind. So it reads all of a mask's empty and full blocks,
 // but only the first rows of an ordinary bias. A block that is in doubt counts as partial. With a block table a warp
@@ -24,7 +24,7 @@ struct Params {
   BlockKind* kinds;     // [batch or 1, lists, q_blocks, kv_blocks]
   const u64* verdicts;  // Those of check_negligible_keys.cu, or null if negligible keys need not be finite.
   u32 block_count, lists, q_blocks, kv_blocks;
-  int heads_per_list;    // The heads that share a list, if the block mask differs between them; otherwise 1.
+  int heads_per_list;    // The heads that share a list, if the masks differ between them; otherwise 1.
   ListParams passes[2];  // These are for LISTS_BLOCKS. One that is not needed has no tiles.
 };
 
@@ -32,7 +32,7 @@ struct Params {
 // since they share whatever depends on the query alone.
 constexpr int KEY_LANES = HAS_MASK || HAS_BIAS ? 32 : 8, QUERY_LANES = 32 / KEY_LANES;
 constexpr int KEYS_PER_LANE = ceil_div(BLOCK_KV, KEY_LANES);
-constexpr bool VARIES_BY_QUERY = HAS_PAIR_MASK || HAS_SEGMENTS || HAS_BLOCK_TABLE || (HAS_BIAS && !BIAS_IS_PER_KEY);
+constexpr bool VARIES_BY_QUERY = HAS_PAIR_MASK || HAS_SEGMENTS || HAS_BLOCK_MASK || (HAS_BIAS && !BIAS_IS_PER_KEY);
 // Without these, one row shows all that is hidden, and nearly always a finite bias too.
 constexpr bool ROWS_MAY_HIDE = HAS_PAIR_MASK || HAS_SEGMENTS;
 // A lane takes this many queries in one iteration, so that their loads are in flight together.
@@ -230,9 +230,9 @@ DEVICE Findings look_up(const Params& p, const Block& block) {
   return found;
 }
 
-constexpr int WARPS = THREADS / 32, BLOCKS_PER_WARP = HAS_BLOCK_TABLE ? 32 : 1;
+constexpr int WARPS = THREADS / 32, BLOCKS_PER_WARP = HAS_BLOCK_MASK ? 32 : 1;
 // A warp that has only a bias to examine needs few registers, and does little but wait for its loads.
-constexpr int RESIDENT_WARPS = HAS_BIAS && !BIAS_IS_PER_KEY && !MAY_HIDE && !HAS_BLOCK_TABLE && !LISTS_BLOCKS ? 32 : 16;
+constexpr int RESIDENT_WARPS = HAS_BIAS && !BIAS_IS_PER_KEY && !MAY_HIDE && !HAS_BLOCK_MASK && !LISTS_BLOCKS ? 32 : 16;
 
 // Classifies the warp's blocks from `first` on, but none from `end` on.
 DEVICE void classify(const Params& p, u32 first, u32 end) {
@@ -242,7 +242,7 @@ DEVICE void classify(const Params& p, u32 first, u32 end) {
 
   Findings found = {};
   u32 quadrants = 0;
-  if constexpr (!HAS_BLOCK_TABLE) {
+  if constexpr (!HAS_BLOCK_MASK) {
     found = examine_block(p, Block::at(p, first));
   } else {
     const Block block = Block::at(p, has_block ? own : first);

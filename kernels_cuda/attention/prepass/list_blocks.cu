@@ -1,4 +1,4 @@
-// The second half of the block-mask pre-pass: each warp lists one tile's non-empty blocks.
+// The second half of the pre-pass: each warp lists one tile's non-empty blocks.
 #include "attention/prepass/list_blocks.cuh"
 #include "constants.cuh"
 

@@ -164,8 +164,8 @@ DEVICE void main_loop(Warp& warp, const Params& p, const Shared& shared) {
 
   u32 step = 0;
   while (!iter.done()) {
-    if (HAS_BLOCK_MASK) entry = entry.uniform();
-    const int block = HAS_BLOCK_MASK ? entry.block : iter.index;
+    if (HAS_PREPASS) entry = entry.uniform();
+    const int block = HAS_PREPASS ? entry.block : iter.index;
     WarpScoreTile score_tile(own.scores(iter.head), own.first_row + shared.warp_row, block * BLOCK_Q, entry.kind);
     shared.d_out().unhoisted(step).load_next(readers.d_out, rows_from(block));
     shared.stats().load(p.stats + readers.stats, rows_from(block));
@@ -176,7 +176,7 @@ DEVICE void main_loop(Warp& warp, const Params& p, const Shared& shared) {
     await_tiles(shared.d_out());
 
     ++step;
-    if (next_head || HAS_BLOCK_MASK) readers.skip(p, (entry.block - block - 1) * BLOCK_Q, next_head);
+    if (next_head || HAS_PREPASS) readers.skip(p, (entry.block - block - 1) * BLOCK_Q, next_head);
     if (!iter.done()) shared.queries(step).load_next(readers.queries, rows_from(entry.block));
     warp.second_half(shared, score_tile, step);
     await_tiles(shared.queries(step));

@@ -41,8 +41,8 @@ class KvLoader {
   // Every thread calls `entry`, `await_first` and `await_second`, in that order, for each index of the block list. The
   // first tile is valid until the call of `await_second`, and the second until the next call of `await_first`.
   DEVICE BlockEntry entry(int index) {
-    current_ = HAS_BLOCK_MASK ? next_ : look_up(index);
-    next_ = block_list_.at(block_lists_, HAS_BLOCK_MASK ? min(index + 1, indices().end - 1) : index + 1);
+    current_ = HAS_PREPASS ? next_ : look_up(index);
+    next_ = block_list_.at(block_lists_, HAS_PREPASS ? min(index + 1, indices().end - 1) : index + 1);
     return current_;
   }
 
@@ -58,7 +58,7 @@ class KvLoader {
 
   DEVICE Second await_second(int index) {
     if constexpr (STAGES == 1) await_tiles(second_tile(index));
-    if constexpr (HAS_BLOCK_MASK) {
+    if constexpr (HAS_PREPASS) {
       next_ = next_.uniform();
       const int skipped_rows = (next_.block - current_.block - 1) * BLOCK_KV;
       first_.skip(skipped_rows);
@@ -71,7 +71,7 @@ class KvLoader {
  private:
   DEVICE BlockEntry look_up(int index) const {
     const BlockEntry entry = block_list_.at(block_lists_, index);
-    return HAS_BLOCK_MASK ? entry.uniform() : entry;
+    return HAS_PREPASS ? entry.uniform() : entry;
   }
   DEVICE int rows_from(int block) const { return rows_ - block * BLOCK_KV; }
   DEVICE First first_tile(int index) const {

@@ -108,7 +108,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_tangent(PARAMS(Params) p) 
 
   Accumulator<WARP_ROWS, Values::Part::COLUMNS> d_out{};
   for (int index = indices.begin; index < indices.end; ++index) {
-    const BlockEntry entry = HAS_BLOCK_MASK ? next.uniform() : next;
+    const BlockEntry entry = HAS_PREPASS ? next.uniform() : next;
     const int first_key = entry.block * BLOCK_KV;
     const bool is_last = index + 1 == indices.end;
     next = block_list.at(p.work.block_lists, is_last ? index : index + 1);

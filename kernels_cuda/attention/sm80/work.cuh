@@ -71,7 +71,7 @@ struct QueryBlock : ResidentBlock {
   // registers to keep the result in.
   static DEVICE QueryBlock own(const WorkParams& p) {
     const TileCoord coord = tile_coord_of(p.schedule, opaque(block_index()));
-    const int tile = HAS_RIGHT_BOUND || HAS_BLOCK_MASK ? p.schedule.tiles_per_head - 1 - coord.rank : coord.rank;
+    const int tile = HAS_RIGHT_BOUND || HAS_PREPASS ? p.schedule.tiles_per_head - 1 - coord.rank : coord.rank;
     const int kv_head = floor_div(coord.head, p.heads_per_kv);
     return {{p, Mask::of(p.scores.mask, coord.batch), coord.batch, kv_head, tile * BLOCK_Q}, coord.head};
   }
@@ -79,7 +79,7 @@ struct QueryBlock : ResidentBlock {
   DEVICE BlockList block_list() const {
     const Span range = mask.keys_seen_by({first_row, first_row + BLOCK_Q}).blocks(BLOCK_KV);
     const BlockList block_list = BlockList::of(p.block_lists, batch, head, floor_div(first_row, BLOCK_Q), range);
-    return HAS_BLOCK_MASK ? block_list.uniform() : block_list;
+    return HAS_PREPASS ? block_list.uniform() : block_list;
   }
   DEVICE BlockIterator iterator() const { return BlockIterator::of(block_list(), {head, head + 1}); }
 
@@ -110,7 +110,7 @@ struct KeyBlock : ResidentBlock {
 
   static DEVICE KeyBlock own(const WorkParams& p) {
     const TileCoord coord = tile_coord_of(p.schedule, opaque(block_index()));
-    const int tile = HAS_RIGHT_BOUND || HAS_BLOCK_MASK ? coord.rank : p.schedule.tiles_per_head - 1 - coord.rank;
+    const int tile = HAS_RIGHT_BOUND || HAS_PREPASS ? coord.rank : p.schedule.tiles_per_head - 1 - coord.rank;
     const int kv_head = floor_div(coord.head, p.gqa_splits);
     return {{p, Mask::of(p.scores.mask, coord.batch), coord.batch, kv_head, tile * BLOCK_KV}, coord.head};
   }
@@ -120,7 +120,7 @@ struct KeyBlock : ResidentBlock {
     const Span range = mask.queries_seeing({first_row, first_row + BLOCK_KV}).blocks(BLOCK_Q);
     const BlockList block_list =
         BlockList::of(p.block_lists, batch, heads.begin, floor_div(first_row, BLOCK_KV), range);
-    return BlockIterator::of(HAS_BLOCK_MASK ? block_list.uniform() : block_list, heads);
+    return BlockIterator::of(HAS_PREPASS ? block_list.uniform() : block_list, heads);
   }
 
   template <int WIDTH>

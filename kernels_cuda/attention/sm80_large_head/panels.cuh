@@ -244,6 +244,6 @@ struct RowReducer {
 
 // Returns the warp's score tile for the iterator's current step.
 DEVICE WarpScoreTile score_tile_at(const ResidentBlock& own, const BlockIterator& iter, Warp warp) {
-  const BlockEntry entry = HAS_BLOCK_MASK ? iter.entry(own.p).uniform() : iter.entry(own.p);
+  const BlockEntry entry = HAS_PREPASS ? iter.entry(own.p).uniform() : iter.entry(own.p);
   return {own.scores(iter.head), own.first_row + warp.row(), entry.block * STREAMED_ROWS + warp.column(), entry.kind};
 }

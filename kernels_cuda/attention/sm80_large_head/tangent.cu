@@ -23,7 +23,7 @@ KERNEL(THREADS, 1) jaxattn_attention_sm80_large_head_tangent(PARAMS(Params) p) {
 
   Result d_out{warp.n};
   for (; !iter.done(); iter.advance()) {
-    const BlockEntry entry = HAS_BLOCK_MASK ? iter.entry(p.work).uniform() : iter.entry(p.work);
+    const BlockEntry entry = HAS_PREPASS ? iter.entry(p.work).uniform() : iter.entry(p.work);
     const int first_key = entry.block * BLOCK_KV + warp.column();
     ScoreAccumulator s = pipeline.multiply<false>();
     tile.load_bias(first_key);

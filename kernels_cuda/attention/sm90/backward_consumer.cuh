@@ -62,7 +62,7 @@ struct Consumer {
 
   // Call this between starting the S GEMM and waiting for it, so that the GEMM hides the loads.
   DEVICE void load_bias_and_mask(Step& step, bool with_bias = true) const {
-    if (HAS_BLOCK_MASK) step.entry = step.entry.uniform();
+    if (HAS_PREPASS) step.entry = step.entry.uniform();
     if (with_bias) step.scores.load_bias(step.bias, origin(step));
     step.mask_bits.load(p.packed_mask, work.batch, step.head, origin(step));
   }

@@ -33,7 +33,7 @@ struct Turn {
   bool is_last;
 
   static DEVICE Turn of(const Params& p, const Work& work, BlockEntry entry) {
-    if constexpr (HAS_BLOCK_MASK) return {entry.kind.turn(), entry.kind.is_last()};
+    if constexpr (HAS_PREPASS) return {entry.kind.turn(), entry.kind.is_last()};
     const Mask mask{p.scores.mask, work.seq};
     const Span keys = mask.keys_seen_by({entry.block * STEP_ROWS, (entry.block + 1) * STEP_ROWS});
     const int tile = floor_div(work.row, RESIDENT_ROWS);
@@ -70,7 +70,7 @@ struct DqBuffer {
         rounded[2 * i + 1] = pack<Element>(total(2), total(3));
         probe = fmaf(total(0), 0.f, fmaf(total(1), 0.f, i == 0 ? total(2) * 0.f : probe));
       }
-      if (HAS_BLOCK_MASK) request_repair_unless_zero(repair_flag, probe);
+      if (HAS_PREPASS) request_repair_unless_zero(repair_flag, probe);
       pin(rounded);
       // The buffer changes its layout, so every thread must have read its part of the sum.
       sync_named(1 + stages.stage, WARPGROUP_THREADS);

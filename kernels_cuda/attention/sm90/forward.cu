@@ -38,7 +38,7 @@ struct alignas(16) Work {
   int row, head, batch;
   SeqInfo seq;
   BlockList block_list;
-  BlockEntry first;  // With a block mask, the entry to visit first, which the consumers then need not wait for.
+  BlockEntry first;  // With a pre-pass, the entry to visit first, which the consumers then need not wait for.
 };
 
 using QueryRing = Ring<SharedStart, Q_STAGES, QueryTile::BYTES, Work>;
@@ -101,7 +101,7 @@ DEVICE void produce(const Params& p) {
     int listed = work.first.block;
 #pragma unroll 1
     for (int index = indices.end - 1; index >= indices.begin; --index) {
-      const int row = start.row + (HAS_BLOCK_MASK ? listed : index) * BLOCK_KV;
+      const int row = start.row + (HAS_PREPASS ? listed : index) * BLOCK_KV;
       listed = work.block_list.at(p.block_lists, index - 1).block;  // Before the first entry lies the header.
       // The next tile is claimed as late as possible, but with one wait left to hide the atomic's latency.
       if (index == indices.begin) {
@@ -135,7 +135,7 @@ struct DensePolicy {
   const Params& p;
   const int warp;  // This warp owns rows 16 warp to 16 warp + 15 of a tile.
   Work work;
-  BlockEntry entry;  // With a block mask, the next block to score, to which `bias` and `mask_bits` belong.
+  BlockEntry entry;  // With a pre-pass, the next block to score, to which `bias` and `mask_bits` belong.
   BiasFragment<BLOCK_KV / 2, false> bias;
   MaskFragment<BLOCK_KV / 2> mask_bits;
 
@@ -152,7 +152,7 @@ struct DensePolicy {
     work.seq = work.seq.uniform();
     work.block_list = work.block_list.uniform();
     if (indices().empty()) return false;
-    if (HAS_BLOCK_MASK) load_bias_and_mask(scores_of(work), work.first);
+    if (HAS_PREPASS) load_bias_and_mask(scores_of(work), work.first);
     return true;
   }
 
@@ -170,11 +170,11 @@ struct DensePolicy {
   DEVICE void note_keys(BlockEntry, const Keys&) const {}
 
   DEVICE FragmentOrigin<false> evaluate(ScoreBlock& s, const Scores& scores, int index, BlockEntry next) {
-    const BlockEntry current = HAS_BLOCK_MASK ? entry : work.block_list.at(p.block_lists, index);
+    const BlockEntry current = HAS_PREPASS ? entry : work.block_list.at(p.block_lists, index);
     const FragmentOrigin<false> origin = origin_of(current.block);
     scores.evaluate(s, bias, origin, current.kind);
     if (PACKS_MASK && current.kind.is_partial()) mask_bits.hide(s, origin);
-    if (HAS_BLOCK_MASK) load_bias_and_mask(scores, next);
+    if (HAS_PREPASS) load_bias_and_mask(scores, next);
     return origin;
   }
 

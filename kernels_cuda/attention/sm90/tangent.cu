@@ -177,7 +177,7 @@ struct Consumer {
   template <bool IS_FIRST>
   DEVICE void step(const Tangents& tangents, int index) {
     const bool is_last = index == work.block_list.indices.end - 1;
-    const BlockEntry entry = HAS_BLOCK_MASK ? next.uniform() : next;
+    const BlockEntry entry = HAS_PREPASS ? next.uniform() : next;
     next = work.block_list.at(p.block_lists, is_last ? index : index + 1);
     const FragmentOrigin<false> origin = {first_row(), entry.block * BLOCK_KV};
     MaskFragment<BLOCK_KV / 2> mask_bits;
@@ -185,9 +185,9 @@ struct Consumer {
     rows.load_bias(tangents, origin);
 
     float s[BLOCK_KV / 2], d_s[BLOCK_KV / 2];
-    // The GEMMs overwrite these. Left undefined, they make ptxas serialise the GEMMs of some calls with a block mask.
-    if (HAS_BLOCK_MASK) clear(s);
-    if (HAS_BLOCK_MASK || !HAS_D_QK) clear(d_s);
+    // The GEMMs overwrite these. Left undefined, they make ptxas serialise the GEMMs of some calls with a pre-pass.
+    if (HAS_PREPASS) clear(s);
+    if (HAS_PREPASS || !HAS_D_QK) clear(d_s);
     pin(s);
     if (HAS_D_QK) pin(d_s);
     if (!IS_FIRST) values.wait_full();

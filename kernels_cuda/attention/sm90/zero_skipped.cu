@@ -26,7 +26,7 @@ DEVICE bool is_visited(const Params& p, const Gradient& g, int batch, int head, 
   const Mask mask = Mask::of(p.mask, batch);
   const Span others =
       g.by_keys ? mask.queries_seeing(rows).blocks(p.block_q) : mask.keys_seen_by(rows).blocks(p.block_kv);
-  if constexpr (!HAS_BLOCK_MASK) {
+  if constexpr (!HAS_PREPASS) {
     return !others.empty();
   } else {
     const int list = floor_div(head, g.heads_per_list);

@@ -56,11 +56,11 @@ DEVICE void load_step(Pipeline<Work>& pipeline, const LoadMap& map, Coordinates 
   });
 }
 
-// The steps of a tile's GEMM, TILE_K rows each, among blocks of BLOCK_ROWS. With a block mask they are all the steps of
+// The steps of a tile's GEMM, TILE_K rows each, among blocks of BLOCK_ROWS. With a pre-pass they are all the steps of
 // the blocks that backward_scores.cu has visited; otherwise just those that the range needs.
 template <int BLOCK_ROWS>
 struct Steps {
-  static constexpr int ENTRY_ROWS = HAS_BLOCK_MASK ? BLOCK_ROWS : TILE_K, STEPS_PER_ENTRY = ENTRY_ROWS / TILE_K;
+  static constexpr int ENTRY_ROWS = HAS_PREPASS ? BLOCK_ROWS : TILE_K, STEPS_PER_ENTRY = ENTRY_ROWS / TILE_K;
 
   const BlockListParams& block_lists;
   BlockList block_list;
@@ -69,7 +69,7 @@ struct Steps {
       : block_lists(block_lists) {
     const Span range = rows.blocks(ENTRY_ROWS);
     block_list = BlockList::of(block_lists, batch, head, tile, range);
-    if (HAS_BLOCK_MASK) block_list.indices = {lower_bound(range.begin), lower_bound(range.end)};
+    if (HAS_PREPASS) block_list.indices = {lower_bound(range.begin), lower_bound(range.end)};
   }
 
   DEVICE int count() const { return (block_list.indices.end - block_list.indices.begin) * STEPS_PER_ENTRY; }

@@ -6,9 +6,9 @@
 //   ARRIVALS             how many arrivals complete each of a slot's `keys_full`
 //   GATHERS              whether it copies by cp.async
 //   TileMetadata         the metadata that comes with QUERIES. Its `uniform()` keeps what `write` needs
-//   refill(slot)         waits until the slot is empty and starts the stream's next load into it; does nothing after
-//   END after_keys(slot)     may wait for the slot's `qk_done`, and start to load V wait_values(slot)    returns when
-//   the slot holds the block's V
+//   refill(slot)         waits until the slot is empty and starts the stream's next load into it, unless that has ended
+//   after_keys(slot)     may wait for the slot's `qk_done`, and start to load V
+//   wait_values(slot)    returns when the slot holds the block's V
 //
 // The kernel also gives them an epilogue:
 //

@@ -83,13 +83,14 @@ struct Slot {
   DEVICE void set_metadata(SlotKind kind, const Metadata& metadata) const {
     static_assert(sizeof(Metadata) <= METADATA_BYTES);
     store_shared(kind_at(), kind);
-    store_shared(header() + METADATA_AT, metadata);
+    store_shared(metadata_at(), metadata);
   }
   DEVICE SlotKind kind() const { return SlotKind(warp_uniform(load_shared<int>(kind_at()))); }
   template <typename Metadata>
   DEVICE Metadata metadata() const {
-    return load_shared<Metadata>(header() + METADATA_AT);
+    return load_shared<Metadata>(metadata_at());
   }
+  DEVICE u32 metadata_at() const { return header() + METADATA_AT; }
 
   DEVICE void set_factors(const float (&f)[2]) const { store_shared(factors_at(), Factors{{f[0], f[1]}}); }
   DEVICE Factors factors() const { return load_shared<Factors>(factors_at()); }

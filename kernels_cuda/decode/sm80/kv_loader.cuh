@@ -5,11 +5,12 @@
 // return only after the copies that were started before it, and so would keep all but one stage empty.
 //
 // Constants: Key, Value, HEAD_DIM, ROTARY_DIM, VALUE_DIM, KEY_IS_VALUE, IS_PAGED, IS_FUSED, BLOCK_KV, STAGES,
-// HEAD_WARPS, COLUMN_WARPS.
+// HEAD_WARPS, COLUMN_WARPS, SCALES_PER_TOKEN. A latent that has scales is float8 in the cache, and Key in the stages.
 #pragma once
 
 #include "attention/mask.cuh"
 #include "decode/kv_cache.cuh"
+#include "decode/sm80/scaled_latent.cuh"
 #include "ptx/sm80.cuh"
 
 // This many lanes copy one token together: a cache line's worth, or more where threads would be left over.
@@ -89,6 +90,8 @@ struct Stage {
 class KvLoader {
   static constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;
   static constexpr int TABLE_STAGES = 2 * AHEAD + 1, TABLE_STAGE_BYTES = BLOCK_KV * sizeof(int);
+  static constexpr int TOKENS_PER_PASS = THREADS / LANES_PER_TOKEN, PASSES = BLOCK_KV / TOKENS_PER_PASS;
+  using Latent = ScaledLatent<KeyTile, LANES_PER_TOKEN>;
 
  public:
   static constexpr int BYTES = STAGES * Stage::BYTES + TABLE_STAGES * TABLE_STAGE_BYTES;
@@ -97,6 +100,7 @@ class KvLoader {
   DEVICE KvLoader(u32 address, const KvCache& cache, int batch, int first_kv_head, Span keys)
       : cache_(cache),
         address_(address),
+        batch_(batch),
         keys_(keys),
         key_(batch_slice_of<Key>(cache.key, batch) + i64(first_kv_head) * ROWS_PER_HEAD * HEAD_DIM),
         key_pe_(batch_slice_of<Element>(cache.key_pe, batch) + i64(first_kv_head) * ROTARY_DIM),
@@ -120,6 +124,11 @@ class KvLoader {
       load(step);
     }
     wait_copies<AHEAD - 1>();
+    if constexpr (SCALES_PER_TOKEN > 0) {
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass)
+        Latent::dequantize(stage(step).key(), floor_div(thread_index(), LANES_PER_TOKEN) + pass * TOKENS_PER_PASS);
+    }
     sync_block();
     if constexpr (STAGES > 1) load(step + AHEAD);
     return stage(step);
@@ -145,7 +154,6 @@ class KvLoader {
 
   DEVICE void load(int step) const {
     if (key_at(step, 0) < keys_.end) {
-      constexpr int TOKENS_PER_PASS = THREADS / LANES_PER_TOKEN, PASSES = BLOCK_KV / TOKENS_PER_PASS;
       const int first = floor_div(thread_index(), LANES_PER_TOKEN);
       i64 rows[PASSES];
       bool is_valid[PASSES];
@@ -169,7 +177,11 @@ class KvLoader {
       for (int pass = 0; pass < PASSES; ++pass) {
         const int token = first + pass * TOKENS_PER_PASS;
         const bool valid = is_valid[pass];
-        to.key().load(token, key_ + rows[pass] * (ROWS_PER_HEAD * HEAD_DIM), valid);
+        if constexpr (SCALES_PER_TOKEN > 0) {
+          Latent::load(to.key(), token, cache_, batch_, rows[pass], valid);
+        } else {
+          to.key().load(token, key_ + rows[pass] * (ROWS_PER_HEAD * HEAD_DIM), valid);
+        }
         to.key_pe().load(token, key_pe_ + rows[pass] * ROTARY_DIM, valid);
         if constexpr (!KEY_IS_VALUE) to.value().load(token, value_ + rows[pass] * (ROWS_PER_HEAD * VALUE_DIM), valid);
       }
@@ -179,6 +191,7 @@ class KvLoader {
 
   const KvCache& cache_;
   u32 address_;
+  int batch_;
   Span keys_;
   const Key* key_;
   const Element* key_pe_;

@@ -84,7 +84,7 @@ BAD = {
         (
             {"latent": ones(2, 6, 8, dtype="int8")},
             TypeError,
-            "latent must have the dtype of query, float32, but is int8",
+            "latent must have the dtype of query, float32, or float8_e4m3fn, but is int8",
         ),
         ({"key_pe": ones(2, 5, 2)}, ValueError, "key_pe must have latent's rows and query_pe's head dim, (2, 6, 2)"),
         ({"output_scale": ones(4)}, ValueError, "output_scale must be a scalar, but has shape (4,)"),

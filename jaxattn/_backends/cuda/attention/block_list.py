@@ -1,4 +1,4 @@
-"""Plans the block-mask pre-pass, which lists the blocks that each tile visits; see attention/block_list.cuh."""
+"""Plans the pre-pass, which lists the blocks that each tile visits; see attention/block_list.cuh."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _MOST_BLOCKS, _MOST_MATRICES, _WARPS_PER_MATRIX = 32, 128, 16
 
 @dataclasses.dataclass(frozen=True)
 class BlockLists:
-    """One kernel's block lists. Without a block mask there are no steps and no scratch, and `params` go unread."""
+    """One kernel's block lists. Without a pre-pass there are no steps and no scratch, and `params` go unread."""
 
     geometry: FlashGeometry
     block_q: int
@@ -51,7 +51,7 @@ class BlockLists:
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The buffers that the pre-pass adds to the plan's outputs."""
-        if not self.geometry.options.has_block_mask:
+        if not self.geometry.options.has_prepass:
             return {}
         tiles, blocks = self._tiles_and_blocks(self.kv_is_resident)
         if self._matrices * (tiles + 1) * (blocks + 1) >= 2**31:
@@ -66,7 +66,7 @@ class BlockLists:
 
     def steps(self) -> list[Launch]:
         """The pre-pass's launches. They clear the repair flag, so they must precede every kernel that may raise it."""
-        if not self.geometry.options.has_block_mask:
+        if not self.geometry.options.has_prepass:
             return []
         first = [*self.packed_mask.steps(), *self._negligible_keys.steps(), self._classify()]
         return first + [
@@ -77,7 +77,7 @@ class BlockLists:
 
     def params(self) -> dict[str, Any]:
         """The fields of `BlockListParams`."""
-        if not (self.geometry.options.has_block_mask and self.has_lists):
+        if not (self.geometry.options.has_prepass and self.has_lists):
             return {"lists": None, "batch_stride": 0, "head_stride": 0, "tile_stride": 0, "heads_per_list": 1}
         tiles, blocks = self._tiles_and_blocks(self.kv_is_resident)
         matrix = tiles * (1 + blocks)
@@ -92,7 +92,7 @@ class BlockLists:
     def kind_params(self) -> dict[str, Any]:
         """The fields of `BlockKindParams`."""
         q_blocks, kv_blocks = self._tiles_and_blocks(kv_is_resident=False)
-        if not self.geometry.options.has_block_mask:
+        if not self.geometry.options.has_prepass:
             return {"kinds": None, "batch_stride": 0, "head_stride": 0, "row_stride": 0}
         return {
             "kinds": Pointer(self._buffer_name("kinds")),
@@ -103,13 +103,13 @@ class BlockLists:
 
     @property
     def _mask_batch(self) -> int:
-        """The batch size, or 1 if all sequences have the same block mask."""
+        """The batch size, or 1 if all sequences have the same masks."""
         varies = self.geometry.options.mask_varies_by_batch or self._negligible_keys.verdicts is not None
         return self.geometry.batch if varies else 1
 
     @property
     def heads_per_list(self) -> int:
-        """The heads whose block masks are merged into one list. It is 1 if all heads have the same one."""
+        """The heads whose masks are merged into one list. It is 1 if all heads have the same masks."""
         shared = self.kv_is_resident or self.shared_by_gqa_group
         return self.geometry.heads_per_kv if shared and self.geometry.options.mask_varies_by_head else 1
 

@@ -20,8 +20,8 @@ _CTAS_PER_SM = 1
 
 
 def with_repair(plan: Plan, g: FlashGeometry) -> Plan:
-    """Appends the repair kernel to a flash kernel's plan, of any pass, if the call has a block mask."""
-    if not g.options.has_block_mask:
+    """Appends the repair kernel to a flash kernel's plan, of any pass, if the call has a pre-pass."""
+    if not g.options.has_prepass:
         return plan
     buffers = {**plan.inputs, **plan.outputs}
     arrays, pointers = ["query", "key", "value", "out"], {"lse": "lse", "lse_lo": "lse_lo"}

@@ -67,7 +67,7 @@ def zero_unvisited(block_lists: BlockLists, ds: jax.ShapeDtypeStruct) -> Launch:
         "row_chunks": ds.shape[-1] * g.dtype.itemsize // _CHUNK_BYTES,
         "block_chunks": block_lists.block_kv * g.dtype.itemsize // _CHUNK_BYTES,
     }
-    constants = {**dict.fromkeys(score_options.mask_constants(g.problem, g.inputs), False), "HAS_BLOCK_MASK": True}
+    constants = {**dict.fromkeys(score_options.mask_constants(g.problem, g.inputs), False), "HAS_PREPASS": True}
     return _ZERO.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)
 
 

@@ -54,11 +54,16 @@ class DecodeGeometry(Geometry):
 
     @property
     def key_dtype(self) -> np.dtype:
-        return np.dtype(self.inputs["key"].dtype)
+        """The dtype in which the keys reach the GEMMs. A latent that has scales is dequantised as it is loaded."""
+        return self.dtype if self.scales_per_token else np.dtype(self.inputs["key"].dtype)
 
     @property
     def value_dtype(self) -> np.dtype:
-        return np.dtype(self.inputs.get("value", self.inputs["key"]).dtype)
+        return np.dtype(self.inputs["value"].dtype) if "value" in self.inputs else self.key_dtype
+
+    @property
+    def scales_per_token(self) -> int:
+        return self.inputs["latent_scale"].shape[-1] if "latent_scale" in self.inputs else 0
 
     @property
     def token_bytes(self) -> int:
@@ -74,10 +79,11 @@ class DecodeGeometry(Geometry):
         """Returns the constants that describe the queries, the caches and the score options."""
         return {
             "Element": self.dtype,
-            "Key": _cache_type("Key", self.key_dtype),
-            "Value": _cache_type("Value", self.value_dtype),
+            "Key": cache_type("Key", self.key_dtype),
+            "Value": cache_type("Value", self.value_dtype),
             "HEAD_DIM": self.head_dim,
             "IS_PAGED": self.problem.is_paged,
+            "SCALES_PER_TOKEN": self.scales_per_token,
             "IS_FUSED": self.problem.is_fused,
             **self.options.constants(),
             "HAS_SINKS": False,  # decode/epilogue.cuh applies the sinks, once for all of a row's splits.
@@ -96,8 +102,11 @@ class DecodeGeometry(Geometry):
         """Returns the fields of `KvCache`."""
         pages, page_size = self.inputs["key"].shape[1:3] if self.problem.is_paged else (1, 1)
         arrays = {name: self.batched_array(name) for name in ("key", "key_pe", "value", "page_table")}
+        scales = self.inputs.get("latent_scale")
         return {
             **arrays,
+            "latent_scales": self.batched_array("latent_scale"),
+            "scale_stride": self.scales_per_token if scales is not None and math.prod(scales.shape[1:-1]) > 1 else 0,
             "value": arrays["key" if self.problem.is_fused else "value"],
             "kv_heads": self.kv_heads,
             "pages": min(pages, 2**31 - 1),
@@ -105,13 +114,15 @@ class DecodeGeometry(Geometry):
         }
 
 
-def _cache_type(name: str, dtype: np.dtype) -> np.dtype | str:
+def cache_type(name: str, dtype: np.dtype) -> np.dtype | str:
     return dtype if dtype.itemsize > 1 else f'#include "ptx/narrow.cuh"\n{type_alias(name, dtype)}'
 
 
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
     if (rows := math.prod(shapes["query"].shape[-3:-1])) > MAX_ROWS:
         return f"the kernels take up to {MAX_ROWS} queries times heads, not {rows}"
+    if "latent_scale" in shapes and (columns := shapes["key"].shape[-1] // shapes["latent_scale"].shape[-1]) % 8:
+        return f"the kernels take a latent_scale for a multiple of 8 columns, not for {columns}"
     return None
 
 

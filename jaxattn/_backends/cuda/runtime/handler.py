@@ -28,7 +28,7 @@ TARGETS = (
 # The operands that XLA may pass as slices in place, such as one layer of a stacked KV cache. They are made of whole
 # rows, so an ordinary slice of one is aligned; the handler copies any other. Masks, ids and the like are left out,
 # because they are often sliced at any element.
-_READ_IN_PLACE = ("query", "query_pe", "key", "key_pe", "value", "out", "d_out", "weights")
+_READ_IN_PLACE = ("query", "query_pe", "key", "key_pe", "latent_scale", "value", "out", "d_out", "weights")
 
 try:
     _ffi = importlib.import_module("jaxattn._ffi")

@@ -89,7 +89,7 @@ def _plan_backward(g: FlashGeometry, gpu: Gpu, sums_d_bias: bool) -> Plan:
 
 def _plan(name: str, g: FlashGeometry, outputs: Shapes, steps: list[Launch]) -> Plan:
     """Adds the repair flag, which no pre-pass clears here."""
-    if not g.options.has_block_mask:
+    if not g.options.has_prepass:
         return Plan(name, g.inputs, outputs, steps)
     flag = {"repair_flag": jax.ShapeDtypeStruct((1,), np.uint32)}
     return Plan(name, g.inputs, {**outputs, **flag}, [Zero("repair_flag"), *steps])

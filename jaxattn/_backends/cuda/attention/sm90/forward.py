@@ -29,7 +29,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     schedule = _schedule(g, rows)
     # Tiles stay aligned with the key blocks where they can, or each would have two on the diagonal. Options that read
     # arrays by the query's row cannot have the first tile start before row 0.
-    alignment = rows if g.options.has_block_mask else math.gcd(rows, t.block_kv)
+    alignment = rows if g.options.has_prepass else math.gcd(rows, t.block_kv)
     params = {
         "query": sm90.panel_map("query", g.inputs["query"], rows),
         "key": tiles.load_map(g, "key", t.block_kv),

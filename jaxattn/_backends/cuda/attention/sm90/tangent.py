@@ -84,7 +84,7 @@ def _choose(g: FlashGeometry, gpu: Gpu) -> Tiles:
     )
     # The queries and one panel to stage the result leave this many rows of a panel.
     rows = (gpu.shared_bytes - _HEADER_BYTES) // _PANEL_ROW_BYTES - (q_panels + 1) * _BLOCK_Q
-    if g.value_dim <= sm90.PANEL_COLUMNS and g.options.is_plain_softmax and not g.options.has_block_mask:
+    if g.value_dim <= sm90.PANEL_COLUMNS and g.options.is_plain_softmax and not g.options.has_prepass:
         most_keys = 96
     else:  # With 64 keys, 96 registers are left for the result and for a block of the bias and of its tangent.
         bias_bytes = tangent.copies(g, "bias") * g.options.bias_bytes

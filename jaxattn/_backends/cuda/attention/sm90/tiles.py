@@ -58,7 +58,7 @@ def _has_only_a_mask_per_key(g: FlashGeometry) -> bool:
 def forward_tiles(g: FlashGeometry) -> ForwardTiles:
     key_panels, value_panels, options = sm90.panels(g.head_dim), sm90.panels(g.value_dim), g.options
     # These options keep values of their own in registers, and a bias keeps a whole block of them.
-    has_heavy_mask = options.has_block_mask and not _has_only_a_mask_per_key(g)
+    has_heavy_mask = options.has_prepass and not _has_only_a_mask_per_key(g)
     short_of_registers = has_heavy_mask or options.has_unbounded_scores or g.problem.dropout_rate > 0
     early_probs = 0 if options.bias_bytes else 16 if options.has_unbounded_scores or g.problem.dropout_rate else 32
     if _has_blocks_of_64(g, axis=1) and key_panels <= 2 and value_panels <= 2:

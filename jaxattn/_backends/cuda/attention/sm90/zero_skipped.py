@@ -22,7 +22,7 @@ def zero(block_lists: BlockLists, gradients: Shapes) -> list[Zero | Launch]:
     (left, right), first = g.problem.window, g.problem.q_offset
     if not g.tile_work_varies:
         return []
-    if first is None or "window_sides" in g.inputs or g.options.has_lengths or g.options.has_block_mask:
+    if first is None or "window_sides" in g.inputs or g.options.has_lengths or g.options.has_prepass:
         return [_launch(block_lists, gradients)]
     last = first + g.q_len - 1
     skips_keys = (right is not None and last + right < g.kv_len - 1) or (left is not None and first - left > 0)
@@ -57,6 +57,6 @@ def _launch(block_lists: BlockLists, gradients: Shapes) -> Launch:
         "block_q": block_lists.block_q,
         "block_kv": block_lists.block_kv,
     }
-    constants = {**score_options.mask_constants(g.problem, g.inputs), "HAS_BLOCK_MASK": g.options.has_block_mask}
+    constants = {**score_options.mask_constants(g.problem, g.inputs), "HAS_PREPASS": g.options.has_prepass}
     blocks = math.ceil(sum(entry["warps"] for entry in entries) / _WARPS)
     return _ZERO.launch(constants, params, blocks=blocks, threads=32 * _WARPS)

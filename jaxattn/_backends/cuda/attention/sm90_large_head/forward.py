@@ -51,6 +51,6 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
 
 def _spare_registers(g: FlashGeometry) -> int:
     """Returns the QK warpgroup's spare registers. Three slots leave room for 16 at head dim 512, and for none above."""
-    if g.options.has_block_mask or g.options.has_unbounded_scores or g.problem.dropout_rate:
+    if g.options.has_prepass or g.options.has_unbounded_scores or g.problem.dropout_rate:
         return 16
     return 8 if g.head_dim <= 512 else 0  # They let a plain softmax run 4% faster (H100, 8192 tokens).

@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxattn._backends.common.target import Gpu, Target
 from jaxattn._backends.cuda.arch import sm90
@@ -15,10 +16,15 @@ from jaxattn._backends.cuda.decode.split_kv_scheduler import SplitKvScheduler
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, TensorMap
 from jaxattn._problems import Arrays, Call, Shapes
+from jaxattn._problems.decode import CACHES
 
 KERNEL = EntryPoint("decode/sm90/mla.cu")
 _LATENT_DIM, _ROTARY_DIM = 512, 64
 _MAX_TOKENS = 2**31 - 1 - 2 * BLOCK  # TMA's coordinates are int32.
+_SCALES_PER_TOKEN = (1, 2, 4, 8)
+TUNING = {"PREFETCH": 1, "DUE_AT_TURN": 2, "QK_FENCES": False, "CUT": 0}
+_MIN_BOX_ROWS = 8
+"""Tokens that lie in shorter runs than this are gathered."""
 
 
 def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
@@ -29,8 +35,10 @@ def limits(call: Call, shapes: Shapes, target: Target) -> str | None:
         return (
             f"the Hopper kernel takes {_LATENT_DIM} latent and {_ROTARY_DIM} rotary columns, not {latent} and {rotary}"
         )
-    if (tokens := max(math.prod(shapes[name].shape[:-1]) for name in ("key", "key_pe"))) > _MAX_TOKENS:
+    if (tokens := max(math.prod(shapes[name].shape[:-1]) for name in CACHES if name in shapes)) > _MAX_TOKENS:
         return f"the Hopper kernel takes caches of up to {_MAX_TOKENS} tokens, not {tokens}"
+    if "latent_scale" in shapes and (scales := shapes["latent_scale"].shape[-1]) not in _SCALES_PER_TOKEN:
+        return f"the Hopper kernel takes 1, 2, 4 or 8 scales for each token, not {scales}"
     return None
 
 
@@ -40,6 +48,8 @@ def run(call: Call, arrays: Arrays, target: Target) -> Arrays:
 
 def _plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
     row_tiles, box_rows = math.ceil(g.rows / BLOCK), _box_rows(g)
+    latent_dtype = np.dtype(g.inputs["key"].dtype)
+    gathers = latent_dtype != g.dtype or box_rows < _MIN_BOX_ROWS
     scheduler = SplitKvScheduler.choose(
         g, block_kv=BLOCK, ctas_per_group=row_tiles, sm_count=gpu.sm_count, two_ctas_fit=False
     )
@@ -49,16 +59,21 @@ def _plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
         "Element": g.dtype,
         "HEAD_DIM": _LATENT_DIM + _ROTARY_DIM,
         "IS_PAGED": g.problem.is_paged,
-        "BOX_ROWS": box_rows,
+        "Latent": geometry.cache_type("Latent", latent_dtype),
+        "SCALES_PER_TOKEN": g.scales_per_token,
+        **TUNING,
+        "GATHERS_KEYS": gathers,
+        "BOX_ROWS": BLOCK if gathers else box_rows,
         **Roles.of(_LATENT_DIM + _ROTARY_DIM, _LATENT_DIM, gpu).constants(),
         **g.options.constants(),
+        "HAS_SINKS": False,  # decode/epilogue.cuh applies them.
         **scheduler.constants(),
     }
     out_is_16_bit, has_float16_partials = out_dtype == g.dtype, scheduler.float16_partials and scheduler.slots > 0
     partial_shape = (scheduler.slots, _LATENT_DIM)
     params = {
         **{f"{name}_map": _row_map(g, name, g.inputs[name].shape, BLOCK) for name in ("query", "query_pe")},
-        **{f"{name}_map": _cache_map(g, name, box_rows) for name in ("key", "key_pe")},
+        **{f"{name}_map": None if gathers else _cache_map(g, name, box_rows) for name in ("key", "key_pe")},
         "out_map": _row_map(g, "out", (g.batch, _LATENT_DIM), sm90.WARP_ROWS) if out_is_16_bit else None,
         "partial_map": _row_map(g, "partial_out", partial_shape, sm90.WARP_ROWS) if has_float16_partials else None,
         **{name: g.batched_array(name) for name in ("query", "query_pe")},
