@@ -26,8 +26,8 @@ def as_sequences(operands: caches.CacheOperands, lists: Any) -> Arrays:
         raise BadValue(f"indices must have shape [B, T, topk] with [B, T] = {queries}, but has {lists.shape}.")
     arrays = operands.arrays
     pages, page_size = arrays["key"].shape[1:3] if operands.is_paged else (1, operands.kv_len)
-    if isinstance(tokens := pages * page_size, int) and tokens > np.iinfo(np.int32).max:
-        raise BadValue(f"with indices, a pool may have up to {np.iinfo(np.int32).max} tokens, but has {tokens}.")
+    if isinstance(tokens := pages * page_size, int) and tokens > (most := np.iinfo(np.int32).max - page_size):
+        raise BadValue(f"with indices, a pool may have up to {most} tokens, but has {tokens}.")
     positions = {name: arrays[name] for name in _POSITIONS if name in arrays}
     others = {name: _per_query(name, x, operands.is_paged) for name, x in arrays.items() if name not in positions}
     return others | _page_table(indices.key_indices(lists), positions, pages, page_size, operands.kv_len)
@@ -53,10 +53,10 @@ def _page_table(lists: jax.Array, positions: Arrays, pages: int, page_size: int,
     # This is negative for a real query, and -1 for the last.
     from_end = jnp.arange(q_len, dtype=np.int32)[None, :, None] - length("q_lengths", q_len)
     is_seen = (from_end < 0) & (lists >= 0) & (lists <= length("lengths", capacity) + from_end) & (lists < capacity)
-    used = jnp.where(is_seen, jnp.arange(1, topk + 1, dtype=np.int32)[None, None], 0).max(-1, initial=0)
+    ends = jnp.where(is_seen, jnp.arange(1, topk + 1, dtype=np.int32)[None, None], 0)
+    used = ends.max(-1, initial=0 if topk == 0 else None)  # An initial value costs a kernel of its own.
     if "page_table" in positions and capacity != 0:
         entries, offsets = jnp.divmod(jnp.maximum(lists, 0), jnp.asarray(page_size, np.int32))
         page = jnp.take_along_axis(positions["page_table"][:, None], entries, axis=-1, mode="clip")
-        is_seen &= (page >= 0) & (page < pages)
-        lists = page * page_size + offsets
+        lists = jnp.clip(page, -1, pages) * page_size + offsets  # A page outside the pool gives tokens outside it.
     return {"page_table": jnp.where(is_seen, lists, -1), "lengths": used}

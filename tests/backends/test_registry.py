@@ -62,7 +62,8 @@ def op_calls():
     yield from (attention(64, 64, q_len=1), mla(32, 32, 64, q_len=1), mla(64, 32, 64), mla(128, 64, 128), quantized())
     yield from (quantized(4), quantized(rows=9))
     yield from short_sequences()
-    yield from (learned(*attention(64, 64)), learned(*mla(32, 32, 64)))
+    for head_dim in (64, 192):
+        yield from (learned(*attention(head_dim, 64)), learned(*mla(head_dim - 32, 32, 64)))
     yield jaxattn.attention_with_weights, *attention(64, 64)[1:]
     yield jaxattn.decode_attention, *attention(64, 64, q_len=1)[1:]
     indices = [shaped(*shape, dtype="int32") for shape in ((2,), (2, 1), (3,))]

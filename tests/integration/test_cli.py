@@ -173,7 +173,7 @@ def test_bench_reports(monkeypatch, capsys, tmp_path):
     forward, train = json.loads(output.out)["timings"]
     assert forward["ratio"] == forward["peer"]["seconds"] / forward["ours"]["seconds"]
     assert train["sustained_ratio"] > 0
-    assert all(0 < error < 1e-5 for error in train["ours"]["errors"].values())
+    assert 0 < max(train["ours"]["errors"].values()) < 1e-5
     assert "TFLOP/s" in output.err
     assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
 

@@ -84,10 +84,17 @@ def test_few_queries_show_the_decoding_kernel():
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("op", [jaxattn.decode_attention, jaxattn.attention_with_weights])
-def test_cuda_is_not_said_to_decline_an_op_that_it_runs(op, target):
-    (choice,) = jaxattn.explain(op, *[shaped(2, 8, 2, 64)] * 3, implementation="cuda", target=target)
+def test_cuda_is_not_said_to_decline_an_op_that_it_runs(target):
+    arrays = [shaped(2, 8, 2, 64)] * 3
+    (choice,) = jaxattn.explain(jaxattn.attention_with_weights, *arrays, implementation="cuda", target=target)
     assert (choice.implementation, choice.declined) == ("cuda_sm80", {})
+
+
+def test_decoding_says_why_it_passes_over_hoppers_kernel():
+    arrays = [shaped(2, 8, 2, 64)] * 3
+    (choice,) = jaxattn.explain(jaxattn.decode_attention, *arrays, implementation="cuda", target="sm_90")
+    assert choice.kernel == "jaxattn_decode_sm80_split_kv"
+    assert "is faster with so few queries" in choice.declined["cuda"]
 
 
 def test_an_empty_call_shows_that_no_kernel_runs():

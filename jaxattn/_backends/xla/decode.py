@@ -65,7 +65,8 @@ class _CacheGrid(Grid):
 
     def __init__(self, problem: Decode, arrays: Arrays, batch: tuple[int, ...]) -> None:
         # XLA may give axes of size 1 one layout outside the loop and another inside, and then copies the whole cache.
-        self.caches = {name: jnp.squeeze(arrays[name]) for name in CACHES if name in arrays}
+        self.unit_axes = {name: _unit_axes(arrays[name]) for name in CACHES if name in arrays}
+        self.caches = {name: jnp.squeeze(arrays[name], axes) for name, axes in self.unit_axes.items()}
         query, capacity = arrays["query"], problem.capacity(arrays)
         kv_len = capacity if problem.split_length is None else jax.core.min_dim(problem.split_length, capacity)
         lengths = arrays.get("lengths", jnp.full((1,) * len(batch), capacity, np.int32))
@@ -108,6 +109,10 @@ class _CacheGrid(Grid):
         return _over_range(
             first, end, keys.count, lambda i, state: step(rows.block_index | {"kv_len": i}, state), state
         )
+
+
+def _unit_axes(x: jax.Array) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(x.shape) if size == 1)
 
 
 def _over_range(first: Any, end: Any, count: int, step: Callable[[Any, State], State], state: State) -> State:
@@ -187,8 +192,7 @@ class _CacheTile(Tile):
 
     def _fetch(self, name: str) -> jax.Array:
         """Gathers the tile's rows of a cache, as `[..., keys, G, head_dim]`."""
-        positions, shape = self._positions(), self.grid.arrays[name].shape
-        cache = jnp.expand_dims(self.grid.caches[name], [axis for axis, size in enumerate(shape) if size == 1])
+        positions, cache = self._positions(), jnp.expand_dims(self.grid.caches[name], self.grid.unit_axes[name])
         if "page_table" in self.grid.arrays:
             *batch, pages, page_size, kv_heads, head_dim = cache.shape
             positions = jnp.clip(self._pages(), 0, pages - 1) * page_size + positions % page_size

@@ -1,8 +1,11 @@
 // The loader of mla.cu for a float8 latent, and for tokens that are scattered, as those of top-k indices are.
 //
-// Four threads gather each of a block's tokens by cp.async. A thread copies float8 values, and their scales, into the
-// chunks of the slot that it will itself fill with 16-bit values. So it dequantises in place, with no barrier and no
-// other shared memory. It does so one PV later, when the copies have landed, and only then tells the QK warpgroup.
+// Four threads gather each of a block's tokens by cp.async. Float8 values land in the first half of the row that they
+// will fill as 16-bit values, and their scales in the second, so the quad dequantises in place and needs no other
+// shared memory. It does so one PV later, when the copies have landed, and only then tells the QK warpgroup.
+//
+// Neighbouring threads must copy to neighbouring chunks: where each took every other chunk, the kernel was 30% slower.
+// Prefetching the next block into L2 costs the PV warps more time than it saves (H200, 128 heads).
 //
 // Constants: Latent, and those of decode/latent_scales.cuh.
 #pragma once
@@ -10,7 +13,6 @@
 #include "decode/latent_scales.cuh"
 #include "decode/sm90/mla_stream.cuh"
 #include "ptx/fields.cuh"
-#include "ptx/prefetch.cuh"
 #include "ptx/scatter.cuh"
 
 class GatherLoader : public SplitStream {
@@ -23,20 +25,18 @@ class GatherLoader : public SplitStream {
 
  public:
   static constexpr int ARRIVALS = PV_WARPS;
-  static constexpr bool GATHERS = QK_FENCES;
+  static constexpr bool GATHERS = true;
 
   DEVICE GatherLoader(const Params& p, int warp) : SplitStream(p, warp, false) {}
 
   DEVICE void refill(const Slot& slot) {
     if (ended) return;
-    deliver(0);
+    deliver();
     keys.empty() ? open_tile(slot) : load_block(slot);
   }
 
-  DEVICE void after_keys(const Slot&) { deliver(0); }
-  DEVICE void wait_values(const Slot&) {
-    if (DUE_AT_TURN < 2) deliver(DUE_AT_TURN);
-  }
+  DEVICE void after_keys(const Slot&) { deliver(); }
+  DEVICE void wait_values(const Slot&) const {}
 
  private:
   // Swaps rows so that the two of a quarter warp differ in the swizzle's lowest and highest bit. Their threads then
@@ -45,9 +45,9 @@ class GatherLoader : public SplitStream {
   static DEVICE int own_row() { return spread(u32(thread_index()) / 4 - 8 * QK_WARPS); }
   static DEVICE int in_quad() { return u32(thread_index()) % 4; }
 
-  // Returns the first of the two chunks that the thread dequantises in a half's first panel. The other is at ^ 16.
-  static DEVICE u32 own_chunks(const Slot& slot, int half) {
-    return opaque(slot.panel(half * HALF_PANELS) + swizzled(own_row(), 2 * in_quad()));
+  // Returns the address of a chunk of the thread's row, in a half's first panel.
+  static DEVICE u32 own_chunk(const Slot& slot, int half, int chunk) {
+    return opaque(slot.panel(half * HALF_PANELS) + swizzled(own_row(), chunk));
   }
 
   DEVICE void open_tile(const Slot& slot) {
@@ -67,20 +67,11 @@ class GatherLoader : public SplitStream {
     locate_block();
   }
 
-  // Finds the thread's token of the next block, and starts to bring it into L2.
+  // Finds the thread's token of the next block.
   DEVICE void locate_block() {
     const int key = keys.begin + own_row();
     const bool exists = key < keys.end && (!IS_PAGED || is_in_pool(p.cache, entry));
     token_ = !exists ? -1 : IS_PAGED ? int(paged_token(p.cache, key, entry)) : key;
-    if (PREFETCH && exists) {
-      constexpr int STEP = PREFETCH == 1 ? 128 : 64;
-#pragma unroll
-      for (int byte = 0; byte < VALUE_DIM * sizeof(Latent); byte += 4 * STEP)
-        prefetch_line_l2(latent_row() + (byte + in_quad() * STEP) / sizeof(Latent));
-      const void *rotary = rotary_row() + (PREFETCH == 2 ? in_quad() % 2 * 32 : 0), *scales = scale_row();
-      prefetch_line_l2(SCALES_PER_TOKEN && in_quad() == 3 ? scales : rotary);
-    }
-    sync_warp();
     load_page_entry(key + BLOCK);
   }
 
@@ -108,11 +99,11 @@ class GatherLoader : public SplitStream {
 
   DEVICE void copy_half(const Slot& slot, int half, const Latent* row) const {
     if constexpr (!IS_FLOAT8) return copy_panels<HALF_PANELS>(slot.panel(half * HALF_PANELS), row);
-    const u32 to = own_chunks(slot, half);
+    const u32 to = own_chunk(slot, half, in_quad());
     const Chunk* from = opaque(reinterpret_cast<const Chunk*>(row) + in_quad());
 #pragma unroll
     for (int i = 0; i < HALF_PANELS; ++i) copy_async<16>(to + i * PANEL_BYTES, from + 4 * i, token_ >= 0);
-    if (SCALES_PER_TOKEN) copy_async<sizeof(Scales)>(to ^ 16, scale_row() + half * (SCALES_PER_TOKEN / 2), token_ >= 0);
+    if (SCALES_PER_TOKEN) copy_async<sizeof(Scales)>(to ^ 64, scale_row() + half * (SCALES_PER_TOKEN / 2), token_ >= 0);
   }
 
   DEVICE void load_block(const Slot& slot) {
@@ -135,28 +126,29 @@ class GatherLoader : public SplitStream {
     locate_block();
   }
 
-  static DEVICE void dequantize_half(u32 chunks) {
-    const Scales scales = SCALES_PER_TOKEN ? load_shared<Scales>(chunks ^ 16) : Scales{{1.f}};
-    Chunk next = load_shared<Chunk>(chunks);
+  static DEVICE void dequantize_half(const Slot& slot, int half) {
+    const u32 from = own_chunk(slot, half, in_quad()), to = own_chunk(slot, half, 2 * in_quad());
+    const Scales scales = SCALES_PER_TOKEN ? load_shared<Scales>(from ^ 64) : Scales{{1.f}};
+    Chunk next = load_shared<Chunk>(from);
 #pragma unroll
     for (int i = 0; i < HALF_PANELS; ++i) {
       const Chunk bytes = next;
-      if (i + 1 < HALF_PANELS) next = load_shared<Chunk>(chunks + (i + 1) * PANEL_BYTES);
+      if (i + 1 < HALF_PANELS) next = load_shared<Chunk>(from + (i + 1) * PANEL_BYTES);
+      if (i % 2 == 0) sync_warp();  // The quad must have read a panel before any of its threads overwrites it.
       const float scale = scales.at[i * HALF_SCALES / HALF_PANELS];
-      store_shared(chunks + i * PANEL_BYTES, dequantize_chunk(bytes.at[0], bytes.at[1], scale));
-      store_shared((chunks ^ 16) + i * PANEL_BYTES, dequantize_chunk(bytes.at[2], bytes.at[3], scale));
+      store_shared(to + i * PANEL_BYTES, dequantize_chunk(bytes.at[0], bytes.at[1], scale));
+      store_shared((to ^ 16) + i * PANEL_BYTES, dequantize_chunk(bytes.at[2], bytes.at[3], scale));
     }
   }
 
   // Completes the block that was started last, if that is still due, and hands it to the QK warpgroup half by half.
-  DEVICE void deliver(int until) {
+  DEVICE void deliver() {
 #pragma unroll 1
-    for (; halves_due_ > until; --halves_due_) {
+    for (; halves_due_ > 0; --halves_due_) {
       const Slot slot = {filling_};
       const int half = 2 - halves_due_;
       half == 0 ? wait_copies<1>() : wait_copies<0>();
-      if constexpr (IS_FLOAT8 && CUT != 1) dequantize_half(own_chunks(slot, half));
-      if (!QK_FENCES) fence_async_shared();
+      if constexpr (IS_FLOAT8) dequantize_half(slot, half);
       sync_warp();
       slot.keys_full(half).arrive(lane_index() == 0);
     }

@@ -129,7 +129,7 @@ struct RaggedPolicy {
   using Queries = QueryRing;
   using Keys = KeySide::WideRing;
   using Values = ValueSide::WideRing;
-  static constexpr bool ALWAYS_HAS_TILE = false;
+  static constexpr bool ALWAYS_HAS_TILE = false, KNOWS_FULL_BLOCKS = false;
 
   const Params& p;
   const int warp;
@@ -172,6 +172,7 @@ struct RaggedPolicy {
     return true;
   }
 
+  DEVICE bool is_full(const Scores&, int) const { return false; }
   DEVICE BlockNote begin_block(int) const { return BlockNote::WHOLE; }
   DEVICE void note_keys(BlockNote& note, const Keys& keys) const {
     if (IS_PAGED) note = BlockNote(warp_uniform(int(keys.metadata())));

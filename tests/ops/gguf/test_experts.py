@@ -211,7 +211,8 @@ def test_neither_all_experts_nor_a_matrix_for_each_token_is_held(tokens):
 
 @each_kind
 def test_explain(kind):
-    loss = jax.grad(lambda x: gguf.matmul(x, stack(kind)[0], experts=routes(9, 3)).sum())
+    w = stack(kind)[0]
+    loss = jax.grad(lambda x: gguf.matmul(x, w, experts=routes(9, 3)).sum())
     choices = jaxattn.explain(loss, shaped(9, 1, K), target="cpu")
     assert [(x.op, x.backward, x.implementation) for x in choices] == [("gguf.matmul", x, "xla") for x in (False, True)]
 

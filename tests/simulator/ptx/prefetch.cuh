@@ -1,9 +1,7 @@
-// Stands in for kernels_cuda/ptx/prefetch.cuh, which says what each function does.
+// Stands in for kernels_cuda/ptx/prefetch.cuh, which says what its function does.
 #pragma once
 
 #include "ptx/base.cuh"
-
-DEVICE void prefetch_line_l2(const void* from) { *static_cast<const volatile u8*>(from); }
 
 // Touches both ends, so that a run outside its buffer is reported.
 DEVICE void bulk_prefetch_l2(const void* from, int bytes) {

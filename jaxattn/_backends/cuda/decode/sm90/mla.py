@@ -22,7 +22,6 @@ KERNEL = EntryPoint("decode/sm90/mla.cu")
 _LATENT_DIM, _ROTARY_DIM = 512, 64
 _MAX_TOKENS = 2**31 - 1 - 2 * BLOCK  # TMA's coordinates are int32.
 _SCALES_PER_TOKEN = (1, 2, 4, 8)
-TUNING = {"PREFETCH": 1, "DUE_AT_TURN": 2, "QK_FENCES": False, "CUT": 0}
 _MIN_BOX_ROWS = 8
 """Tokens that lie in shorter runs than this are gathered."""
 
@@ -61,7 +60,6 @@ def _plan(g: DecodeGeometry, gpu: Gpu) -> Plan:
         "IS_PAGED": g.problem.is_paged,
         "Latent": geometry.cache_type("Latent", latent_dtype),
         "SCALES_PER_TOKEN": g.scales_per_token,
-        **TUNING,
         "GATHERS_KEYS": gathers,
         "BOX_ROWS": BLOCK if gathers else box_rows,
         **Roles.of(_LATENT_DIM + _ROTARY_DIM, _LATENT_DIM, gpu).constants(),
