@@ -59,6 +59,35 @@ struct BiasFragment<N, TRANSPOSED, true, false> : PerKeyFragment<Bias, N, TRANSP
 template <int N, bool TRANSPOSED>
 struct BiasFragment<N, TRANSPOSED, false, true> : PackedFragment<Bias, N, TRANSPOSED> {};
 
+// What a Scores reads from device memory for its sequence and head. A kernel that makes a Scores in every step can keep
+// these, so that no GEMM waits for their loads.
+struct HeadTerms {
+  int batch_index = 0, head_index = 0, kv_offset = 0;
+  float scale;
+  DropoutHash dropout;
+
+  // The softmax scale, by which the epilogue must multiply dQ and dK.
+  static DEVICE float scale_of(const ScoreParams& p, int batch) {
+    return SCALES_FIRST && p.scales ? load_constant(p.scales + batch) : p.scale;
+  }
+
+  static DEVICE HeadTerms of(const ScoreParams& p, int batch, int head) {
+    HeadTerms terms;
+    if constexpr (HAS_SCORE_MOD || HAS_MASK_MOD || HAS_DROPOUT) {
+      terms.batch_index = p.batch_index ? load_constant(p.batch_index + batch) : 0;
+      terms.head_index = p.head_index ? load_constant(p.head_index + (i64(batch) * p.heads + head)) : 0;
+    }
+    if constexpr (HAS_DROPOUT) {
+      terms.dropout = {load_constant(p.dropout_seeds + 2 * batch), load_constant(p.dropout_seeds + 2 * batch + 1)};
+      if (!BROADCASTS_DROPOUT) terms.dropout.absorb(terms.batch_index);
+      if (!BROADCASTS_DROPOUT) terms.dropout.absorb(terms.head_index);
+    }
+    if constexpr (HAS_KV_OFFSET) terms.kv_offset = load_constant(p.kv_offsets + batch);
+    terms.scale = scale_of(p, batch);
+    return terms;
+  }
+};
+
 // Applies the score options for one head of one sequence. The constructor starts a few loads, so call it ahead of a
 // wait. Queries and keys are named by their rows in the arrays, which must not be negative.
 class Scores {
@@ -66,36 +95,21 @@ class Scores {
   const ScoreParams& p;
   const Mask mask;
 
+  DEVICE Scores(const ScoreParams& p, SeqInfo seq, int batch, int head, HeadTerms terms)
+      : p(p), mask{p.mask, seq}, batch_(batch), head_(head), terms_(terms) {}
   DEVICE Scores(const ScoreParams& p, SeqInfo seq, int batch, int head)
-      : p(p), mask{p.mask, seq}, batch_(batch), head_(head) {
-    if constexpr (HAS_SCORE_MOD || HAS_MASK_MOD || HAS_DROPOUT) {
-      batch_index_ = p.batch_index ? load_constant(p.batch_index + batch) : 0;
-      head_index_ = p.head_index ? load_constant(p.head_index + flat_head()) : 0;
-    }
-    if constexpr (HAS_DROPOUT) {
-      dropout_ = {load_constant(p.dropout_seeds + 2 * batch), load_constant(p.dropout_seeds + 2 * batch + 1)};
-      if (!BROADCASTS_DROPOUT) dropout_.absorb(batch_index_);
-      if (!BROADCASTS_DROPOUT) dropout_.absorb(head_index_);
-    }
-    if constexpr (HAS_KV_OFFSET) kv_offset_ = load_constant(p.kv_offsets + batch);
-    scale_ = scale_of(p, batch);
-  }
+      : Scores(p, seq, batch, head, HeadTerms::of(p, batch, head)) {}
   DEVICE Scores(const ScoreParams& p, int batch, int head) : Scores(p, Mask::of(p.mask, batch).seq, batch, head) {}
-
-  // The softmax scale, by which the epilogue must multiply dQ and dK.
-  static DEVICE float scale_of(const ScoreParams& p, int batch) {
-    return SCALES_FIRST && p.scales ? load_constant(p.scales + batch) : p.scale;
-  }
 
   // ---------------------------------------------------------------- one score
 
   // The batch index and the head that modifiers and dropout see. Under vmap or sharding they differ from the kernel's.
-  DEVICE int batch_index() const { return batch_index_; }
-  DEVICE int head_index() const { return head_index_; }
+  DEVICE int batch_index() const { return terms_.batch_index; }
+  DEVICE int head_index() const { return terms_.head_index; }
 
   // The positions that modifiers and dropout see.
-  DEVICE int q_pos(int query) const { return mask.position(query) + kv_offset_; }
-  DEVICE int kv_pos(int key) const { return key + kv_offset_; }
+  DEVICE int q_pos(int query) const { return mask.position(query) + terms_.kv_offset; }
+  DEVICE int kv_pos(int key) const { return key + terms_.kv_offset; }
 
   DEVICE BlockTable block_table() const { return {head_matrix_of<u8>(p.block_table, batch_, head_)}; }
   DEVICE HeadMatrix<u8> dense_mask() const { return head_matrix_of<u8>(p.keep, batch_, head_); }
@@ -118,7 +132,7 @@ class Scores {
   }
 
   DEVICE bool dropout_keeps(int query, int key) const {
-    return !HAS_DROPOUT || dropout_.draw(q_pos(query), kv_pos(key)) >= p.dropout_threshold;
+    return !HAS_DROPOUT || terms_.dropout.draw(q_pos(query), kv_pos(key)) >= p.dropout_threshold;
   }
   // Applies dropout and its gain to an element of P or dP in the backward pass. The forward pass leaves the gain to
   // `finish`.
@@ -128,11 +142,11 @@ class Scores {
 
   // Returns x after the scale and the soft cap, as a score_mod gets it. `slope` is as for `transform`.
   DEVICE float capped(float qk, float& slope) const {
-    float x = TRANSFORMS_QK ? qk * scale_ : qk;
+    float x = TRANSFORMS_QK ? qk * terms_.scale : qk;
     slope = 1.f;
     if constexpr (HAS_SOFT_CAP) {
       // The approximate instruction's error, 2^-11, is small only beside bfloat16's.
-      const float ratio = qk * (scale_ * p.inverse_soft_cap);
+      const float ratio = qk * (terms_.scale * p.inverse_soft_cap);
       x = is_same<Element, bf16> ? fast_tanh(ratio) : precise_tanh(ratio);
       slope = fmaf(-x, x, 1.f);
       if (HAS_UNBOUNDED_SCORES) x *= p.soft_cap;
@@ -146,8 +160,9 @@ class Scores {
     float x = capped(qk, slope);
     if constexpr (HAS_SCORE_MOD) {
       float mod_slope = 1.f;
-      x = WANTS_SLOPE ? score_mod_with_slope(*this, x, batch_index_, head_index_, q_pos(query), kv_pos(key), mod_slope)
-                      : score_mod(*this, x, batch_index_, head_index_, q_pos(query), kv_pos(key));
+      x = WANTS_SLOPE
+              ? score_mod_with_slope(*this, x, batch_index(), head_index(), q_pos(query), kv_pos(key), mod_slope)
+              : score_mod(*this, x, batch_index(), head_index(), q_pos(query), kv_pos(key));
       slope *= mod_slope;
     }
     // A bias of minus infinity hides a score even where the modifier is undefined.
@@ -204,7 +219,7 @@ class Scores {
     hide<HAS_LENGTHS>(s, origin, kind);
   }
 
-  // For the backward pass: writes P after dropout to `probs`, for dV, and turns each raw score into the factor that
+  // For the backward pass: writes P, before dropout, to `probs`, and turns each raw score into the factor that
   // multiplies dropped(dP) - delta to give dS. `stats_of(i)` gives the RowStats of element i's query. This dS is the
   // gradient by the scaled qk or, without WITH_SLOPE, by the final score, as a bias's gradient needs.
   template <bool WITH_SLOPE = true, int N, bool TRANSPOSED, typename StatsOf>
@@ -220,17 +235,24 @@ class Scores {
       const float log2_prob =
           exponent(transform<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
       const float prob = TRANSFORMS_QK && s[i] == minus_infinity() ? 0.f : fast_exp2(log2_prob);
-      probs[i] = dropped(prob, query, key);
-      s[i] = !WITH_SLOPE || (HAS_SLOPE && prob == 0.f) ? prob : prob * slope;
+      const bool slope_may_be_nan = HAS_SLOPE && (HAS_UNBOUNDED_SCORES || SCALES_FIRST);  // A hidden qk is infinite.
+      probs[i] = prob;
+      s[i] = !WITH_SLOPE || (slope_may_be_nan && prob == 0.f) ? prob : prob * slope;
     }
+  }
+
+  // Whether the Mask's range may hide any of a fragment's scores.
+  template <bool HIDES_PADDED_QUERIES, int N, bool TRANSPOSED>
+  DEVICE bool crosses_range(FragmentOrigin<TRANSPOSED> origin) const {
+    const Span rows = {origin.warp_row, origin.warp_row + 16};
+    const Span columns = {origin.warp_column, origin.warp_column + 2 * N};
+    return mask.is_partial<HIDES_PADDED_QUERIES>(TRANSPOSED ? columns : rows, TRANSPOSED ? rows : columns);
   }
 
   // Sets a fragment's hidden scores to minus infinity: first by the Mask's range, then pair by pair in a partial block.
   template <bool HIDES_PADDED_QUERIES, int N, bool TRANSPOSED>
   DEVICE void hide(float (&s)[N], FragmentOrigin<TRANSPOSED> origin, BlockKind kind) const {
-    const Span rows = {origin.warp_row, origin.warp_row + 16};
-    const Span columns = {origin.warp_column, origin.warp_column + 2 * N};
-    if (mask.is_partial<HIDES_PADDED_QUERIES>(TRANSPOSED ? columns : rows, TRANSPOSED ? rows : columns)) {
+    if (crosses_range<HIDES_PADDED_QUERIES, N>(origin)) {
       if constexpr (TRANSPOSED) {
         mask.apply_transposed<HIDES_PADDED_QUERIES>(s, origin.row(), origin.column());
       } else {
@@ -279,14 +301,12 @@ class Scores {
   DEVICE bool pair_masks_keep(int query, int key) const {
     bool kept = true;
     if constexpr (HAS_MASK && !MASK_IS_PER_KEY) kept &= dense_mask().at(query, key) != 0;
-    if constexpr (HAS_MASK_MOD) kept &= mask_mod(*this, batch_index_, head_index_, q_pos(query), kv_pos(key));
+    if constexpr (HAS_MASK_MOD) kept &= mask_mod(*this, batch_index(), head_index(), q_pos(query), kv_pos(key));
     return kept;
   }
 
   DEVICE i64 flat_head() const { return i64(batch_) * p.heads + head_; }
 
   int batch_, head_;
-  int batch_index_ = 0, head_index_ = 0, kv_offset_ = 0;
-  float scale_;
-  DropoutHash dropout_;
+  HeadTerms terms_;
 };

@@ -45,7 +45,7 @@ class Tangents {
         p_(p),
         batch_(batch),
         head_(head),
-        scale_(Scores::scale_of(scores.p, batch)),
+        scale_(HeadTerms::scale_of(scores.p, batch)),
         d_scale_(HAS_D_SCALE ? load_constant(p.d_scales + batch) : 0.f) {}
 
   DEVICE HeadMatrix<Bias> d_bias() const { return head_matrix_of<Bias>(p_.d_bias, batch_, head_); }

@@ -64,8 +64,8 @@ DEVICE void run(const Params& p) {
     ScoreAccumulator probs = qk;
 #pragma unroll
     for (int m = 0; m < ROW_TILES; ++m) {
-      float dropped[SCORES];
-      scores.recompute_probs<false>(probs.at[m], dropped, bias[m], origin(m), entry.kind,
+      float unused[SCORES];
+      scores.recompute_probs<false>(probs.at[m], unused, bias[m], origin(m), entry.kind,
                                     [&](int i) { return stats[2 * m + i / 2 % 2]; });
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) {  // A row that is NaN must not spoil the pairs that its bias hides.

@@ -67,7 +67,7 @@ DEVICE void repair_query(const Params& p, Token own) {
     if (d_scores && lane_index() == index % 32) store_rounded(d_scores + index, pair.d_score);
     return d_scores || pair.d_score == pair.d_score;  // Nothing that follows could undo a NaN.
   });
-  d_query.store(p.d_query, own, Scores::scale_of(p.scores, own.batch));
+  d_query.store(p.d_query, own, HeadTerms::scale_of(p.scores, own.batch));
 }
 
 DEVICE void repair_key(const Params& p, Token own) {
@@ -87,7 +87,7 @@ DEVICE void repair_key(const Params& p, Token own) {
       return pair.prob == pair.prob;
     });
   }
-  d_key.store(p.d_key, own, Scores::scale_of(p.scores, own.batch));
+  d_key.store(p.d_key, own, HeadTerms::scale_of(p.scores, own.batch));
   d_value.store(p.d_value, own, 1.f);
 }
 

@@ -196,7 +196,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dkv(PARAMS(Params
     DkWarp warp;
     main_loop(warp, p, shared);
     const KeyBlock done = KeyBlock::own(p.work);
-    const float scale = Scores::scale_of(p.work.scores, done.batch);
+    const float scale = HeadTerms::scale_of(p.work.scores, done.batch);
     warp.gradient.for_each([&](float& x, int, int) { x *= scale; });
     done.store<HEAD_DIM>(warp.gradient, first_warp_row(), p.d_key, p.d_key_partials);
   }

@@ -73,7 +73,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) jaxattn_attention_sm80_backward_dq(PARAMS(Params)
   }
 
   const QueryBlock done = QueryBlock::own(p.work);
-  const float scale = Scores::scale_of(p.work.scores, done.batch);
+  const float scale = HeadTerms::scale_of(p.work.scores, done.batch);
   d_query.for_each([&](float& x, int, int) { x *= scale; });
   check_each_for_repair(p.work.scores.repair_flag, d_query);
   d_query.store(done.rows<HEAD_DIM>(p.d_query).from(first_warp_row()));

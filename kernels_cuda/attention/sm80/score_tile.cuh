@@ -49,11 +49,9 @@ class ScoreTile {
       }
     } else {
       hide(s);
-      s.for_each([&](float& x, int r, int c) {
-        x = fast_exp2(scores.exponent(x, stats(r, c)));
-        probs(r, c) = dropped(x, r, c);
-      });
+      s.for_each([&](float& x, int r, int c) { probs(r, c) = x = fast_exp2(scores.exponent(x, stats(r, c))); });
     }
+    probs.for_each([&](float& x, int r, int c) { x = dropped(x, r, c); });
     return probs;
   }
 

@@ -64,7 +64,7 @@ DEVICE void run(const Params& p) {
   }
 
   const Own done = Own::own(p.work);
-  const float scale = IS_DV ? 1.f : Scores::scale_of(p.work.scores, done.batch);
+  const float scale = IS_DV ? 1.f : HeadTerms::scale_of(p.work.scores, done.batch);
   gradient.for_each([&](float& x, int, int) { x *= scale; });
   if constexpr (is_same<Own, QueryBlock>) {
     check_each_for_repair(p.work.scores.repair_flag, gradient);

@@ -175,7 +175,7 @@ class Warp {
 
   template <typename Gradient>
   DEVICE void scale(Gradient& gradient, const QueryBlock& own) const {
-    const float scale = Scores::scale_of(p_.work.scores, own.batch);
+    const float scale = HeadTerms::scale_of(p_.work.scores, own.batch);
     gradient.for_each([&](float& x, int, int) { x *= scale; });
   }
 

@@ -1,6 +1,7 @@
 // What the consumers of Hopper's three backward kernels share: a step up to dS, and the epilogue that writes gradients.
 #pragma once
 
+#include "attention/dropout_fragment.cuh"
 #include "attention/sm90/backward.cuh"
 
 // Whether S^T and dP^T come out of the tensor cores with -lse / scale and -delta already added.
@@ -18,6 +19,7 @@ struct Step {
   int head;
   BiasFragment<STEP_ROWS / 2, KV_IS_RESIDENT> bias;
   MaskFragment<STEP_ROWS / 2> mask_bits;
+  DropoutFragment<STEP_ROWS / 2> dropout;
 };
 
 // A consumer warp, which owns resident rows 16 warp to 16 warp + 15.
@@ -27,11 +29,12 @@ struct Consumer {
   Rings rings;
   Work work;
   RowStats resident_stats[2];  // The statistics of this thread's two rows, if Q is resident.
+  HeadTerms first_terms;       // Those of the tile's first query head, which without GQA is its only one.
 
   DEVICE Consumer(const Params& p, int warp) : p(p), warp(warp) {}
 
   DEVICE int first_row() const { return work.row + WARP_ROWS * warp; }
-  DEVICE float scale() const { return Scores::scale_of(p.scores, work.batch); }
+  DEVICE float scale() const { return HeadTerms::scale_of(p.scores, work.batch); }
 
   DEVICE bool next_tile() {
     rings.work.wait_full();
@@ -44,12 +47,18 @@ struct Consumer {
             w.seq.uniform(),
             w.block_list.uniform()};
     rings.work.release();
+    if (work.steps > 0) first_terms = HeadTerms::of(p.scores, work.batch, head_at(0));
     return work.steps > 0;
   }
 
+  DEVICE int head_at(int head_in_split) const {
+    return KV_IS_RESIDENT ? work.first_streamed_head + head_in_split : work.head;
+  }
+
   DEVICE Step step_at(const Cursor& cursor) const {
-    const int head = KV_IS_RESIDENT ? work.first_streamed_head + cursor.head_in_split : work.head;
-    return {Scores(p.scores, work.seq, work.batch, head), work.block_list.at(p.block_lists, cursor.index), head};
+    const int head = head_at(cursor.head_in_split);
+    const HeadTerms terms = cursor.head_in_split == 0 ? first_terms : HeadTerms::of(p.scores, work.batch, head);
+    return {Scores(p.scores, work.seq, work.batch, head, terms), work.block_list.at(p.block_lists, cursor.index), head};
   }
 
   DEVICE void start_scores(Fragment& s) const {
@@ -67,6 +76,9 @@ struct Consumer {
     step.mask_bits.load(p.packed_mask, work.batch, step.head, origin(step));
   }
 
+  // Call this too while a GEMM runs.
+  DEVICE void draw_dropout(Step& step) const { step.dropout.draw(step.scores, origin(step), rings.streamed_score); }
+
   // Computes P for the dV GEMM, and leaves in `s` the factors for `compute_ds`. The S GEMM must have been waited for.
   DEVICE void compute_p(Step& step, Fragment& s, Fragment& probs) const {
     pin(s);
@@ -79,16 +91,18 @@ struct Consumer {
     } else {
       step.scores.recompute_probs(s, probs, step.bias, origin(step), step.entry.kind,
                                   [&](int i) { return row_stats_at(i); });
+#pragma unroll
+      for (int i = 0; i < STEP_ROWS / 2; ++i) probs[i] *= step.dropout.gain(i, step.scores);
+      step.dropout.settle();
     }
   }
 
   // Computes dS = factors (dP - delta) and rounds it. The dP GEMM must have been waited for.
   DEVICE void compute_ds(const Step& step, RoundedFragment& ds, const Fragment& factors, Fragment& dp) const {
-    const FragmentOrigin<KV_IS_RESIDENT> at = origin(step);
 #pragma unroll
     for (int i = 0; i < STEP_ROWS / 2; ++i) {
-      dp[i] = factors[i] *
-              (ADDS_STATS_BY_MMA ? dp[i] : step.scores.dropped(dp[i], at.query(i), at.key(i)) - row_stats_at(i).delta);
+      dp[i] =
+          factors[i] * (ADDS_STATS_BY_MMA ? dp[i] : dp[i] * step.dropout.gain(i, step.scores) - row_stats_at(i).delta);
     }
     round_into(ds, dp);
     pin(ds);

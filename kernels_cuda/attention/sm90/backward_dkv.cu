@@ -44,6 +44,7 @@ struct DvConsumer : Consumer {
     rings.streamed_score.wait_full();
     start_scores(s);
     load_bias_and_mask(step);
+    draw_dropout(step);
     wgmma_wait<0>();
     if (ADDS_STATS_BY_MMA) rings.streamed_score.release();
     compute_p(step, s, unrounded);
@@ -79,11 +80,12 @@ struct DkConsumer : Consumer {
 
   DEVICE DkConsumer(const Params& p, int warp) : Consumer(p, warp) {}
 
-  DEVICE void run_step(const Step& step) {
+  DEVICE void run_step(Step step) {
     Fragment factors, dp;
     RoundedFragment ds;
     rings.streamed_score.wait_full();
     start_dp(dp);
+    draw_dropout(step);
     wgmma_wait<0>();
     pin(dp);
     rings.streamed_value.release();

@@ -32,6 +32,7 @@ struct DqConsumer : Consumer {
     start_scores(s);
     if (!DP_STARTS_LATE) start_dp(dp);
     load_bias_and_mask(step);
+    draw_dropout(step);
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
     compute_p(step, s, unused);
     if (DP_STARTS_LATE) start_dp(dp);

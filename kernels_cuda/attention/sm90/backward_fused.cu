@@ -93,6 +93,7 @@ struct FusedConsumer : Consumer {
       load_bias_and_mask(step, !LOADS_BIAS_AHEAD);
     }
     if constexpr (LOADS_BIAS_AHEAD) step.bias = next_bias;
+    draw_dropout(step);
     wgmma_wait<DP_FOLLOWS_P ? 0 : 1>();
     compute_p(step, s, probs);
     if (DP_FOLLOWS_P) start_dp(dp);

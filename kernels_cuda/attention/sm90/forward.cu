@@ -131,6 +131,7 @@ struct DensePolicy {
   using Keys = KeyRing;
   using Values = ValueRing;
   static constexpr bool ALWAYS_HAS_TILE = true;  // There are no more CTAs than tiles.
+  static constexpr bool KNOWS_FULL_BLOCKS = !HAS_PREPASS;
 
   const Params& p;
   const int warp;  // This warp owns rows 16 warp to 16 warp + 15 of a tile.
@@ -168,6 +169,10 @@ struct DensePolicy {
     return work.block_list.at(p.block_lists, index == indices().begin ? index : index - 1);
   }
   DEVICE void note_keys(BlockEntry, const Keys&) const {}
+
+  DEVICE bool is_full(const Scores& scores, int index) const {
+    return !scores.crosses_range<HAS_LENGTHS, BLOCK_KV / 2>(origin_of(index));
+  }
 
   DEVICE FragmentOrigin<false> evaluate(ScoreBlock& s, const Scores& scores, int index, BlockEntry next) {
     const BlockEntry current = HAS_PREPASS ? entry : work.block_list.at(p.block_lists, index);

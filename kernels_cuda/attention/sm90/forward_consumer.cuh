@@ -54,9 +54,15 @@ DEVICE void start_in_two_parts(float (&out)[R], u32 (&probs)[N], ValueTile value
 //   begin_block(index)                 runs ahead of the wait for a block's keys, and returns a Block
 //   note_keys(block, keys)             runs while the block's stage of K is held
 //   evaluate(s, scores, index, block)  transforms and masks the raw scores, and returns their origin
+//   KNOWS_FULL_BLOCKS                  whether `is_full(scores, index)` tells that a block has no hidden score
 //   epilogue(work, softmax, out)       stores a finished tile
 template <typename Policy>
 struct Consumer {
+  // With a soft cap alone, a block that needs neither a mask nor a maximum takes each score's tanh beside the others'
+  // exponentials, which is 4% faster. It does not pay for a bias or a score_mod (H100, head dim 128).
+  static constexpr bool CAPS_IN_ONE_PASS =
+      Policy::KNOWS_FULL_BLOCKS && HAS_SOFT_CAP && !HAS_UNBOUNDED_SCORES && !HAS_DROPOUT && HEAD_DIM <= 128;
+
   Policy policy;
   typename Policy::Queries queries;
   typename Policy::Keys keys;
@@ -81,9 +87,9 @@ struct Consumer {
     return policy.open(queries);
   }
 
-  // Starts a block's QK^T and, if WITH_PV, the previous block's PV. Returns with the block's scores in `s`.
+  // Starts a block's QK^T and, if WITH_PV, the previous block's PV. Returns with the raw scores in `s`.
   template <bool WITH_PV>
-  DEVICE FragmentOrigin<false> compute_scores(const Scores& scores, int index) {
+  DEVICE auto compute_qk(int index) {
     const bool is_last = index == policy.indices().begin;
     auto block = policy.begin_block(index);
     keys.wait_full();
@@ -97,7 +103,7 @@ struct Consumer {
     pin(s);
     keys.release();
     queries.release_if(is_last);
-    return policy.evaluate(s, scores, index, block);
+    return block;
   }
 
   DEVICE void start_pv() {
@@ -119,7 +125,8 @@ struct Consumer {
   template <bool CHAINED>
   DEVICE void first_step() {
     const Scores scores = policy.scores_of(policy.work);
-    const FragmentOrigin<false> origin = compute_scores<CHAINED>(scores, first_index());
+    const auto block = compute_qk<CHAINED>(first_index());
+    const FragmentOrigin<false> origin = policy.evaluate(s, scores, first_index(), block);
     softmax = {};
     float unused[2];
     softmax.update_max(s, scores, unused);
@@ -133,14 +140,9 @@ struct Consumer {
     drop(probs, scores, origin);
   }
 
-  // Handles each later block.
-  DEVICE void step(int index) {
-    const Scores scores = policy.scores_of(policy.work);
-    const FragmentOrigin<false> origin = compute_scores<true>(scores, index);
-    auto probability = [&](int i) { return softmax.probability(s, i); };
-    float factor[2] = {1.f, 1.f}, block_sum[2];
-    if (softmax.needs_max) softmax.update_max(s, scores, factor);
-
+  // Ends the previous block's PV, and replaces its P by this block's. It calls `probability` once for each element.
+  template <typename Probability>
+  DEVICE void replace_probs(float (&block_sum)[2], Probability probability) {
     // The PV GEMM reads `probs` until it ends, so the first few new probabilities wait in spare registers.
     float early[EARLY_PROBS ? EARLY_PROBS : 1] = {};
     if constexpr (EARLY_PROBS > 0) {
@@ -150,6 +152,25 @@ struct Consumer {
     }
     finish_pv();
     round_and_sum(probs, block_sum, [&](int i) { return i < EARLY_PROBS ? early[i] : probability(i); });
+  }
+
+  // Handles each later block.
+  DEVICE void step(const Scores& scores, int index) {
+    const auto block = compute_qk<true>(index);
+    auto probability = [&](int i) { return softmax.probability(s, i); };
+    float factor[2] = {1.f, 1.f}, block_sum[2];
+    FragmentOrigin<false> origin = {};
+    if (CAPS_IN_ONE_PASS && !softmax.needs_max && policy.is_full(scores, index)) {
+      replace_probs(block_sum, [&](int i) {
+        s[i] = scores.transform(s[i], 0.f, 0, 0);
+        return probability(i);
+      });
+    } else {
+      origin = policy.evaluate(s, scores, index, block);
+      if (softmax.needs_max) softmax.update_max(s, scores, factor);
+      replace_probs(block_sum, probability);
+    }
+    drop(probs, scores, origin);  // Ahead of the branch, its hashes can run beside the exponentials.
 
     // If `row_max` lagged too far, the block is redone; see softmax.cuh. `out` is rescaled only if `row_max` moved.
     const bool overflowed = fmaxf(block_sum[0], block_sum[1]) > Softmax::SUM_LIMIT;
@@ -159,6 +180,7 @@ struct Consumer {
         softmax.tracks_max = true;
         softmax.update_max(s, scores, redo_factor);
         round_and_sum(probs, block_sum, probability);
+        drop(probs, scores, origin);
         factor[0] *= redo_factor[0];
         factor[1] *= redo_factor[1];
       }
@@ -167,7 +189,6 @@ struct Consumer {
     }
     softmax.sum[0] += block_sum[0];
     softmax.sum[1] += block_sum[1];
-    drop(probs, scores, origin);
   }
 
   // Runs the tile that is open, and all that follow.
@@ -175,8 +196,9 @@ struct Consumer {
     first_step<false>();
     for (;;) {
       clear(out);
+      const Scores scores = policy.scores_of(policy.work);
 #pragma unroll 1
-      for (int index = first_index() - 1; index >= policy.indices().begin; --index) step(index);
+      for (int index = first_index() - 1; index >= policy.indices().begin; --index) step(scores, index);
       const auto finished = policy.work;
       const Softmax tile_softmax = softmax;
       queries.advance();

@@ -57,7 +57,7 @@ DEVICE void round_and_sum(u32 (&packed)[N], float (&sum)[2], Probability probabi
   pin(packed);
 }
 
-// Zeroes the probabilities that dropout does not keep. It comes last, when the scores have left their registers.
+// Zeroes the probabilities that dropout does not keep.
 template <int N>
 DEVICE void drop(u32 (&packed)[N], const Scores& scores, FragmentOrigin<false> origin) {
   if constexpr (HAS_DROPOUT) {

@@ -187,7 +187,7 @@ DEVICE void compute_tile(const Params& p, Pipeline<Work>& pipeline, int warp, co
   pipeline.finish(gradient, steps > 0);
   check_for_repair(p.scores.repair_flag, gradient);
 
-  const float scale = GRADIENT == Gradient::VALUE ? 1.f : Scores::scale_of(p.scores, work.batch);
+  const float scale = GRADIENT == Gradient::VALUE ? 1.f : HeadTerms::scale_of(p.scores, work.batch);
   if (S::ROWS_ARE_KEYS && p.d_key_partials) {
     add_to_partials<S::WIDTH>(p, GRADIENT == Gradient::VALUE ? p.d_value_partials : p.d_key_partials, work, row,
                               gradient, scale);

@@ -145,8 +145,10 @@ struct Consumer {
       Slice factors, probs;
 #pragma unroll
       for (int i = 0; i < SLICE_SCORES; ++i) factors[i] = acc[slice * SLICE_SCORES + i];
-      scores.recompute_probs(factors, probs, bias[slice], origin_of(origin, slice), kind,
-                             [&](int i) { return stats[i / 2 % 2]; });
+      const FragmentOrigin<false> at = origin_of(origin, slice);
+      scores.recompute_probs(factors, probs, bias[slice], at, kind, [&](int i) { return stats[i / 2 % 2]; });
+#pragma unroll
+      for (int i = 0; i < SLICE_SCORES; ++i) probs[i] = scores.dropped(probs[i], at.query(i), at.key(i));
       round_into(saved[slice], factors);
       pin(saved[slice]);
       if constexpr (!DS_FACTOR_IS_P) {

@@ -10,10 +10,12 @@
 //
 // Barriers of a slot:
 //
-//   keys_full(half)   loader to QK   0: the metadata and the first FIRST_HALF_PANELS of K or Q are in; 1: the rest is
-//   in qk_done           QK to loader   K is no longer needed values_full       loader to PV   V is in. Unused where
-//   the keys are the values p_full            QK to PV       P and the factors are written turn (named)      QK to PV
-//   the next block's QK^T has been issued empty             PV to loader   the slot may be refilled
+//   keys_full(half)   loader to QK   0: the metadata and the first FIRST_HALF_PANELS of K or Q are in; 1: the rest
+//   qk_done           QK to loader   K is no longer needed
+//   values_full       loader to PV   V is in. Unused where the keys are the values
+//   p_full            QK to PV       P and the factors are written
+//   turn (named)      QK to PV       the next block's QK^T has been issued
+//   empty             PV to loader   the slot may be refilled
 //
 // Constants: HEAD_DIM (rotary columns included), VALUE_DIM, and the fields of Roles in
 // jaxattn/_backends/cuda/attention/sm90_large_head/roles.py.
