@@ -123,6 +123,20 @@ def _junk_in_padding(arrays, options):
     return spoiled
 
 
+def _junk_where_hidden(arrays, options, scores):
+    """The arrays with NaN in each query and key of which `mask`, `segment_ids` or a bias of -inf hide every pair."""
+    kept = np.ones(scores, bool) & options.get("mask", True) & (options.get("bias", 0) != -np.inf)
+    if "segment_ids" in options:
+        q_ids, kv_ids = options["segment_ids"]
+        kept &= q_ids[..., None, :, None] == kv_ids[..., None, None, :]
+    by_group = kept.reshape(*scores[:-3], arrays["key"].shape[-2], -1, scores[-1])
+    is_seen = {"query": kept.any(-1), "key": by_group.any(-2), "value": by_group.any(-2)}
+    return {
+        name: np.where(np.swapaxes(is_seen[name], -1, -2)[..., None], x, np.nan).astype(x.dtype)
+        for name, x in arrays.items()
+    }
+
+
 def _scores(sizes):
     return (*sizes["batch"], sizes["heads"], sizes["q_len"], sizes["kv_len"])
 
@@ -151,6 +165,8 @@ def attention(implementation, kind, size):
         learning.check(implementation, **arrays, names=terms, **options, for_oracle=for_oracle)
     else:
         options["return_max_logit"] = kind.chance(0.2) and implementation != "metal"
+        if size.chance(0.5):
+            arrays, for_oracle = _junk_where_hidden(arrays, options, _scores(sizes)), for_oracle | arrays
         compare.check(implementation, **arrays, **options, for_oracle=for_oracle, return_residual=return_residual)
 
 

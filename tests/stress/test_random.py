@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from tests import simulator, support
-from tests.stress import near_misses, random_calls
+from tests.stress import near_misses, random_calls, slicing
 from tests.stress.dice import Dice
 from tests.support import compare
 
@@ -47,8 +47,9 @@ def _machine(name, kind, size):
 @pytest.mark.sampled
 def test_call(request, op, name, seed):
     kind = seed // near_misses.CALLS_OF_A_KIND
+    slices = slicing.operands_as_slices() if seed % 2 else contextlib.nullcontext()
     try:
-        with _machine(name, Dice(1, kind), Dice(2, seed)), compare.listing_near_misses() as misses:
+        with _machine(name, Dice(1, kind), Dice(2, seed)), slices, compare.listing_near_misses() as misses:
             getattr(random_calls, op)(name, Dice(3, kind), Dice(4, seed))
     finally:
         if seed % 64 == 0:
