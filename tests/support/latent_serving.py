@@ -56,8 +56,9 @@ class ServedLatent:
             latent, stored[0], factors = _quantized(rng, latent, scales)
             stored += [factors] * isinstance(scales, int)
             self.options |= {"latent_scale": factors} if scales == "scalar" else {}
-        is_read = self._counts.any(1)[..., None]
-        stored = [np.where(is_read, x, np.array(np.nan, x.dtype)) for x in stored]
+        # Without indices, a token that only causality hides is read too.
+        is_read = self._counts.any(1) if topk else (np.arange(capacity) < ends) & ~is_lost.repeat(page_size or 1, 1)
+        stored = [np.where(is_read[..., None], x, np.array(np.nan, x.dtype)) for x in stored]
         stored, table = decoding.stored(stored, lengths, page_size)
         self.options |= {"latent_scale": stored[2]} if isinstance(scales, int) else {}
         if page_size:
