@@ -19,7 +19,6 @@ struct Box {
 // and writes the slots' metadata.
 struct BoxLoader : SplitStream {
   static constexpr int ARRIVALS = 1;
-  static constexpr bool GATHERS = false;
   static constexpr int OWN_BOXES = ceil_div(BOXES, PV_WARPS);
 
   Box box = {};  // This lane's box of the next block, once that is located.

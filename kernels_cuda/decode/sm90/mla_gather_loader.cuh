@@ -25,7 +25,6 @@ class GatherLoader : public SplitStream {
 
  public:
   static constexpr int ARRIVALS = PV_WARPS;
-  static constexpr bool GATHERS = true;
 
   DEVICE GatherLoader(const Params& p, int warp) : SplitStream(p, warp, false) {}
 
@@ -49,6 +48,9 @@ class GatherLoader : public SplitStream {
   static DEVICE u32 own_chunk(const Slot& slot, int half, int chunk) {
     return opaque(slot.panel(half * HALF_PANELS) + swizzled(own_row(), chunk));
   }
+
+  // The scales of both halves lie where only the second half will overwrite them.
+  static DEVICE u32 scales_at(const Slot& slot, int half) { return own_chunk(slot, 1, 4) ^ half * sizeof(Scales); }
 
   DEVICE void open_tile(const Slot& slot) {
     const Split split = next_split();
@@ -103,13 +105,14 @@ class GatherLoader : public SplitStream {
     const Chunk* from = opaque(reinterpret_cast<const Chunk*>(row) + in_quad());
 #pragma unroll
     for (int i = 0; i < HALF_PANELS; ++i) copy_async<16>(to + i * PANEL_BYTES, from + 4 * i, token_ >= 0);
-    if (SCALES_PER_TOKEN) copy_async<sizeof(Scales)>(to ^ 64, scale_row() + half * (SCALES_PER_TOKEN / 2), token_ >= 0);
   }
 
   DEVICE void load_block(const Slot& slot) {
     const Latent* row = latent_row();
     slot.wait_empty();
     copy_half(slot, 0, row);
+    if (const int half = in_quad(); SCALES_PER_TOKEN && half < 2)
+      copy_async<sizeof(Scales)>(scales_at(slot, half), scale_row() + half * (SCALES_PER_TOKEN / 2), token_ >= 0);
     commit_copies();
     copy_half(slot, 1, row + HALF_COLUMNS);
     copy_panels<1>(slot.panel(LATENT_PANELS), rotary_row());
@@ -128,7 +131,8 @@ class GatherLoader : public SplitStream {
 
   static DEVICE void dequantize_half(const Slot& slot, int half) {
     const u32 from = own_chunk(slot, half, in_quad()), to = own_chunk(slot, half, 2 * in_quad());
-    const Scales scales = SCALES_PER_TOKEN ? load_shared<Scales>(from ^ 64) : Scales{{1.f}};
+    sync_warp();  // Another thread copied the scales.
+    const Scales scales = SCALES_PER_TOKEN ? load_shared<Scales>(scales_at(slot, half)) : Scales{{1.f}};
     Chunk next = load_shared<Chunk>(from);
 #pragma unroll
     for (int i = 0; i < HALF_PANELS; ++i) {
@@ -149,6 +153,7 @@ class GatherLoader : public SplitStream {
       const int half = 2 - halves_due_;
       half == 0 ? wait_copies<1>() : wait_copies<0>();
       if constexpr (IS_FLOAT8) dequantize_half(slot, half);
+      fence_async_shared();
       sync_warp();
       slot.keys_full(half).arrive(lane_index() == 0);
     }

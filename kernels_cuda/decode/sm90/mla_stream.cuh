@@ -61,6 +61,7 @@ DEVICE void load_panels(const Slot& slot, u32 offset_bytes, const Map& latent, C
 
 // One PV warp's position among the CTA's splits.
 struct SplitStream {
+  static constexpr bool GATHERS = false;  // A loader that does not use TMA fences its own writes.
   using TileMetadata = Work;
 
   const Params& p;
