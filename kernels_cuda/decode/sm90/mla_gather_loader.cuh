@@ -49,8 +49,11 @@ class GatherLoader : public SplitStream {
     return opaque(slot.panel(half * HALF_PANELS) + swizzled(own_row(), chunk));
   }
 
-  // The scales of both halves lie where only the second half will overwrite them.
-  static DEVICE u32 scales_at(const Slot& slot, int half) { return own_chunk(slot, 1, 4) ^ half * sizeof(Scales); }
+  // The scales of both halves lie where only the second half will overwrite them. The address derives from the
+  // thread's own chunk, because a separate one would be spilled.
+  static DEVICE u32 scales_at(const Slot& slot, int half) {
+    return own_chunk(slot, 1, in_quad()) ^ (4 ^ opaque(in_quad())) * 16 ^ half * sizeof(Scales);
+  }
 
   DEVICE void open_tile(const Slot& slot) {
     const Split split = next_split();
@@ -111,7 +114,7 @@ class GatherLoader : public SplitStream {
     const Latent* row = latent_row();
     slot.wait_empty();
     copy_half(slot, 0, row);
-    if (const int half = in_quad(); SCALES_PER_TOKEN && half < 2)
+    if (const int half = opaque(in_quad()); SCALES_PER_TOKEN && half < 2)
       copy_async<sizeof(Scales)>(scales_at(slot, half), scale_row() + half * (SCALES_PER_TOKEN / 2), token_ >= 0);
     commit_copies();
     copy_half(slot, 1, row + HALF_COLUMNS);
