@@ -31,12 +31,14 @@ HOPPER = {
     ),
     "dropped warpgroup barrier": Fault("attention/sm90/dq_sum.cuh", r"sync_named\(.*?\);", "", f"race|{WRONG_ANSWER}"),
     "dropped wait for a load": Fault(
-        "attention/sm90/forward.cu", r"keys\.wait_full\(\);", "", "race|one arrival too many"
+        "attention/sm90/forward_consumer.cuh", r"keys\.wait_full\(\);", "", "race|one arrival too many"
     ),
     "dropped wait for a buffer": Fault(
         "attention/sm90/forward.cu", r"keys\.wait_empty\(\);", "", "race|deadlock|too many"
     ),
-    "dropped wait for an MMA": Fault("attention/sm90/forward.cu", r"wgmma_wait<0>\(\);", "", "race|a wgmma is pending"),
+    "dropped wait for an MMA": Fault(
+        "attention/sm90/forward_consumer.cuh", r"wgmma_wait<0>\(\);", "", "race|a wgmma is pending"
+    ),
     "dropped wait for a store": Fault("attention/sm90/dq_sum.cuh", r"wait_stores_written\(\);", "", WRONG_ANSWER),
     "dropped wait for another CTA": Fault(
         "attention/sm90/dq_sum.cuh", r"load_acquire\(", "1 || load_acquire(", WRONG_ANSWER
@@ -48,7 +50,7 @@ HOPPER = {
     "wrong swizzle": Fault("arch/sm90/tile.cuh", r"row & 7", "row & 3", WRONG_ANSWER),
     "wrong swizzle in a descriptor": Fault("arch/sm90/tile.cuh", r"1u << 30", "2u << 30", f"race|{WRONG_ANSWER}"),
     "deadlock in a CTA": Fault(
-        "attention/sm90/forward.cu", r"values\.release\(\);", "values.advance();", "deadlock.*mbarrier"
+        "attention/sm90/forward_consumer.cuh", r"values\.release\(\);", "values.advance();", "deadlock.*mbarrier"
     ),
     "deadlock between CTAs": Fault("attention/sm90/dq_sum.cuh", r"increment_release\(.*?\);", "", "deadlock.*counter"),
 }

@@ -87,24 +87,27 @@ class Expected(compare.Expected):
 
         super().__init__(**arguments, score_mod=score_mod(arrays, np), score_mod_slope=slope)
         self._arrays, self._arguments = arrays, seen[0]
-        for oracle in (self.exact, self._plain):
-            oracle.gradients = self._extended(oracle.gradients, lambda x: x)
+        # The CUDA kernels sum exactly. Elsewhere the sum is a scatter in float32, as it is for plain attention.
+        plain_sums = np.float64 if arguments["implementation"].startswith("cuda") else np.float32
+        self.exact.gradients = self._extended(self.exact.gradients, lambda x: x)
+        self._plain.gradients = self._extended(self._plain.gradients, lambda x: x, plain_sums)
         self.exact.gradient_sizes = self._extended(self.exact.gradient_sizes, abs)
 
-    def _extended(self, gradients, signed):
+    def _extended(self, gradients, signed, dtype=np.float64):
         def with_captured(**cotangents):
             found = gradients(**cotangents)
-            return found | {name: self._pulled_back(name, found["scores"], signed) for name in self._arrays}
+            return found | {name: self._pulled_back(name, found["scores"], signed, dtype) for name in self._arrays}
 
         return with_captured
 
-    def _pulled_back(self, name, d_scores, signed):
+    def _pulled_back(self, name, d_scores, signed, dtype):
         s, *counters = self._arguments
-        shape, total = self._arrays[name].shape, 0
+        shape = self._arrays[name].shape
+        total = np.zeros(math.prod(shape), dtype)
         for index, weight in TERMS[name].reads(np, *counters):
             addends = d_scores * signed(weight * (s if TERMS[name].is_gain else 1))
             flat = np.ravel_multi_index(np.broadcast_arrays(*index), shape) if shape else 0
-            total += np.bincount(np.broadcast_to(flat, addends.shape).ravel(), addends.ravel(), math.prod(shape))
+            np.add.at(total, np.broadcast_to(flat, addends.shape).ravel(), addends.ravel().astype(dtype))
         return total.reshape(shape)
 
 

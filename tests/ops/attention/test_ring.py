@@ -135,8 +135,8 @@ def test_long_legs_both_ways():
 
 @pytest.mark.parametrize("name", ["query_seq_lengths", "key_value_seq_lengths"])
 @pytest.mark.sampled
-def test_lengths_alone_follow_the_zigzag(name):
-    check("xla", "zigzag", 2, *compare.inputs(q_len=8), **{name: np.int32([3, 7])})
+def test_lengths_alone_follow_the_zigzag(name, x64):
+    check("xla", "zigzag", 2, *compare.inputs(q_len=8, dtype="float64"), **{name: np.int32([3, 7])})
 
 
 def test_float64_under_strict_promotion(x64):
