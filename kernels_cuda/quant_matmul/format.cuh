@@ -38,6 +38,10 @@ constexpr u32 PAIR_OF_SIGNS = in_both_halves(0x8000);
 DEVICE u32 add_pairs(u32 a, u32 b) { return multiply_add_pairs<MmaType>(a, PAIR_OF_ONES, b); }
 DEVICE u32 subtract_pairs(u32 a, u32 b) { return add_pairs(a, b ^ PAIR_OF_SIGNS); }
 
+// Returns a constant in a register of the thread's own. A byte permutation can hold only one of its two constants, and
+// ptxas would keep the other in a uniform register, from which it takes one more instruction at each use.
+DEVICE u32 in_register(u32 constant) { return constant + (opaque(u32(thread_index())) >> 16); }
+
 static_assert(QUANT_BITS < 8 || (QUANT_FLIP == 128 && QUANT_ZERO == 128), "8-bit quants must be in two's complement");
 
 // A lane's quants for one step of 16 rows: word t of each chunk, in rows g and g + 8. Octet n is quants 8n to 8n + 7,
@@ -69,10 +73,10 @@ struct Quants {
   DEVICE u32 entries(int row, int octet) const {
     const u32 indices = permute_bytes(word(row, octet / 4), 0, octet % 4 < 2 ? 0x20 : 0x31);
     const auto widen = [=](u32 bytes, int sign) {
-      return permute_bytes(bytes, power_with_unit_at(0) | (sign < 0) << 15, octet % 2 ? 0x5351 : 0x5250);
+      return permute_bytes(bytes, power_with_unit_at(0) | (sign < 0) << 15, in_register(octet % 2 ? 0x5351 : 0x5250));
     };
-    return add_pairs(widen(permute_bytes(CODEBOOK_0, CODEBOOK_1, indices), CODEBOOK_SIGN),
-                     widen(permute_bytes(CODEBOOK_2, CODEBOOK_3, indices ^ 0x8888), -CODEBOOK_SIGN));
+    return add_pairs(widen(permute_bytes(in_register(CODEBOOK_0), CODEBOOK_1, indices), CODEBOOK_SIGN),
+                     widen(permute_bytes(in_register(CODEBOOK_2), CODEBOOK_3, indices ^ 0x8888), -CODEBOOK_SIGN));
   }
 
   // Returns the lane's two quants of an octet as exact 16-bit floats. Only unsigned quants take a `centre` to subtract.
