@@ -112,7 +112,7 @@ def _sees_keys(tile: Tile) -> jax.Array:
     """Which of the tile's rows see any key, in a shape that broadcasts to `[..., H, T]`."""
     if not _has_plain_softmax(tile.grid):
         return ~jnp.isneginf(tile.take("lse"))
-    keep = masks.visible(tile)
+    keep = None if masks.all_rows_see_the_first_key(tile) else masks.visible(tile)
     return jnp.ones((1, 1), bool) if keep is None else keep.any(-1)
 
 

@@ -64,6 +64,16 @@ def visible(tile: Tile) -> jax.Array | None:
     return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
 
+def all_rows_see_the_first_key(tile: Tile) -> bool:
+    """Whether that is known while tracing, as it is for a causal call with no other mask."""
+    grid, (left, right), offset = tile.grid, tile.grid.problem.window, tile.grid.problem.q_offset
+    is_plain = {"bias", "q_lengths", "kv_lengths", "window_sides"}.isdisjoint(grid.arrays) and not has_element_mask(
+        grid
+    )
+    is_causal = left is None and isinstance(right, int) and isinstance(offset, int) and offset + right >= 0
+    return is_plain and is_causal and tile.is_new("q_len") is None
+
+
 def unless_hidden(tile: Tile, compute: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """Calls `compute` if any score of the tile may be visible, and `otherwise` if not."""
     grid, (left, right) = tile.grid, _window(tile.grid)
