@@ -31,6 +31,7 @@ def offer(monkeypatch, *lists):
         monkeypatch.setattr(catalog, name, lambda: [case for some in lists for case in some])
 
 
+@pytest.mark.slow
 def test_info_needs_only_the_base_dependencies():
     blocked = "import runpy, sys; sys.modules.update(cuda=None, matplotlib=None, optax=None)"
     command = [sys.executable, "-c", f"{blocked}; runpy.run_module('jaxattn', run_name='__main__')", "info"]
@@ -87,6 +88,7 @@ def test_bad_arguments(monkeypatch, capsys, argv, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_plot_without_matplotlib():
     program = "import runpy, sys; sys.modules['matplotlib'] = None; runpy.run_module('jaxattn', run_name='__main__')"
     child = subprocess.run([sys.executable, "-c", program, "bench", "--plot", "x.png"], capture_output=True, text=True)
@@ -245,5 +247,6 @@ def test_bench_measures_memory(capsys):
     assert 0 < reading["value"] < 1024
 
 
+@pytest.mark.slow
 def test_bench_start_up_runs_in_a_fresh_process(tmp_path):
     assert startup.in_fresh_process(str(tmp_path), "xla", length=8).keys() == {"forward", "train"}

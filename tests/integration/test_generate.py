@@ -69,6 +69,7 @@ def test_gguf(tiny, tmp_path, capsys):
     assert re.search(rf"gguf.matmul: \d+ calls on {'cuda' if support.has_gpu() else 'xla'}", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_qwen3_moe_in_several_files(tmp_path):
     tiny = Tiny("qwen3moe", has_experts=True)
     last = tiny.write_gguf(tmp_path / "tiny.gguf", splitter="qwen2", split_max_tensors=10)

@@ -81,6 +81,7 @@ def test_the_residuals_that_leave_a_jitted_function_are_finite(name, implementat
 
 @on_hopper
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.slow
 def test_a_gradient_through_a_tangent(implementation, wrap):
     arrays, forward = arrays_for("dot_product_attention", implementation), OPS["dot_product_attention"].forward
     floats = {name: x for name, x in arrays.items() if name in ("query", "key", "value")}

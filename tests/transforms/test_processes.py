@@ -79,6 +79,7 @@ def test_export_for_a_mesh_of_gpus_that_is_not_here(monkeypatch):
     assert "tensor<1x128x1x64xf16>" in call
 
 
+@pytest.mark.slow
 def test_import_brings_in_no_framework():
     program = "import sys, jaxattn; assert not {'flax', 'equinox'} & set(sys.modules); jaxattn.flax.attention_fn()"
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

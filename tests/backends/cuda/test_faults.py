@@ -60,6 +60,7 @@ def test_eight_processes_compile_one_kernel_at_once(tmp_path):
 
 
 @needs_nvrtc
+@pytest.mark.slow
 def test_a_disk_that_fills_up_during_the_write(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
     out, _ = finish(python(limit + COMPILE, JAXATTN_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1))
@@ -67,6 +68,7 @@ def test_a_disk_that_fills_up_during_the_write(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_without_nvrtc_a_gpu_call_falls_back_and_says_what_to_install():
     program = """
 import sys; sys.modules["cuda"] = None

@@ -318,6 +318,7 @@ def test_a_download_with_another_hash_is_not_unpacked(tmp_path):
     assert not (tmp_path / "mlx").exists()
 
 
+@pytest.mark.slow
 def test_check_covers_the_probe_and_both_variants(monkeypatch, capsys):
     monkeypatch.setattr(
         check, "CASES", (check.CASES[1], check.CASES[4], check_cases.Attention(check_cases._weights, 2, 1, 5, 5, 32))

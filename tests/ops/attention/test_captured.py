@@ -72,6 +72,7 @@ ADDED = ["distance", "gates", "slopes"]
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (2, 2), (4, 2)], ids=["downward", "upward", "gqa"])
+@pytest.mark.slow
 def test_in_hoppers_backward_kernel(heads, kv_heads):
     """On a GPU of 3 SMs, these shapes take a tile of keys through its queries in each order. The mask leaves gaps."""
     arrays = compare.inputs(q_len=330, heads=heads, kv_heads=kv_heads, head_dim=16, dtype="float16")

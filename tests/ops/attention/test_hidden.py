@@ -104,6 +104,7 @@ def test_every_kernel(implementation, dtype, dims):
     check_attention(implementation, WAYS["segment_ids"], dtype=dtype, **sizes)
 
 
+@pytest.mark.slow
 def test_with_other_options(implementation):
     dropout = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(1)}
     options = WAYS["bias"] | dropout | {"soft_cap": 3.0, "key_value_seq_lengths": np.array([140])}
@@ -228,6 +229,7 @@ def test_attention_with_weights(kernels, way):
 
 
 @pytest.mark.parametrize(("kernels", "kv_heads"), [("xla", 2), ("cuda", 1), ("cuda", 4), ("cuda_sm80", 2)])
+@pytest.mark.slow
 def test_mla_attention(kernels, kv_heads):
     arrays = compare_mla.inputs(batch=(1,), q_len=LENGTH, kv_heads=kv_heads, dtype="bfloat16")
     arguments = arrays | WAYS["segment_ids"] | {"scale": 0.1}
@@ -247,6 +249,7 @@ def test_mla_attention(kernels, kv_heads):
         )
 
 
+@pytest.mark.slow
 def test_ring_attention(implementation):
     query, key, value = compare.inputs(batch=(1,), q_len=LENGTH, dtype="bfloat16")
     arguments = {"query": query, "key": key, "value": value, "segment_ids": IDS[None]}
@@ -289,6 +292,7 @@ def test_decoding(implementation, way, dtype, stored, heads):
             expected.check_results(out=out)
 
 
+@pytest.mark.slow
 def test_every_derivative_of_the_fallback():
     """Tangents, second derivatives and the gradient of decoding all come from differentiating `jax.numpy`."""
     arrays = compare.inputs(batch=(1,), q_len=LENGTH, head_dim=8)

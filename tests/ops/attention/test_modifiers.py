@@ -112,6 +112,7 @@ ON_A_THRESHOLD = [
 ]
 
 
+@pytest.mark.slow
 def test_float_arithmetic_decides_a_mask_exactly(implementation, finest):
     """Each head has one mask. jax.numpy's own quotients are approximate on a GPU, so there it skips that mask."""
     is_approximate = implementation == "xla" and support.has_gpu()
@@ -232,6 +233,7 @@ def test_captured_arrays_on_a_mesh(mapping):
     np.testing.assert_allclose(actual, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_loops_and_branches_that_read_captured_arrays_on_a_mesh():
     """The loops and branches are traced with arrays that all shards share, and run with each shard's own."""
     query = normal((2, 4, 2, 4))

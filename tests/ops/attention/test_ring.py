@@ -101,6 +101,7 @@ def assert_like_one_call(transform, implementation, layout, mesh):
 
 @pytest.mark.parametrize(("layout", "shards"), [("contiguous", 3), ("zigzag", 2)])
 @each_way
+@pytest.mark.slow
 def test_positions_are_those_of_the_whole_sequence(implementation, layout, shards):
     assert_like_one_call(with_gradient, implementation, layout, mesh_of(AUTO, (shards, 1)))
 

@@ -358,6 +358,7 @@ def test_no_such_file(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.slow
 def test_only_files_need_the_package(path):
     program = (
         "import sys; sys.modules['gguf'] = None; import jaxattn, numpy as np\n"

@@ -136,6 +136,7 @@ def test_strict_promotion(matmul):
     dtype=st.sampled_from(["bfloat16", "float16", "float32"]),
     seed=st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_any_shape(matmul, qtype, features, blocks, rows, dtype, seed):
     w, weights = random_matrix(qtype, features, blocks * (224 if BLOCKS[qtype][0] == 32 else 256))
     x = random_rows((rows, w.shape[1]), dtype, seed)

@@ -35,6 +35,7 @@ def ints(*values):
         ),
     ],
 )
+@pytest.mark.slow
 def test_few_queries_decode(plans, options):
     arrays = compare.inputs(batch=(3,), q_len=3, kv_len=1040, dtype="bfloat16")
     with hopper(sm_count=5):
@@ -114,6 +115,7 @@ def limit_stored_ds(monkeypatch, matrices):
         pytest.param((), 4, (1, 4), id="all share"),
     ],
 )
+@pytest.mark.slow
 def test_a_large_ds_is_stored_in_chunks(plans, monkeypatch, shape, matrices, chunk):
     limit_stored_ds(monkeypatch, matrices)
     arrays = compare.inputs(batch=(4,), q_len=150, kv_len=264, heads=4, kv_heads=2, dtype="bfloat16")

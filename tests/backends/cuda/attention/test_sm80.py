@@ -87,6 +87,7 @@ def test_tiles_for_163_kb(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "head_dims"), [("float16", (128, 128)), ("float16", (320, 272))], ids=str)
+@pytest.mark.slow
 def test_everything_together(dtype, head_dims):
     compare.check("cuda_sm80", *inputs(dtype, head_dims), **everything(dtype), for_oracle=SLOPE)
 

@@ -124,6 +124,7 @@ def everything(q_len=T, kv_len=S, dtype="float16"):
 
 
 @pytest.mark.parametrize("head_dims", [(512, 512), gpu((576, 512)), gpu((320, 264))], ids=str)
+@pytest.mark.slow
 def test_every_option_together(head_dims):
     slope = {"score_mod_slope": lambda s, b, h, p, j: 1 + h / 4}
     check(*inputs(head_dims, "float16"), **everything(), for_oracle=slope)
