@@ -81,7 +81,7 @@ def call(op, *arrays, **options):
     return jax.jit(functools.partial(op, **static))(*arrays, **traced)
 
 
-def _capacity(lengths, capacity, page_size):
+def capacity_for(lengths, capacity, page_size):
     return capacity or -(-(max(lengths) + 3) // (page_size or 1)) * (page_size or 1)
 
 
@@ -104,7 +104,7 @@ def check(
     **options,
 ):
     """Checks one `decode_attention` call, and returns its `out` and `lse`."""
-    rows = (len(lengths), _capacity(lengths, capacity, page_size), kv_heads)
+    rows = (len(lengths), capacity_for(lengths, capacity, page_size), kv_heads)
     query = compare.normal((len(lengths), q_len, heads, head_dim), dtype, seed + 1)
     key = cache((*rows, head_dim), key_dtype or dtype, seed + 2)
     value = cache((*rows, head_dim if value_dim is None else value_dim), value_dtype or dtype, seed + 3)
@@ -135,7 +135,7 @@ class Latent:
         dtype="bfloat16",
         seed=0,
     ):
-        self.lengths, self.capacity = np.array(lengths, np.int32), _capacity(lengths, capacity, page_size)
+        self.lengths, self.capacity = np.array(lengths, np.int32), capacity_for(lengths, capacity, page_size)
         queries = [
             compare.normal((len(lengths), q_len, heads, d), dtype, i)
             for i, d in enumerate((latent_dim, rotary_dim), seed)

@@ -32,7 +32,7 @@ class ServedLatent:
         seed=0,
     ):
         rng, batch = np.random.default_rng(seed), len(lengths)
-        capacity = capacity or -(-(max(lengths) + 3) // (page_size or 1)) * (page_size or 1)
+        capacity = decoding.capacity_for(lengths, capacity, page_size)
         self.options = {"scale": (latent_dim + rotary_dim) ** -0.5}
         if sinks:
             self.options["sinks"] = compare.normal((heads,), seed=seed, deviation=3)
@@ -48,7 +48,8 @@ class ServedLatent:
             self.options["indices"] = indices = _indices(rng, np.minimum(positions, capacity), topk)
             self._counts *= (indices[..., None] == np.arange(capacity)).sum(2)
         is_lost = rng.random((batch, capacity // (page_size or 1))) < (lost_pages if page_size else 0)
-        self._counts *= ~is_lost.repeat(page_size or 1, 1)[:, None]
+        is_in_pool = ~is_lost.repeat(page_size or 1, 1)
+        self._counts *= is_in_pool[:, None]
 
         latent, key_pe = (compare.normal((batch, capacity, d), dtype, seed + d) for d in (latent_dim, rotary_dim))
         stored = [latent, key_pe]
@@ -57,7 +58,7 @@ class ServedLatent:
             stored += [factors] * isinstance(scales, int)
             self.options |= {"latent_scale": factors} if scales == "scalar" else {}
         # Without indices, a token that only causality hides is read too.
-        is_read = self._counts.any(1) if topk else (np.arange(capacity) < ends) & ~is_lost.repeat(page_size or 1, 1)
+        is_read = self._counts.any(1) if topk else (np.arange(capacity) < ends) & is_in_pool
         stored = [np.where(is_read[..., None], x, np.array(np.nan, x.dtype)) for x in stored]
         stored, table = decoding.stored(stored, lengths, page_size)
         self.options |= {"latent_scale": stored[2]} if isinstance(scales, int) else {}

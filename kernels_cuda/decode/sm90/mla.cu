@@ -55,7 +55,7 @@ struct ScorePolicy {
       has_absent_key = absent.at[0] | absent.at[1];
     } else if constexpr (IS_PAGED) {
       const int key = origin.warp_column + u32(lane_index()) % BOXES * BOX_ROWS;
-      has_absent_key = is_absent(key) | (BOXES > 32 && is_absent(key + 32));
+      has_absent_key = is_absent(key);
     }
   }
 

@@ -9,24 +9,23 @@
 #include "ptx/prefetch.cuh"
 
 constexpr int BOXES = BLOCK / BOX_ROWS;
+static_assert(BOXES <= PV_WARPS, "smaller boxes are for mla_gather_loader.cuh");
 
 struct Box {
   int used;            // How many of the box's tokens belong to the split and lie in the pool.
   int latent, rotary;  // The box's first token in each cache.
 };
 
-// PV warp w loads boxes w, w + 8 and so on of each block, and its lane i locates the i-th of those. Warp 0 also loads Q
-// and writes the slots' metadata.
+// PV warp w loads box w of each block. Warp 0 also loads Q and writes the slots' metadata.
 struct BoxLoader : SplitStream {
   static constexpr int ARRIVALS = 1;
-  static constexpr int OWN_BOXES = ceil_div(BOXES, PV_WARPS);
 
-  Box box = {};  // This lane's box of the next block, once that is located.
+  Box box = {};  // The warp's box of the next block, once that is located.
   bool is_located = false;
 
   DEVICE BoxLoader(const Params& p, int warp) : SplitStream(p, warp, warp >= BOXES) {}
 
-  DEVICE int own_key() const { return keys.begin + (warp + u32(lane_index()) % OWN_BOXES * PV_WARPS) * BOX_ROWS; }
+  DEVICE int own_key() const { return keys.begin + warp * BOX_ROWS; }
 
   DEVICE void open_tile(const Slot& slot) {
     const Split split = next_split();
@@ -34,16 +33,12 @@ struct BoxLoader : SplitStream {
     if (warp == 0) load_queries(slot, split);
   }
 
-  // Calls visit(i, box) in one thread for each of the warp's boxes.
+  // Calls visit(box) in one thread of the warp.
   template <typename Visitor>
-  DEVICE void for_each_box(Visitor visit) const {
-#pragma unroll 1
-    for (int i = 0; i < OWN_BOXES; ++i) {
-      auto of_lane = [&](int x) { return warp_uniform(OWN_BOXES > 1 ? shuffle_xor(x, i) : x); };
-      const Box shared = {of_lane(box.used), of_lane(box.latent), of_lane(box.rotary)};
-      if (elect_one()) visit(i, shared);
-      sync_warp();
-    }
+  DEVICE void with_box(Visitor visit) const {
+    const Box uniform = {warp_uniform(box.used), warp_uniform(box.latent), warp_uniform(box.rotary)};
+    if (elect_one()) visit(uniform);
+    sync_warp();
   }
 
   DEVICE void locate_block() {
@@ -58,12 +53,12 @@ struct BoxLoader : SplitStream {
   DEVICE void load_block(const Slot& slot) {
     if (!is_located) locate_block();
     slot.wait_empty();
-    for_each_box([&](int i, Box b) {
-      if (warp == 0 && i == 0) {
+    with_box([&](Box b) {
+      if (warp == 0) {
         slot.set_metadata(SlotKind::KEYS, keys.begin);
         slot.expect_keys();
       }
-      const u32 offset_bytes = (warp + i * PV_WARPS) * BOX_ROWS * ROW_BYTES;
+      const u32 offset_bytes = warp * BOX_ROWS * ROW_BYTES;
       const Coordinates at = {0, RAGGED_ROWS - b.used, 0, b.latent + b.used};
       load_panels(slot, offset_bytes, p.key_map, at, p.key_pe_map, b.rotary + b.used);
     });
@@ -82,7 +77,7 @@ struct BoxLoader : SplitStream {
     // One CTA of a group prefetches into L2 for the others. That saves 1% on ragged lengths (H100, 128 heads), but
     // costs time where every CTA does it, or for small boxes.
     if (BOX_ROWS < 16 || p.row_tiles == 1 || first_row(p) != 0) return;
-    for_each_box([&](int, Box b) {
+    with_box([&](Box b) {
       auto prefetch = [&](const BatchedArray& cache, i64 token, int width) {
         bulk_prefetch_l2(static_cast<const Element*>(cache.data) + token * width, b.used * width * sizeof(Element));
       };
