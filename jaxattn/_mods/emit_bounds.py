@@ -32,7 +32,10 @@ _ON_BOOLS = {
 
 
 def function(name: str, parameters: Sequence[Scalar], result: Scalar) -> str:
-    """Emits the function `name`, which takes and returns `Bounds`. All lanes of a warp must pass it the same ones."""
+    """Emits the function `name<LANES>`, which takes and returns `Bounds`.
+
+    All lanes of a warp must call it, and each run of LANES lanes with the same arguments.
+    """
     names = {x: x.template for x in parameters}
     lines: list[str] = []
     for x in emit_scalars.in_order([result], follows=lambda x: _template(x) is not None):
@@ -40,7 +43,7 @@ def function(name: str, parameters: Sequence[Scalar], result: Scalar) -> str:
             names[x] = f"b{len(lines)}"
             lines.append(f"  const Bounds {names[x]} = {_expression(x, names)};\n")
     declared = ", ".join(f"Bounds {x.template}" for x in parameters)
-    signature = f"template <typename Captured>\nDEVICE Bounds {name}(const Captured& captured, {declared})"
+    signature = f"template <int LANES, typename Captured>\nDEVICE Bounds {name}(const Captured& captured, {declared})"
     return f'#include "modifiers/bounds.cuh"\n\n{signature} {{\n{"".join(lines)}  return {names[result]};\n}}\n'
 
 
@@ -59,7 +62,8 @@ def _template(x: Scalar) -> str | None:
         return None
     name, *details = x.meaning
     if name == "read":
-        return f"bounds::read<{emit_scalars.storage_type(x.dtype)}>(captured, {', '.join(map(str, details))}, {{0}})"
+        stored = emit_scalars.storage_type(x.dtype)
+        return f"bounds::read<{stored}, LANES>(captured, {', '.join(map(str, details))}, {{0}})"
     if name == "shift_right_arithmetic" and x.dtype.kind == "u":
         return None  # It copies the top bit, which is no sign.
     return (_ON_BOOLS if x.operands[-1].dtype == BOOL else _ON_INTEGERS).get(str(name))

@@ -208,9 +208,8 @@ class Scores {
   }
 
   // For the forward pass: transforms raw scores in place, and sets the hidden ones to minus infinity.
-  template <int N>
-  DEVICE void evaluate(float (&s)[N], BiasFragment<N, false>& bias, FragmentOrigin<false> origin,
-                       BlockKind kind) const {
+  template <int N, typename LoadedBias>
+  DEVICE void evaluate(float (&s)[N], LoadedBias& bias, FragmentOrigin<false> origin, BlockKind kind) const {
     if constexpr (HAS_BIAS) bias.arrange();
     if constexpr (TRANSFORMS_QK) {
 #pragma unroll

@@ -60,28 +60,29 @@ DEVICE Bounds shift_right(Bounds a, Bounds b) {
   return is_simple_division(a, b) && b.low < 32 ? Bounds{a.low >> b.low, a.high >> b.low} : unknown();
 }
 
-// Bounds the elements that `index` can select from a captured array of `size` elements. All lanes of a warp take part.
-template <typename T, typename Captured>
+// Bounds the elements that `index` can select from a captured array of `size` elements. All lanes of a warp take part,
+// and each run of LANES lanes has its own index.
+template <typename T, int LANES, typename Captured>
 DEVICE Bounds read(const Captured& captured, int slot, i64 size, Bounds index) {
   constexpr int MAX_RUN = 1024;
   const Bounds run = min(max(index, {0, 0}), {size - 1, size - 1});
-  if (run.high - run.low >= MAX_RUN) return unknown();
+  const bool is_too_long = run.high - run.low >= MAX_RUN;
   using Word = decltype(+T());
-  const int last = run.high - run.low;
+  const int last = is_too_long ? -1 : run.high - run.low;
   const auto at = [&](int i) -> Word {
-    return captured.template read<T>(slot, run.low + ::min(i + lane_index(), last));
+    return captured.template read<T>(slot, run.low + ::min(i + lane_index() % LANES, last));
   };
   Word low = scalar::highest<Word>, high = scalar::lowest<Word>;
 #pragma unroll 1
   for (int first = 0; first <= last; first += 128) {
 #pragma unroll
-    for (int i = 0; i < 128; i += 32) low = ::min(low, at(first + i)), high = ::max(high, at(first + i));
+    for (int i = 0; i < 128; i += LANES) low = ::min(low, at(first + i)), high = ::max(high, at(first + i));
   }
 #pragma unroll
-  for (int mask = 16; mask > 0; mask /= 2) {
+  for (int mask = LANES / 2; mask > 0; mask /= 2) {
     low = ::min(low, shuffle_xor(low, mask)), high = ::max(high, shuffle_xor(high, mask));
   }
-  return {low, high};
+  return is_too_long ? unknown() : Bounds{low, high};
 }
 
 }  // namespace bounds

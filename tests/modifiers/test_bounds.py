@@ -13,12 +13,12 @@ from tests.modifiers import test_emit
 BOXES, SIDE = 96, 12
 KERNEL = """
 KERNEL(%(threads)d, 1) evaluate(PARAMS(Params) p) {
-  for (int box = thread_index() / 32; box < %(boxes)d; box += %(threads)d / 32) {
+  for (int box = thread_index() / 4; box < %(boxes)d; box += %(threads)d / 4) {
     const int* c = p.counters + 8 * box;
     Bounds* out = reinterpret_cast<Bounds*>(p.out) + box;
     const Bounds b = {c[0], c[1]}, h = {c[2], c[3]}, q = {c[4], c[5]}, k = {c[6], c[7]};
     const auto put = [&](int number, Bounds x) {
-      if (lane_index() == 0) out[number * %(boxes)d] = x;
+      if (lane_index() %% 4 == 0) out[number * %(boxes)d] = x;
     };
     %(calls)s
   }
@@ -31,7 +31,7 @@ def bounds_and_extremes(functions, boxes):
 
     A box has the lowest and highest batch index, head, query and key.
     """
-    calls = "".join(f"put({i}, case{i}::mask_mod_bounds(p, b, h, q, k));" for i in range(len(functions)))
+    calls = "".join(f"put({i}, case{i}::mask_mod_bounds<4>(p, b, h, q, k));" for i in range(len(functions)))
     main = KERNEL % {"threads": test_emit.POINTS, "boxes": BOXES, "calls": calls}
     arguments, out = (np.zeros(1, np.float32), boxes.astype(np.int32)), np.zeros((len(functions), BOXES, 4), np.int32)
     scalars = test_emit.SCALARS[1:]

@@ -39,9 +39,9 @@ def _operands(**sizes):
     return dict(zip(("query", "key", "value"), compare.inputs(**sizes, dtype=DTYPE), strict=True))
 
 
-def _dense(implementation, head_dim, size):
+def _dense(implementation, head_dim, size, **options):
     arrays = _operands(batch=(size,), q_len=390 if head_dim <= 256 else 200, heads=1, kv_heads=1, head_dim=head_dim)
-    return _training(jaxattn.dot_product_attention, arrays, is_causal=True, implementation=implementation)
+    return _training(jaxattn.dot_product_attention, arrays, is_causal=True, implementation=implementation, **options)
 
 
 def _few_key_heads(implementation, size):
@@ -56,6 +56,12 @@ def _masked(implementation, size):
     arrays["key_value_seq_lengths"] = np.resize(np.int32([300, 392, 0]), size)
     arrays["scale"] = np.array(0.1, np.float32)  # Its gradient recomputes the scores.
     return _training(jaxattn.dot_product_attention, arrays, implementation=implementation)
+
+
+def _unshared_bias(size):
+    arrays = _operands(batch=(size,), q_len=392, heads=1, kv_heads=1, head_dim=128)
+    arrays["bias"] = compare.normal((size, 1, 392, 392), DTYPE)
+    return _training(jaxattn.dot_product_attention, arrays, implementation="cuda")
 
 
 def _short(size):
@@ -169,6 +175,9 @@ def _of_a_family(name):
 WORKLOADS = {
     **_of_a_family("cuda"),
     **_of_a_family("cuda_sm80"),
+    "window-d256": functools.partial(_dense, "cuda", 256, local_window_size=200),
+    "soft-cap": functools.partial(_dense, "cuda", 128, soft_cap=2.0),
+    "unshared-bias": _unshared_bias,
     "short": _short,
     "captured": _captured,
     "large-head-masked-tangent": functools.partial(_tangent, "cuda", 264, segment_ids=np.arange(200) // 150),

@@ -56,10 +56,10 @@ struct Tile {
 
   // Starts the TMA loads of the tile. The map's box must be one panel, and the barrier must expect BYTES.
   template <typename Map>
-  DEVICE void load(const Map& map, int row, int matrix, int batch, Barrier full) const {
+  DEVICE void load(const Map& map, int row, int matrix, int batch, Barrier full, int column = 0) const {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i)
-      tma_load(address + i * PANEL_BYTES, map, {i * PANEL_COLUMNS, row, matrix, batch}, full);
+      tma_load(address + i * PANEL_BYTES, map, {column + i * PANEL_COLUMNS, row, matrix, batch}, full);
   }
   template <typename Map>
   static DEVICE void prefetch(const Map& map, int row, int matrix, int batch) {

@@ -3,6 +3,7 @@
 // A warp takes one block, and stops as soon as it knows the kind. So it reads all of a mask's empty and full blocks,
 // but only the first rows of an ordinary bias. A block that is in doubt counts as partial. With a block table a warp
 // takes 32 blocks: each lane looks one up, and the whole warp then applies any other masks to those that are left.
+// Where there are many blocks, it does likewise with a mask_mod's bounds, for which a few lanes share each block.
 //
 // With LISTS_BLOCKS a CTA takes one small matrix of blocks, and does the second half too, which saves its launches.
 //
@@ -15,7 +16,7 @@
 #include "modifiers/bounds.cuh"
 
 // The generated constants.cuh defines this if the call has a mask_mod. It bounds the mask_mod's result over a block.
-template <typename Captured>
+template <int LANES, typename Captured>
 Bounds mask_mod_bounds(const Captured& captured, Bounds batch, Bounds head, Bounds q_pos, Bounds kv_pos);
 
 struct Params {
@@ -24,6 +25,7 @@ struct Params {
   BlockKind* kinds;     // [batch or 1, lists, q_blocks, kv_blocks]
   const u64* verdicts;  // Those of check_negligible_keys.cu, or null if negligible keys need not be finite.
   u32 block_count, lists, q_blocks, kv_blocks;
+  u32 blocks_per_warp;
   int heads_per_list;    // The heads that share a list, if the masks differ between them; otherwise 1.
   ListParams passes[2];  // These are for LISTS_BLOCKS. One that is not needed has no tiles.
 };
@@ -157,6 +159,14 @@ DEVICE Findings examine_bits(const HeadMatrix<MaskGroup>& matrix, Span rows, Spa
   return {any_in_warp(any & wanted), any_in_warp(~all & wanted)};
 }
 
+template <int LANES>
+DEVICE Bounds bound_mask_mod(const Scores& scores, Span queries, Span keys) {
+  return mask_mod_bounds<LANES>(scores, {scores.batch_index(), scores.batch_index()},
+                                {scores.head_index(), scores.head_index()},
+                                {scores.q_pos(queries.begin), scores.q_pos(queries.end - 1)},
+                                {scores.kv_pos(keys.begin), scores.kv_pos(keys.end - 1)});
+}
+
 // Runs the cheap tests first, since each may find the block empty. Pairs are tested only if those leave it undecided.
 DEVICE void examine(const Params& p, const Scores& scores, int batch, int head, Span queries, Span keys,
                     Findings& found) {
@@ -172,10 +182,7 @@ DEVICE void examine(const Params& p, const Scores& scores, int batch, int head, 
     if (quick.any_seen) include(examine_bits(matrix, ROWS_ARE_KEYS ? keys : queries, ROWS_ARE_KEYS ? queries : keys));
   }
   if constexpr (HAS_MASK_MOD) {
-    const Bounds kept = mask_mod_bounds(scores, {scores.batch_index(), scores.batch_index()},
-                                        {scores.head_index(), scores.head_index()},
-                                        {scores.q_pos(queries.begin), scores.q_pos(queries.end - 1)},
-                                        {scores.kv_pos(keys.begin), scores.kv_pos(keys.end - 1)});
+    const Bounds kept = bound_mask_mod<32>(scores, queries, keys);
     include({kept.high != 0, kept.high == 0});
     is_undecided |= !kept.is_single();
   }
@@ -230,47 +237,61 @@ DEVICE Findings look_up(const Params& p, const Block& block) {
   return found;
 }
 
-constexpr int WARPS = THREADS / 32, BLOCKS_PER_WARP = HAS_BLOCK_MASK ? 32 : 1;
+constexpr int WARPS = THREADS / 32;
+// The lanes that share a block in the first test, which a warp applies to several blocks at once.
+constexpr int BLOCK_LANES = HAS_BLOCK_MASK ? 1 : HAS_MASK_MOD ? 4 : 32;
+constexpr bool HAS_OTHER_THAN_MASK_MOD = HAS_MASK || HAS_SEGMENTS || PACKS_MASK || HAS_BIAS;
 // A warp that has only a bias to examine needs few registers, and does little but wait for its loads.
 constexpr int RESIDENT_WARPS = HAS_BIAS && !BIAS_IS_PER_KEY && !MAY_HIDE && !HAS_BLOCK_MASK && !LISTS_BLOCKS ? 32 : 16;
 
 // Classifies the warp's blocks from `first` on, but none from `end` on.
 DEVICE void classify(const Params& p, u32 first, u32 end) {
   if (first == 0 && lane_index() == 0) *p.scores.repair_flag = 0;
-  const u32 own = first + lane_index();
-  const bool has_block = lane_index() < BLOCKS_PER_WARP && own < end;
+  const u32 own = first + lane_index() / BLOCK_LANES;
+  const bool has_block = own < min(first + p.blocks_per_warp, end);
+  const Block block = Block::at(p, has_block ? own : first);
 
   Findings found = {};
   u32 quadrants = 0;
-  if constexpr (!HAS_BLOCK_MASK) {
-    found = examine_block(p, Block::at(p, first));
-  } else {
-    const Block block = Block::at(p, has_block ? own : first);
+  bool is_decided = false;
+  if constexpr (HAS_BLOCK_MASK) {
     if (has_block) found = look_up(p, block);
     if (TABLE_HAS_QUADRANTS && 128 % BLOCK_Q == 0 && 128 % BLOCK_KV == 0 && p.heads_per_list == 1 && found.any_seen) {
       quadrants = block.table(p, block.heads.begin).quadrants(block.queries.begin, block.keys.begin);
     }
-    u32 left = MAY_HIDE || PACKS_MASK || HAS_BIAS ? warp_votes(found.any_seen) : 0;
+    is_decided = !found.any_seen || !(HAS_MASK_MOD || HAS_OTHER_THAN_MASK_MOD);
+  } else if constexpr (HAS_MASK_MOD) {
+    if (p.blocks_per_warp > 1) {  // Then each list belongs to one head.
+      const Scores scores(p.scores, block.seq, block.batch, block.heads.begin);
+      const Bounds kept = bound_mask_mod<BLOCK_LANES>(scores, block.queries, block.keys);
+      found.any_seen = kept.high != 0 && !block.heads.empty();
+      is_decided = !found.any_seen || (kept.is_single() && !HAS_OTHER_THAN_MASK_MOD);
+    }
+  }
+  if constexpr (BLOCK_LANES == 32) {
+    found = examine_block(p, block);
+  } else {
+    u32 left = warp_votes(has_block && !is_decided);
 #pragma unroll 1
-    for (u32 index = first; left; ++index, left >>= 1) {
+    for (u32 index = first; left; ++index, left >>= BLOCK_LANES) {
       if (!(left & 1)) continue;
       const Findings more = examine_block(p, Block::at(p, index));
       if (index == own) found = {more.any_seen, found.any_hidden || more.any_hidden};
     }
   }
-  if (has_block)
+  if (has_block && lane_index() % BLOCK_LANES == 0)
     p.kinds[own] = {found.any_seen ? BlockKind::VISITED | found.any_hidden * BlockKind::PARTIAL | quadrants : 0};
 }
 
 KERNEL(THREADS, RESIDENT_WARPS / WARPS) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
   const int warp = warp_uniform(thread_index() / 32);
   if constexpr (!LISTS_BLOCKS) {
-    const u32 first = (block_index() * WARPS + warp) * BLOCKS_PER_WARP;
+    const u32 first = (block_index() * WARPS + warp) * p.blocks_per_warp;
     if (first < p.block_count) classify(p, first, p.block_count);
   } else {
     const u32 begin = block_index() * p.q_blocks * p.kv_blocks, end = begin + p.q_blocks * p.kv_blocks;
 #pragma unroll 1
-    for (u32 first = begin + warp * BLOCKS_PER_WARP; first < end; first += WARPS * BLOCKS_PER_WARP)
+    for (u32 first = begin + warp * p.blocks_per_warp; first < end; first += WARPS * p.blocks_per_warp)
       classify(p, first, end);
 #pragma unroll
     for (const ListParams& pass : p.passes) {

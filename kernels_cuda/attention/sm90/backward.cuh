@@ -24,6 +24,7 @@
 #include "attention/captured/exact_sums.cuh"
 #include "attention/packed_mask.cuh"
 #include "attention/scores.cuh"
+#include "attention/sm90/ds_scratch.cuh"
 #include "attention/sm90/load_map.cuh"
 #include "attention/sm90/packed_stats.cuh"
 #include "attention/sm90/rotary.cuh"
@@ -34,7 +35,7 @@ struct Params {
   TensorMap d_query, d_key, d_value;
   float *d_key_partials, *d_value_partials;  // These replace d_key and d_value if splits > 1; see gqa_split.py.
   const PackedStats* statistics;             // [batch, heads, padded_q_len]
-  u32* counters;                             // From zero: query tiles claimed, key tiles claimed, then dq_sum.cuh's.
+  u32* counters;                             // From zero: the tiles that each launch has claimed, then dq_sum.cuh's.
   float* dq_sum;                             // See dq_sum.cuh.
   ScoreParams scores;
   BlockListParams block_lists;
@@ -46,8 +47,10 @@ struct Params {
   TensorMap d_query_pe, d_key_pe;  // d_key_pe has all KV heads, even if they share the rotary key.
   BroadcastTensor packed_mask;
   int query_splits;    // How many consecutive splits have the same query heads, and divide their query blocks.
-  TensorMap d_scores;  // With STORES_DS, dS as [batch, heads, q_len, kv_len].
+  TensorMap d_scores;  // Where the fused kernel STORES_DS, as [batch, heads, q_len, kv_len].
   CapturedSums captured;
+  DsScratch ds_scratch;  // Where backward_dkv.cu does.
+  int tile_counter;      // This launch's place in `counters`.
 };
 
 DEVICE JoinedMap<LoadMap> resident_score_map(const Params& p) {

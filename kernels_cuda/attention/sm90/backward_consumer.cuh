@@ -4,10 +4,13 @@
 #include "attention/dropout_fragment.cuh"
 #include "attention/sm90/backward.cuh"
 
-// Whether S^T and dP^T come out of the tensor cores with -lse / scale and -delta already added.
-constexpr bool ADDS_STATS_BY_MMA = KV_IS_RESIDENT && IS_PLAIN_SOFTMAX;
+// Where Q is streamed, its statistics reach the registers through the tensor cores. Loading them is 11 to 14% slower
+// (H100, 4096 tokens), because the GEMMs keep shared memory busy. dP^T then comes with -delta already added.
+constexpr bool STATS_COME_BY_MMA = KV_IS_RESIDENT && !HAS_DROPOUT;
+// S^T comes with -lse / scale added too, unless an option must first transform it. Then the lse fills an accumulator.
+constexpr bool ADDS_LSE = STATS_COME_BY_MMA && !TRANSFORMS_QK, SPREADS_LSE = STATS_COME_BY_MMA && TRANSFORMS_QK;
 // With these options the dP GEMM starts only after P is computed, because they need its registers until then.
-constexpr bool DP_STARTS_LATE = HAS_UNBOUNDED_SCORES || HAS_DROPOUT || HAS_MASK_MOD;
+constexpr bool DP_STARTS_LATE = HAS_UNBOUNDED_SCORES || HAS_DROPOUT || HAS_MASK_MOD || SPREADS_LSE;
 
 using Fragment = float[STEP_ROWS / 2];
 using RoundedFragment = u32[STEP_ROWS / 4];
@@ -61,12 +64,25 @@ struct Consumer {
     return {Scores(p.scores, work.seq, work.batch, head, terms), work.block_list.at(p.block_lists, cursor.index), head};
   }
 
-  DEVICE void start_scores(Fragment& s) const {
-    start_mma_with_addend<0>(s, rings.resident_score_tile(), rings.streamed_score_tile());
+  // With SPREADS_LSE, `lse` gets each query's lse, or in a thread's second row its lse_lo if the scores are unbounded.
+  // If either row went unused, ptxas would serialise the wgmmas.
+  DEVICE void start_scores(Fragment& s, Fragment& lse) const {
+    if constexpr (SPREADS_LSE) {
+      constexpr u32 SECOND = HAS_UNBOUNDED_SCORES ? PackedStats::LSE_LO : PackedStats::LSE;
+      u32 selector[4] = {PackedStats::selector(PackedStats::LSE), PackedStats::selector(SECOND), 0, 0};
+      pin(selector);
+      pin(lse);
+      issue_product(s, rings.resident_score_tile(), rings.streamed_score_tile());
+      issue_stats(lse, selector, false);
+      wgmma_commit();
+    } else {
+      start_with_addend<ADDS_LSE ? PackedStats::LSE : 0>(s, rings.resident_score_tile(), rings.streamed_score_tile());
+    }
   }
   DEVICE void start_dp(Fragment& dp) const {
     rings.streamed_value.wait_full();
-    start_mma_with_addend<1>(dp, rings.resident_value_tile(), rings.streamed_value_tile());
+    start_with_addend<STATS_COME_BY_MMA ? PackedStats::MINUS_DELTA : 0>(dp, rings.resident_value_tile(),
+                                                                        rings.streamed_value_tile());
   }
 
   // Call this between starting the S GEMM and waiting for it, so that the GEMM hides the loads.
@@ -80,20 +96,23 @@ struct Consumer {
   DEVICE void draw_dropout(Step& step) const { step.dropout.draw(step.scores, origin(step), rings.streamed_score); }
 
   // Computes P for the dV GEMM, and leaves in `s` the factors for `compute_ds`. The S GEMM must have been waited for.
-  DEVICE void compute_p(Step& step, Fragment& s, Fragment& probs) const {
+  DEVICE void compute_p(Step& step, Fragment& s, Fragment& lse, Fragment& probs) const {
     pin(s);
+    if constexpr (SPREADS_LSE) pin(lse);
     if (PACKS_MASK && step.entry.kind.is_partial()) step.mask_bits.hide(s, origin(step));
-    if constexpr (ADDS_STATS_BY_MMA) {
+    if constexpr (ADDS_LSE) {
       // Keys past the last are zeros, but must be masked all the same: exp(0 - lse) could overflow.
       step.scores.hide<HAS_LENGTHS>(s, origin(step), step.entry.kind);
 #pragma unroll
       for (int i = 0; i < STEP_ROWS / 2; ++i) probs[i] = s[i] = fast_exp2(s[i] * p.scores.unit_log2);
     } else {
-      step.scores.recompute_probs(s, probs, step.bias, origin(step), step.entry.kind,
-                                  [&](int i) { return row_stats_at(i); });
+      step.scores.recompute_probs(s, probs, step.bias, origin(step), step.entry.kind, [&](int i) {
+        return !SPREADS_LSE ? row_stats_at(i) : RowStats{lse[HAS_UNBOUNDED_SCORES ? i & ~2 : i], lse[i | 2]};
+      });
 #pragma unroll
       for (int i = 0; i < STEP_ROWS / 2; ++i) probs[i] *= step.dropout.gain(i, step.scores);
       step.dropout.settle();
+      if constexpr (SPREADS_LSE) pin(s);  // The registers of the lse must be free before the next GEMM starts.
     }
   }
 
@@ -102,7 +121,7 @@ struct Consumer {
 #pragma unroll
     for (int i = 0; i < STEP_ROWS / 2; ++i) {
       dp[i] =
-          factors[i] * (ADDS_STATS_BY_MMA ? dp[i] : dp[i] * step.dropout.gain(i, step.scores) - row_stats_at(i).delta);
+          factors[i] * (STATS_COME_BY_MMA ? dp[i] : dp[i] * step.dropout.gain(i, step.scores) - row_stats_at(i).delta);
     }
     round_into(ds, dp);
     pin(ds);
@@ -147,21 +166,27 @@ struct Consumer {
     return load_shared<RowStats>(rings.statistics() + FragmentOrigin<true>{0, 0}.query(i) * sizeof(RowStats));
   }
 
-  // Starts the S or dP GEMM. With ADDS_STATS_BY_MMA, one more wgmma adds -lse / scale (ADDEND 0) or -delta (ADDEND 1)
-  // to each column: its A operand has ones that select that half of the query's statistics. Loading the addends into
-  // registers is 11 to 14% slower (H100, 4096 tokens), because the GEMMs keep shared memory busy.
-  template <int ADDEND, typename Resident, typename Streamed>
-  DEVICE void start_mma_with_addend(Fragment& d, Resident resident, Streamed streamed) const {
-    constexpr u32 TWO_ONES = 0x3f803f80;
-    const u32 ones = lane_index() / 2 % 2 == ADDEND ? TWO_ONES : 0;
-    u32 selector[4] = {ones, ones, 0, 0};
-    if (ADDS_STATS_BY_MMA) pin(selector);
+  template <typename Resident, typename Streamed>
+  DEVICE void issue_product(Fragment& d, Resident resident, Streamed streamed) const {
     issue_mma(d, resident.over_columns(warp / 4 * WARPGROUP_ROWS), streamed.over_columns());
-    if constexpr (ADDS_STATS_BY_MMA) {
-      // The B operand is unswizzled rows of 16 bytes. Its leading offset is zero, so columns 8 to 15 repeat 0 to 7.
-      const u64 statistics = wgmma_descriptor<8 * sizeof(PackedStats) / 16>((rings.statistics() & 0x3ffff) >> 4);
-      Wgmma<bf16, STEP_ROWS>::from_registers<false>(d, selector, statistics, true);
-    }
+  }
+
+  // Issues the wgmma that gives each column of `d` those parts of its query's PackedStats that `selector` has ones for.
+  DEVICE void issue_stats(Fragment& d, const u32 (&selector)[4], bool accumulate) const {
+    // The B operand is unswizzled rows of 16 bytes. Its leading offset is zero, so columns 8 to 15 repeat 0 to 7.
+    const u64 statistics = wgmma_descriptor<8 * sizeof(PackedStats) / 16>((rings.statistics() & 0x3ffff) >> 4);
+    Wgmma<bf16, STEP_ROWS>::from_registers<false>(d, selector, statistics, accumulate);
+  }
+
+  // Starts the S or dP GEMM, and adds these PARTS of the statistics to it.
+  template <u32 PARTS, typename Resident, typename Streamed>
+  DEVICE void start_with_addend(Fragment& d, Resident resident, Streamed streamed) const {
+    // A plain softmax has no lse_lo, and selecting those zeros too makes both halves of the register alike.
+    const u32 ones = PackedStats::selector(IS_PLAIN_SOFTMAX ? PARTS | PARTS << 1 : PARTS);
+    u32 selector[4] = {ones, ones, 0, 0};
+    if (PARTS) pin(selector);
+    issue_product(d, resident, streamed);
+    if constexpr (PARTS != 0) issue_stats(d, selector, true);
     wgmma_commit();
   }
 };

@@ -19,9 +19,8 @@ struct DqConsumer : Consumer {
     const PackedStats* rows = p.statistics + u64(work.batch * p.heads + work.head) * p.padded_q_len + first_row();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const PackedStats* row = rows + lane_index() / 4 + 8 * r;
       resident_stats[r] =
-          IS_PLAIN_SOFTMAX ? row->to_row_stats(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
+          rows[lane_index() / 4 + 8 * r].to_row_stats<IS_PLAIN_SOFTMAX, HAS_DROPOUT>(p.scores.unit_log2);
     }
   }
 
@@ -29,12 +28,12 @@ struct DqConsumer : Consumer {
     Fragment s, unused, dp;
     RoundedFragment ds;
     rings.streamed_score.wait_full();
-    start_scores(s);
+    start_scores(s, dp);
     if (!DP_STARTS_LATE) start_dp(dp);
     load_bias_and_mask(step);
     draw_dropout(step);
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
-    compute_p(step, s, unused);
+    compute_p(step, s, dp, unused);
     if (DP_STARTS_LATE) start_dp(dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();

@@ -79,12 +79,14 @@ struct FusedConsumer : Consumer {
     next_bias = next.bias, next_mask_bits = next.mask_bits, next_entry = next.entry;
   }
 
-  // Returns with P^T computed and the dP^T GEMM running.
+  // Returns with P^T computed and, unless DP_FOLLOWS_P, the dP^T GEMM running.
   DEVICE void begin_step(const Cursor& cursor, Step& step, Fragment& s, Fragment& probs, Fragment& dp) {
     const Step next = step_at(following(cursor));
+    Fragment spare;
+    Fragment& lse = DP_FOLLOWS_P ? dp : spare;  // ptxas would not share the registers by itself.
     rings.streamed_score.wait_full();
     follow(S_ORDER);
-    start_scores(s);
+    start_scores(s, lse);
     if (!DP_FOLLOWS_P) start_dp(dp);
     lead(S_ORDER);
     if constexpr (LOADS_STEP_AHEAD) {
@@ -95,8 +97,7 @@ struct FusedConsumer : Consumer {
     if constexpr (LOADS_BIAS_AHEAD) step.bias = next_bias;
     draw_dropout(step);
     wgmma_wait<DP_FOLLOWS_P ? 0 : 1>();
-    compute_p(step, s, probs);
-    if (DP_FOLLOWS_P) start_dp(dp);
+    compute_p(step, s, lse, probs);
     if constexpr (LOADS_STEP_AHEAD) load_ahead(next);
   }
 
@@ -166,6 +167,8 @@ struct FusedConsumer : Consumer {
     DqPartial dq;
     begin_step(cursor, step, s, unrounded, dp);
     round_into(probs, unrounded);
+    if (SPREADS_LSE) pin(probs);  // There are no registers to keep P unrounded too.
+    if (DP_FOLLOWS_P) start_dp(dp);
     start_dv(probs, true);
     if constexpr (READS > 0) captured.note_hidden(*this, step, s);
     wgmma_wait<1>();

@@ -12,12 +12,12 @@ struct Params {
   const Element *out, *d_out;         // [batch, q_len, heads, VALUE_DIM]
   const float *lse, *lse_lo, *d_lse;  // [batch, heads, q_len]; the last two may be null.
   const int* q_lengths;               // [batch]; may be null.
-  PackedStats* statistics;            // [batch, heads, padded_q_len]; RowStats unless `is_plain_softmax`.
+  PackedStats* statistics;            // [batch, heads, padded_q_len]; RowStats if `has_dropout`.
   float* deltas;                      // [batch, heads, q_len]; may be null.
   u32* counters;
   u32 counter_count;
   int q_len, padded_q_len, heads;
-  int is_plain_softmax;
+  int is_plain_softmax, has_dropout;
   float scale;
 };
 
@@ -51,7 +51,7 @@ KERNEL(THREADS, 2) jaxattn_attention_sm90_backward_preprocess(PARAMS(Params) p) 
 
   // All the loads are issued before any is used.
   LaneChunks out[PASSES] = {}, d_out[PASSES] = {};
-  float lse[PASSES], d_lse[PASSES] = {};
+  float lse[PASSES], lse_lo[PASSES] = {}, d_lse[PASSES] = {};
 #pragma unroll
   for (int i = 0; i < PASSES; ++i) {
     const int row = first_row + i * ROWS_PER_PASS;
@@ -65,6 +65,7 @@ KERNEL(THREADS, 2) jaxattn_attention_sm90_backward_preprocess(PARAMS(Params) p) 
       d_out[i][j] = reinterpret_cast<const Chunk*>(p.d_out)[at + j * LANES];
     }
     lse[i] = p.lse[flat_head * p.q_len + row];
+    if (p.lse_lo) lse_lo[i] = p.lse_lo[flat_head * p.q_len + row];
     if (p.d_lse) d_lse[i] = p.d_lse[flat_head * p.q_len + row];
   }
   for (u64 i = u64(block_index()) * THREADS + thread_index(); i < p.counter_count; i += u64(block_count()) * THREADS) {
@@ -80,8 +81,12 @@ KERNEL(THREADS, 2) jaxattn_attention_sm90_backward_preprocess(PARAMS(Params) p) 
     if (p.is_plain_softmax) {
       *to = PackedStats::of(lse[i], delta, p.scale);
     } else {
-      const float lse_lo = p.lse_lo && row < length ? p.lse_lo[flat_head * p.q_len + row] : 0.f;
-      *reinterpret_cast<RowStats*>(to) = RowStats::of(lse[i], lse_lo, delta, p.lse_lo != nullptr);
+      const RowStats stats = RowStats::of(lse[i], lse_lo[i], delta, p.lse_lo != nullptr);
+      if (p.has_dropout) {
+        *reinterpret_cast<RowStats*>(to) = stats;
+      } else {
+        *to = PackedStats::of(stats);
+      }
     }
     if (p.deltas && row < p.q_len) p.deltas[flat_head * p.q_len + row] = lse[i] == minus_infinity() ? 0.f : delta;
   }

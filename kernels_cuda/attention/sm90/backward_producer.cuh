@@ -49,7 +49,7 @@ DEVICE void produce(const Params& p) {
     rings.resident_value.advance();
   };
 
-  for (u32 tile_index; (tile_index = fetch_increment(p.counters + KV_IS_RESIDENT)) < tile_count(p.schedule);) {
+  for (u32 tile_index; (tile_index = fetch_increment(p.counters + p.tile_counter)) < tile_count(p.schedule);) {
     const Work work = work_at(p, tile_index);
     if (work.steps == 0) continue;
     publish(work);

@@ -106,7 +106,7 @@ DEVICE void signal_additions() {
 
 // A dQ writer's loop, which follows the same tiles and steps as its warpgroup.
 DEVICE void write_dq_partials(const Params& p, int warpgroup) {
-  constexpr int FIRST_COUNTER = 2;  // The two tile counters come first.
+  constexpr int FIRST_COUNTER = 1;  // The tile counter comes first.
   WorkRing tiles;
   SignalRing signals;
   DqBuffer buffer(warpgroup);

@@ -9,6 +9,7 @@
 #include "attention/packed_mask.cuh"
 #include "attention/sm90/forward_consumer.cuh"
 #include "attention/sm90/rotary.cuh"
+#include "attention/sm90/staged_bias.cuh"
 #include "attention/tile_scheduler.cuh"
 
 struct Params {
@@ -27,6 +28,7 @@ struct Params {
   LoadMap key_pe;
   BroadcastTensor packed_mask;
   int warpgroups;  // The active consumer warpgroups: two of three, where shorter tiles fit the call better.
+  TensorMap bias;  // For STAGES_BIAS.
 };
 
 DEVICE JoinedMap<TensorMap> query_map(const Params& p) { return {p.query, p.query_pe}; }
@@ -45,6 +47,7 @@ using QueryRing = Ring<SharedStart, Q_STAGES, QueryTile::BYTES, Work>;
 using KeyRing = Ring<QueryRing, 2, KeyTile::BYTES>;
 using ValueRing = Ring<KeyRing, 2, ValueTile::BYTES>;
 using OutRegion = Region<ValueRing, OUT_PANELS * BLOCK_Q * ROW_BYTES>;
+using BiasBuffers = Ring<OutRegion, 4 * WARPGROUPS, STAGES_BIAS ? WARP_ROWS * BLOCK_KV * sizeof(Bias) : 0>;
 
 DEVICE int active_warpgroups(const Params& p) { return WARPGROUPS == 2 ? 2 : p.warpgroups; }
 DEVICE int tile_rows(const Params& p) { return active_warpgroups(p) * WARPGROUP_ROWS; }
@@ -138,6 +141,7 @@ struct DensePolicy {
   Work work;
   BlockEntry entry;  // With a pre-pass, the next block to score, to which `bias` and `mask_bits` belong.
   BiasFragment<BLOCK_KV / 2, false> bias;
+  StagedBias<BiasBuffers, BLOCK_KV / 2> staged_bias{warp};  // With STAGES_BIAS, this takes the place of `bias`.
   MaskFragment<BLOCK_KV / 2> mask_bits;
 
   DEVICE DensePolicy(const Params& p, int warp) : p(p), warp(warp) {}
@@ -160,7 +164,11 @@ struct DensePolicy {
   // A block's bias and mask are loaded a whole step ahead, because they may have to come from device memory.
   DEVICE void load_bias_and_mask(const Scores& scores, BlockEntry next) {
     entry = next.uniform();
-    scores.load_bias(bias, origin_of(entry.block));
+    if constexpr (STAGES_BIAS) {
+      staged_bias.load(p.bias, p.scores.bias, work.batch, work.head, origin_of(entry.block));
+    } else {
+      scores.load_bias(bias, origin_of(entry.block));
+    }
     mask_bits.load(p.packed_mask, work.batch, work.head, origin_of(entry.block));
   }
 
@@ -177,9 +185,14 @@ struct DensePolicy {
   DEVICE FragmentOrigin<false> evaluate(ScoreBlock& s, const Scores& scores, int index, BlockEntry next) {
     const BlockEntry current = HAS_PREPASS ? entry : work.block_list.at(p.block_lists, index);
     const FragmentOrigin<false> origin = origin_of(current.block);
-    scores.evaluate(s, bias, origin, current.kind);
+    if constexpr (STAGES_BIAS) {
+      scores.evaluate(s, staged_bias, origin, current.kind);
+      pin(s);  // The buffer must have been read before it is loaded again.
+    } else {
+      scores.evaluate(s, bias, origin, current.kind);
+    }
     if (PACKS_MASK && current.kind.is_partial()) mask_bits.hide(s, origin);
-    if (HAS_PREPASS) load_bias_and_mask(scores, next);
+    if (HAS_PREPASS && !(STAGES_BIAS && index == indices().begin)) load_bias_and_mask(scores, next);
     return origin;
   }
 
@@ -209,6 +222,7 @@ KERNEL(THREADS, 1) jaxattn_attention_sm90_forward(PARAMS(Params) p) {
     QueryRing::init(1, 4 * active_warpgroups(p));
     KeyRing::init(1, 4 * active_warpgroups(p));
     ValueRing::init(1, 4 * active_warpgroups(p));
+    if (STAGES_BIAS) BiasBuffers::init(1, 1);
     fence_barrier_init();
   }
   sync_block();

@@ -222,5 +222,6 @@ KERNEL(THREADS, 1) jaxattn_attention_sm90_large_head_backward_gradients(PARAMS(P
       load_query_tile(p, pipeline, index - keys_end);
     }
   };
-  Pipeline<Work>::run(p.chunk, end, produce, [&](auto& pipeline, int warp) { consume(p, pipeline, warp); });
+  Pipeline<Work>::run(p.chunk.counters + p.chunk.counter, end, produce,
+                      [&](auto& pipeline, int warp) { consume(p, pipeline, warp); });
 }

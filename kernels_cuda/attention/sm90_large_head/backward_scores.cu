@@ -184,7 +184,7 @@ struct Consumer {
     const Scores scores(p.scores, work.seq.uniform(), batch, head);
     const PackedStats* statistics = p.statistics + u64(flat_head) * p.padded_q_len + origin.row();
     auto stats_of = [&](const PackedStats* row) {
-      return IS_PLAIN_SOFTMAX ? row->to_row_stats(p.scores.unit_log2) : *reinterpret_cast<const RowStats*>(row);
+      return row->to_row_stats<IS_PLAIN_SOFTMAX, HAS_DROPOUT>(p.scores.unit_log2);
     };
     const RowStats stats[2] = {stats_of(statistics), stats_of(statistics + 8)};
 
@@ -206,6 +206,7 @@ struct Consumer {
 
 KERNEL(THREADS, 1) jaxattn_attention_sm90_large_head_backward_scores(PARAMS(Params) p) {
   Pipeline<Work>::run(
-      p.chunk, tile_count(p.schedule), [&](auto& pipeline, u32 index) { load_strided_tiles(p, pipeline, index); },
+      p.chunk.counters + p.chunk.counter, tile_count(p.schedule),
+      [&](auto& pipeline, u32 index) { load_strided_tiles(p, pipeline, index); },
       [&](auto& pipeline, int warp) { Consumer(p, pipeline, warp).run(); });
 }

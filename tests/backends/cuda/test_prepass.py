@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxattn._backends.cuda.attention import block_list
 from jaxattn._backends.cuda.runtime import handler
 from tests import support
 from tests.support import compare
@@ -70,6 +71,19 @@ def test_segment_ids_in_any_order(visited):
 def test_block_mask(visited):
     pattern = [[[0, 0, 1], [0, 0, 0], [1, 1, 0]], [[1, 0, 0], [1, 0, 1], [0, 1, 0]]]
     visited(*inputs(), block_mask=np.array(pattern)).assert_just(np.kron(pattern, np.ones((128, 128))) != 0)
+
+
+@pytest.mark.parametrize("warps", [1, 3])
+def test_a_warp_bounds_a_mask_mod_over_several_blocks(visited, monkeypatch, warps):
+    """The bounds settle some blocks, the range empties some, and others need their pairs tested or have a bias."""
+    monkeypatch.setattr(block_list, "_RESIDENT_WARPS", warps)
+    ids = np.int32([np.arange(LENGTH) // 256, np.resize([3, 9], LENGTH) + np.arange(LENGTH) // 128 % 2])
+    table, seen = jax.numpy.asarray(ids), (ids[:, :, None] == ids[:, None]) & np.tri(LENGTH, dtype=bool)
+    options = {"mask_mod": lambda b, h, i, j: table[b, i] == table[b, j], "is_causal": True}
+    if warps > 1:
+        options["bias"] = np.where(np.arange(LENGTH) < 128, -np.inf, 0).astype(np.float32)
+        seen[..., :128] = False
+    visited(*inputs(2), **options).assert_just(seen)
 
 
 def test_mask_per_key(visited):

@@ -34,6 +34,13 @@ def panel_map(name: str, array: Shaped, rows: int, *, stops_at_length: bool = Fa
     return TensorMap(name, 2, sizes, (row_bytes, 2 * width, row_bytes), box, origin_bytes=RAGGED_ROWS * row_bytes)
 
 
+def matrix_map(name: str, array: Shaped) -> TensorMap:
+    """The tensor map of a 16-bit [batch, matrices, rows, columns] array, whose box is a warp's rows of one panel."""
+    sizes = array.shape[::-1]
+    strides = tuple(2 * math.prod(sizes[:axis]) for axis in (1, 2, 3))
+    return TensorMap(name, 2, sizes, strides, (PANEL_COLUMNS, WARP_ROWS, 1, 1))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """A kernel's tuning. Each field, a subclass's too, becomes a constant of the kernel, in capitals."""

@@ -18,6 +18,9 @@ _LIST = EntryPoint("attention/prepass/list_blocks.cu")
 _WARPS = 4
 # Up to these sizes the pre-pass is one launch, with a CTA for each matrix. Each launch saved is 1.6 µs on an H100.
 _MOST_BLOCKS, _MOST_MATRICES, _WARPS_PER_MATRIX = 32, 128, 16
+# A warp bounds a mask_mod over several blocks at once, but tests their pairs in turn. So it gets several only while
+# enough warps are left to fill a large GPU.
+_MOST_BOUNDED_BLOCKS, _RESIDENT_WARPS = 8, 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +151,7 @@ class BlockLists:
             "lists": self._head_groups,
             "q_blocks": q_blocks,
             "kv_blocks": kv_blocks,
+            "blocks_per_warp": self._blocks_per_warp(kinds),
             "heads_per_list": self.heads_per_list,
             "passes": self._list_passes(),
         }
@@ -163,8 +167,15 @@ class BlockLists:
         }
         if self._is_one_launch:
             return _CLASSIFY.launch(constants, params, blocks=self._matrices, threads=32 * _WARPS_PER_MATRIX)
-        warps = math.ceil(kinds / 32) if "block_mask" in g.inputs else kinds
+        warps = math.ceil(kinds / self._blocks_per_warp(kinds))
         return _CLASSIFY.launch(constants, params, blocks=math.ceil(warps / _WARPS), threads=32 * _WARPS)
+
+    def _blocks_per_warp(self, blocks: int) -> int:
+        if "block_mask" in self.geometry.inputs:
+            return 32
+        if self.geometry.problem.mask_mod is None or self.heads_per_list > 1:
+            return 1
+        return min(max(blocks // _RESIDENT_WARPS, 1), _MOST_BOUNDED_BLOCKS)
 
     def _list_passes(self) -> list[dict[str, Any]]:
         """The `ListParams` for numbering the turns and then for listing. A pass that is not needed has no tiles."""

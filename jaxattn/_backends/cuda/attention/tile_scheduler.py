@@ -13,17 +13,24 @@ class TileSchedule:
     """How many heads' tiles run together, so that what they stream stays in L2. `params` clamps it."""
     across_batch: bool = False
     """Whether one head of all sequences comes before the next head, so that a shared bias is read once."""
+    chunk: range | None = None
+    """The heads of a launch that does not take them all, counted through the batch."""
 
     @property
     def tiles(self) -> int:
-        return self.batch * self.heads * self.tiles_per_head
+        return len(self._launched_heads) * self.tiles_per_head
+
+    @property
+    def _launched_heads(self) -> range:
+        return self.chunk or range(self.batch * self.heads)
 
     def params(self) -> dict[str, int]:
         """The fields of the kernels' `TileSchedule`."""
-        all_heads = self.batch * self.heads
+        all_heads = len(self._launched_heads)
         return {
             "tiles_per_head": self.tiles_per_head,
             "heads": self.heads,
+            "first_head": self._launched_heads.start,
             "all_heads": all_heads,
             "heads_per_l2_group": min(max(self.heads_per_l2_group, 1), all_heads),
             "across_batch": self.batch if self.across_batch else 0,

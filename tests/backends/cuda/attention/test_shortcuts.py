@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 from jaxattn._backends.cuda.attention import packed_bias, score_gradient, stored_ds
+from jaxattn._backends.cuda.attention.sm90 import backward, ds_scratch
+from jaxattn._plan import Launch
+from tests import support
 from tests.backends.cuda.attention.test_sm90_large_head import gpu, hopper
 from tests.support import compare
 from tests.support.compare import normal
@@ -75,6 +78,49 @@ def test_a_mask_that_some_batch_axes_share():
     mask = np.random.default_rng(0).random((3, 1, 1, 70, 140)) < 0.5
     with hopper():
         compare.check("cuda", *compare.inputs(batch=(3, 2), q_len=70, kv_len=140, dtype="bfloat16"), mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "dtype", "options"),
+    [
+        pytest.param(192, 128, "bfloat16", {"is_causal": True}, id="causal"),
+        pytest.param(136, 256, "float16", {"is_causal": True, "q_offset": -70, "soft_cap": 2.0}, id="blind queries"),
+        pytest.param(256, 256, "bfloat16", {"is_causal": True, "q_offset": 65}, id="offset"),
+        pytest.param(
+            *(192, 128, "bfloat16"),
+            {"is_causal": True, "q_offset": ints(9, -1, 200)}
+            | {"query_seq_lengths": ints(150, 130, 3), "key_value_seq_lengths": ints(264, 0, 77)},
+            id="lengths",
+        ),
+    ],
+)
+def test_dq_from_stored_ds_in_chunks(plans, monkeypatch, head_dim, value_dim, dtype, options):
+    """The scratch has room for every block of one GQA group, and so for those that two causal ones visit."""
+    monkeypatch.setattr(ds_scratch, "SCRATCH_BYTES", 2 * 3 * 5 * 8192)
+    sizes = {"q_len": 150, "kv_len": 264, "heads": 2, "kv_heads": 1, "head_dim": head_dim, "value_dim": value_dim}
+    with hopper(sm_count=1):
+        compare.check("cuda", *compare.inputs(batch=(3,), **sizes, dtype=dtype), **options)
+    assert sum(isinstance(x, Launch) and x.kernel.name == backward.DQ_GEMM.name for x in plans[-1].steps) > 1
+    assert plans[-1].outputs["ds_scratch"].size <= ds_scratch.SCRATCH_BYTES
+
+
+def test_ds_is_recomputed_if_one_head_would_not_fit(plans, monkeypatch):
+    monkeypatch.setattr(ds_scratch, "SCRATCH_BYTES", 8192)
+    with hopper():
+        compare.check("cuda", *compare.inputs(q_len=150, head_dim=192, dtype="bfloat16"), is_causal=True)
+    assert backward.DQ.source in launched(plans) and "ds_scratch" not in plans[-1].outputs
+
+
+@pytest.mark.parametrize(("head_dim", "shape"), [(64, (2, 1, 2)), (128, (1, 1, 1)), gpu(96, (2, 2, 1))], ids=str)
+def test_a_bias_passes_through_shared_memory(plans, head_dim, shape):
+    """Blocks overhang both lengths, and the bias empties some of them and all that the last tile has."""
+    arrays = compare.inputs(batch=(2, 2), q_len=270, kv_len=296, heads=2, head_dim=head_dim, dtype="float16")
+    bias = normal((*shape, 270, 296), "bfloat16", 5)
+    bias[..., :128, 128:256] = bias[..., 256:, :] = -np.inf
+    with hopper():
+        out = support.bind("cuda")(*arrays, bias=bias)
+    compare.Expected(*arrays, bias=bias).check_results(out=out)
+    assert any("STAGES_BIAS = true" in kernel.prelude for kernel in plans[0].kernels)
 
 
 def check_with_bias(shape, dtype, bias_dtype=None, **options):

@@ -1,7 +1,7 @@
 """Plans Hopper's backward pass.
 
 A preprocessing kernel computes the row statistics. Then one fused kernel computes all gradients or, for head dims
-above 128, one kernel computes dK and dV and another dQ.
+above 128, one kernel computes dK and dV and another dQ: from dS that the first has stored, or else by recomputing it.
 """
 
 import dataclasses
@@ -21,20 +21,20 @@ from jaxattn._backends.cuda.attention import flash, packed_bias, stored_ds
 from jaxattn._backends.cuda.attention.block_list import BlockLists
 from jaxattn._backends.cuda.attention.captured import sums
 from jaxattn._backends.cuda.attention.gqa_split import GqaSplit
-from jaxattn._backends.cuda.attention.sm90 import rotary, tiles, zero_skipped
+from jaxattn._backends.cuda.attention.sm90 import ds_scratch, rotary, tiles, zero_skipped
 from jaxattn._backends.cuda.attention.tile_scheduler import TileSchedule
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
-from jaxattn._plan import Launch, Plan, Pointer, TensorMap, Zero
-from jaxattn._problems import Arrays, Call
+from jaxattn._plan import Launch, Plan, Pointer, Zero
+from jaxattn._problems import Arrays, Call, Shapes
 
 _PREPROCESS = EntryPoint("attention/sm90/backward_preprocess.cu")
 FUSED = EntryPoint("attention/sm90/backward_fused.cu")
 DKV = EntryPoint("attention/sm90/backward_dkv.cu")
-_DQ = EntryPoint("attention/sm90/backward_dq.cu")
+DQ = EntryPoint("attention/sm90/backward_dq.cu")
+DQ_GEMM = EntryPoint("attention/sm90/backward_dq_gemm.cu")
 
 _PREPROCESS_THREADS = 256
 _PADDING_ROWS = 128  # Every kernel's block of queries divides this.
-_TILE_COUNTERS = 2  # One counts the claimed query tiles, and one the key tiles.
 _MIB = 1 << 20
 _UPWARD_BYTES = 32 * _MIB  # The most that a tile may stream and still go upward; see `_goes_upward`.
 
@@ -57,44 +57,67 @@ def run_fused(call: Call, arrays: Arrays, target: Target) -> Arrays:
 
 def plan_fused(g: FlashGeometry, gpu: Gpu, stores_ds: bool = False, captured: sums.Sums | None = None) -> Plan:
     """Plans one kernel for dQ, dK and dV, and for the gradients of any `captured` arrays."""
-    return _plan(g, gpu, dataclasses.replace(tiles.fused_tiles(g), stores_ds=stores_ds), captured)
+    t = dataclasses.replace(tiles.fused_tiles(g), stores_ds=stores_ds)
+    split, padded_queries = _gqa_split(g, gpu, t), g.batch * g.heads * padded_q_len(g)
+    block_lists, launch = _fused_pass(g, gpu, t, split, captured)
+    width = sm90.panels(g.head_dim) * sm90.PANEL_COLUMNS
+    scratch = {"dq_sum": jax.ShapeDtypeStruct((padded_queries, width), np.float32), **block_lists.scratch()}
+    steps = [
+        *block_lists.steps(),
+        *zero_skipped.zero(block_lists, _query_gradients(g, split) | _kv_gradients(g, split)),
+    ]
+    if stores_ds:
+        scratch[stored_ds.NAME] = _ds(g)
+        steps.append(stored_ds.zero_unvisited(block_lists, _ds(g)))
+    steps += captured.around([launch]) if captured else [launch]
+    scratch |= captured.outputs() if captured else {}
+    return _plan(g, split, 1 + padded_queries // t.step_rows, scratch, steps)
 
 
 def plan_split(g: FlashGeometry, gpu: Gpu) -> Plan:
     """Plans one kernel for dK and dV, and another for dQ."""
-    return _plan(g, gpu, None)
+    split = _gqa_split(g, gpu, tiles.dkv_tiles())
+    if stored := ds_scratch.DsScratch.choose(g, split, gpu.sm_count):
+        return _plan_with_stored_ds(g, gpu, split, stored)
+    (key_lists, dkv), (query_lists, dq) = _dkv_pass(g, gpu, split), _dq_pass(g, gpu)
+    steps = [*key_lists.steps(), *query_lists.steps(), *zero_skipped.zero(key_lists, _kv_gradients(g, split)), dkv]
+    steps += [*zero_skipped.zero(query_lists, _query_gradients(g, split)), dq]
+    return _plan(g, split, 2, key_lists.scratch() | query_lists.scratch(), steps)
 
 
-def _plan(g: FlashGeometry, gpu: Gpu, fused: tiles.FusedTiles | None, captured: sums.Sums | None = None) -> Plan:
-    dkv_tiles = fused or tiles.dkv_tiles()
-    split = GqaSplit.choose(g, block_kv=dkv_tiles.resident_rows, concurrent_ctas=gpu.sm_count, may_split_queries=True)
-    padded_queries = g.batch * g.heads * padded_q_len(g)
-    counters = _TILE_COUNTERS + (padded_queries // fused.step_rows if fused else 0)
-    outputs = g.gradients() | rotary.gradients(g, split) | split.scratch()
-    outputs["statistics"] = jax.ShapeDtypeStruct((padded_queries, 8), jnp.bfloat16)
+def _plan_with_stored_ds(g: FlashGeometry, gpu: Gpu, split: GqaSplit, stored: ds_scratch.DsScratch) -> Plan:
+    steps: list[Zero | Launch] = []
+    for i, chunk in enumerate(stored.chunks):
+        key_lists, dkv = _dkv_pass(g, gpu, split, chunk, {"ds_scratch": stored.params(chunk), "tile_counter": 2 * i})
+        steps += zero_skipped.zero(key_lists, _kv_gradients(g, split)) if i == 0 else []
+        steps += [dkv, _dq_gemm(g, gpu, chunk, {"ds_scratch": stored.params(chunk), "tile_counter": 2 * i + 1})]
+    return _plan(g, split, 2 * len(stored.chunks), stored.scratch(), steps)
+
+
+def _plan(g: FlashGeometry, split: GqaSplit, counters: int, scratch: Shapes, steps: list[Zero | Launch]) -> Plan:
+    """Puts `steps` between the preprocessing and the sum over the GQA splits."""
+    outputs = {**_gradients(g, split), **scratch}
+    outputs["statistics"] = jax.ShapeDtypeStruct((g.batch * g.heads * padded_q_len(g), 8), jnp.bfloat16)
     outputs["counters"] = jax.ShapeDtypeStruct((counters,), np.uint32)
+    return Plan("flash_backward", g.inputs, outputs, [preprocess(g, counters), *steps, *split.steps()])
 
-    steps: list[Zero | Launch] = [preprocess(g, counters)]
-    if fused:
-        width = sm90.panels(g.head_dim) * sm90.PANEL_COLUMNS
-        outputs["dq_sum"] = jax.ShapeDtypeStruct((padded_queries, width), np.float32)
-        passes = [_fused_pass(g, gpu, fused, split, captured)]
-    else:
-        passes = [_dkv_pass(g, gpu, dkv_tiles, split), _dq_pass(g, gpu)]
-    query_gradients: list[str] = [name for name in ("d_query", "d_query_pe") if name in outputs]
-    kv_gradients = list(split.scratch()) or [name for name in ("d_key", "d_key_pe", "d_value") if name in outputs]
-    steps += [step for block_lists, _ in passes for step in block_lists.steps()]
-    for block_lists, launch in passes:
-        outputs |= block_lists.scratch()
-        writes_dq = bool(fused) or not block_lists.kv_is_resident
-        written = (query_gradients if writes_dq else []) + (kv_gradients if block_lists.kv_is_resident else [])
-        steps += zero_skipped.zero(block_lists, {name: outputs[name] for name in written})
-        if fused and fused.stores_ds:
-            outputs[stored_ds.NAME] = _ds(g)
-            steps.append(stored_ds.zero_unvisited(block_lists, _ds(g)))
-        steps += captured.around([launch]) if captured else [launch]
-    outputs |= captured.outputs() if captured else {}
-    return Plan("flash_backward", g.inputs, outputs, steps + split.steps())
+
+def _gqa_split(g: FlashGeometry, gpu: Gpu, t: tiles.BackwardTiles) -> GqaSplit:
+    return GqaSplit.choose(g, block_kv=t.resident_rows, concurrent_ctas=gpu.sm_count, may_split_queries=True)
+
+
+def _gradients(g: FlashGeometry, split: GqaSplit) -> dict[str, jax.ShapeDtypeStruct]:
+    return g.gradients() | rotary.gradients(g, split) | split.scratch()
+
+
+def _query_gradients(g: FlashGeometry, split: GqaSplit) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: x for name, x in _gradients(g, split).items() if name in ("d_query", "d_query_pe")}
+
+
+def _kv_gradients(g: FlashGeometry, split: GqaSplit) -> dict[str, jax.ShapeDtypeStruct]:
+    """What a tile of keys writes."""
+    whole = {name: x for name, x in _gradients(g, split).items() if name in ("d_key", "d_key_pe", "d_value")}
+    return split.scratch() or whole
 
 
 def padded_q_len(g: FlashGeometry) -> int:
@@ -109,6 +132,7 @@ def preprocess(g: FlashGeometry, counters: int) -> Launch:
         **{name: g.optional(name) for name in ("lse_lo", "d_lse", "q_lengths")},
         "deltas": Pointer("deltas") if g.outputs_deltas else None,
         "is_plain_softmax": g.options.is_plain_softmax,
+        "has_dropout": g.problem.dropout_rate > 0,
         "counter_count": counters,
         "q_len": g.q_len,
         "padded_q_len": padded_q_len(g),
@@ -125,12 +149,6 @@ def preprocess(g: FlashGeometry, counters: int) -> Launch:
 
 def _ds(g: FlashGeometry) -> jax.ShapeDtypeStruct:
     return stored_ds.scratch(g, key_multiple=8)  # TMA's rows start at multiples of 16 bytes.
-
-
-def _ds_map(g: FlashGeometry) -> TensorMap:
-    sizes = _ds(g).shape[::-1]
-    strides = tuple(2 * math.prod(sizes[:axis]) for axis in (1, 2, 3))
-    return TensorMap(stored_ds.NAME, 2, sizes, strides, (sm90.PANEL_COLUMNS, sm90.WARP_ROWS, 1, 1))
 
 
 def _goes_upward(g: FlashGeometry, gpu: Gpu, tile_count: int, streamed_bytes: int) -> bool:
@@ -169,32 +187,67 @@ def _fused_pass(g: FlashGeometry, gpu: Gpu, t: tiles.FusedTiles, split: GqaSplit
         "d_query_pe": rotary.store_map(g, "query", partial_rows),
         "dq_sum": Pointer("dq_sum"),
         "upward": upward,
-        "d_scores": _ds_map(g) if t.stores_ds else None,
+        "d_scores": sm90.matrix_map(stored_ds.NAME, _ds(g)) if t.stores_ds else None,
     }
     if captured:
         return _launch(FUSED, g, gpu, t, schedule, params | {"captured": captured.params()}, captured.constants())
     return _launch(FUSED, g, gpu, t, schedule, params, sums.UNUSED_CONSTANTS)
 
 
-def _dkv_pass(g: FlashGeometry, gpu: Gpu, t: tiles.BackwardTiles, split: GqaSplit) -> _Pass:
+def _dkv_pass(
+    g: FlashGeometry, gpu: Gpu, split: GqaSplit, chunk: range | None = None, storing: dict[str, Any] | None = None
+) -> _Pass:
+    """Plans dK and dV of all KV heads or, with the parameters for `storing` dS, of a `chunk` of them."""
+    t = tiles.dkv_tiles(stores_ds=storing is not None)
     streamed_bytes = split.heads_per_split * g.q_len // split.query_splits * 2 * (g.head_dim + g.value_dim)
-    tiles_per_head = math.ceil(g.kv_len / t.resident_rows)
-    schedule = TileSchedule(g.batch, g.kv_heads * split.count, tiles_per_head, 16 * _MIB // streamed_bytes)
-    return _launch(DKV, g, gpu, t, schedule, _resident_kv_params(g, t, split))
+    tiles_per_head, splits = math.ceil(g.kv_len / t.resident_rows), _times(chunk, split.count)
+    schedule = TileSchedule(
+        g.batch, g.kv_heads * split.count, tiles_per_head, 16 * _MIB // streamed_bytes, chunk=splits
+    )
+    return _launch(DKV, g, gpu, t, schedule, _resident_kv_params(g, t, split) | (storing or {}))
+
+
+def _times(heads: range | None, factor: int) -> range | None:
+    return heads and range(heads.start * factor, heads.stop * factor)
+
+
+def _query_schedule(g: FlashGeometry, chunk: range | None = None) -> TileSchedule:
+    kv_heads_per_l2_group = max(1, 16 * _MIB // (g.kv_len * 2 * (g.head_dim + g.value_dim)))
+    tiles_per_head, heads = padded_q_len(g) // _PADDING_ROWS, _times(chunk, g.heads_per_kv)
+    return TileSchedule(g.batch, g.heads, tiles_per_head, kv_heads_per_l2_group * g.heads_per_kv, chunk=heads)
+
+
+def _dq_gemm(g: FlashGeometry, gpu: Gpu, chunk: range, stored: dict[str, Any]) -> Launch:
+    schedule = _query_schedule(g, chunk)
+    params = {
+        "key": tiles.load_map(g, "key", ds_scratch.BLOCK),
+        "key_pe": rotary.load_map(g, "key", ds_scratch.BLOCK),
+        "d_query": sm90.panel_map("d_query", g.inputs["query"], sm90.WARP_ROWS),
+        "d_query_pe": rotary.store_map(g, "query", sm90.WARP_ROWS),
+        "counters": Pointer("counters"),
+        "scores": g.options.params(),
+        "schedule": schedule.params(),
+        "heads_per_kv": g.heads_per_kv,
+    }
+    return DQ_GEMM.launch(
+        {**g.constants(), **rotary.constants(g), **sm90.Config(consumer_registers=232).constants()},
+        params | stored,
+        blocks=schedule.tiles,
+        blocks_per_sm=1,
+        threads=3 * sm90.WARPGROUP_THREADS,
+        shared_bytes=gpu.shared_bytes,
+    )
 
 
 def _dq_pass(g: FlashGeometry, gpu: Gpu) -> _Pass:
     t = tiles.dq_tiles(g.head_dim, g.value_dim)
-    kv_heads_per_l2_group = max(1, 16 * _MIB // (g.kv_len * 2 * (g.head_dim + g.value_dim)))
-    schedule = TileSchedule(
-        g.batch, g.heads, math.ceil(g.q_len / t.resident_rows), kv_heads_per_l2_group * g.heads_per_kv
-    )
     params = _tile_maps(g, t, resident=("query", "d_out"), streamed=("key", "value")) | {
         "d_query": sm90.panel_map("d_query", g.inputs["query"], sm90.WARP_ROWS),
         "d_query_pe": rotary.store_map(g, "query", sm90.WARP_ROWS),
         "upward": True,  # The last queries see the most keys.
+        "tile_counter": 1,
     }
-    return _launch(_DQ, g, gpu, t, schedule, params)
+    return _launch(DQ, g, gpu, t, _query_schedule(g), params)
 
 
 def _tile_maps(
@@ -249,6 +302,8 @@ def _launch(
         "packed_mask": block_lists.packed_mask.params(),
         "upward": False,
         "captured": sums.UNUSED_PARAMS,
+        "ds_scratch": ds_scratch.UNUSED_PARAMS,
+        "tile_counter": 0,
     }
     return block_lists, entry.launch(
         {

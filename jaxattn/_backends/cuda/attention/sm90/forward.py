@@ -47,6 +47,7 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
         "q_end": math.ceil(g.q_len / alignment) * alignment,
         "packed_mask": block_lists.packed_mask.params(),
         "warpgroups": rows // sm90.WARPGROUP_ROWS,
+        "bias": sm90.matrix_map("bias", g.inputs["bias"]) if t.stages_bias else None,
     }
     launch = KERNEL.launch(
         {**g.constants(), **block_lists.packed_mask.constants(), **rotary.constants(g), **t.constants()},

@@ -7,6 +7,7 @@ import dataclasses
 
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.cuda.arch import sm90
+from jaxattn._backends.cuda.attention import packed_bias
 from jaxattn._plan import TensorMap
 
 
@@ -24,6 +25,8 @@ class ForwardTiles(sm90.Config):
     """How many panels of its output a warp stages at a time."""
     early_probs: int = 0
     """How many probabilities a thread has spare registers to compute while the previous block's PV GEMM runs."""
+    stages_bias: bool = False
+    """Whether the bias passes through shared memory; see staged_bias.cuh."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,8 @@ class BackwardTiles(sm90.Config):
     resident_rows: int
     step_rows: int = 64
     value_stages: int = 2
+    stores_ds: bool = False
+    """Whether dS goes to device memory too: from the fused kernel for the gradient of a bias, and otherwise for dQ."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,8 +46,6 @@ class FusedTiles(BackwardTiles):
     out_panels: int = 2
     delays_dq: bool = False
     """Whether a step runs the dQ GEMM on the previous step's dS; see backward_fused.cu."""
-    stores_ds: bool = False
-    """Whether dS goes to device memory too, for the gradient of a bias."""
 
 
 def _has_blocks_of_64(g: FlashGeometry, axis: int) -> bool:
@@ -55,6 +58,12 @@ def _has_only_a_mask_per_key(g: FlashGeometry) -> bool:
     return g.options.mask_is_per_key and not has_others
 
 
+def _can_stage_bias(g: FlashGeometry) -> bool:
+    """Whether the call has a bias with a 16-bit value for each pair, not packed, in rows that TMA can read."""
+    is_matrix = g.options.bias_bytes == 2 and min(g.inputs["bias"].shape[2:]) > 1
+    return is_matrix and packed_bias.BY_QUERY not in g.inputs and g.kv_len % 8 == 0
+
+
 def forward_tiles(g: FlashGeometry) -> ForwardTiles:
     key_panels, value_panels, options = sm90.panels(g.head_dim), sm90.panels(g.value_dim), g.options
     # These options keep values of their own in registers, and a bias keeps a whole block of them.
@@ -63,6 +72,10 @@ def forward_tiles(g: FlashGeometry) -> ForwardTiles:
     early_probs = 0 if options.bias_bytes else 16 if options.has_unbounded_scores or g.problem.dropout_rate else 32
     if _has_blocks_of_64(g, axis=1) and key_panels <= 2 and value_panels <= 2:
         return ForwardTiles(block_kv=64, out_panels=value_panels, early_probs=min(early_probs, 16))
+    if _can_stage_bias(g) and key_panels <= 2 and value_panels <= 2:
+        # At head dim 128 the bias takes the place of Q's second buffer.
+        q_stages = 2 if key_panels == value_panels == 1 else 1
+        return ForwardTiles(q_stages=q_stages, out_panels=value_panels, stages_bias=True)
     if key_panels == value_panels == 1:
         # The exponentials take as long as the GEMMs here, so a third warpgroup pays.
         three_warpgroups = ForwardTiles(block_q=192, consumer_registers=160, out_panels=1)
@@ -86,8 +99,8 @@ def fused_tiles(g: FlashGeometry) -> FusedTiles:
     return FusedTiles()
 
 
-def dkv_tiles() -> BackwardTiles:
-    return BackwardTiles(kv_is_resident=True, resident_rows=64)
+def dkv_tiles(stores_ds: bool = False) -> BackwardTiles:
+    return BackwardTiles(kv_is_resident=True, resident_rows=64, stores_ds=stores_ds)
 
 
 def dq_tiles(head_dim: int, value_dim: int) -> BackwardTiles:
