@@ -53,6 +53,9 @@ class RowMax {
     return changes_unit ? 0.f : fast_exp2(before - offset_);
   }
 
+  // What turns the row's probabilities into ones that are relative to `score`.
+  DEVICE float correction() const { return 1.f; }
+
   // The maximum as a true score, in the units of the lse.
   DEVICE float score(const ScoreParams& p) const {
     if (HAS_UNBOUNDED_SCORES || HAS_SOFT_CAP) return HAS_UNBOUNDED_SCORES ? offset_ : offset_ * LN_2;
@@ -71,5 +74,31 @@ class RowMax {
 
   float offset_ = NO_MAX;
   float unit_ = 0x1p-100f;  // It starts so small that any score rises above the offset.
+  float largest_ = minus_infinity();
+};
+
+// A RowMax for unbounded scores whose exponent is one multiply-add too, at the price of two more registers. It keeps
+// the maximum beside the rounded offset, and so can take that rounding error out again, which the lse must not have.
+class FusedRowMax {
+ public:
+  DEVICE bool has_seen_key() const { return max_ != NO_MAX; }
+  DEVICE float exponent(float x) const { return fmaf(x, unit_, -offset_); }
+  DEVICE float max_logit(const ScoreParams&) const { return largest_; }
+
+  DEVICE float raise_to(float x, const ScoreParams&) {
+    if constexpr (WRITES_MAX_LOGIT) largest_ = fmaxf(largest_, x);
+    const float before = max_, error_before = exponent(before);
+    max_ = fmaxf(before, x);
+    // From 2^27 on, a lower score has a probability of 0 in any of these units, and the product is exact.
+    unit_ = magnitude(max_) < 0x1p27f ? LOG2_E : magnitude(max_) < 0x1p100f ? 4.f : 1.f;
+    offset_ = max_ * unit_;
+    return fast_exp2(exponent(before) - error_before);
+  }
+
+  DEVICE float correction() const { return fast_exp2(-exponent(max_)); }
+  DEVICE float score(const ScoreParams&) const { return max_; }
+
+ private:
+  float max_ = NO_MAX, unit_ = 1.f, offset_ = NO_MAX;
   float largest_ = minus_infinity();
 };

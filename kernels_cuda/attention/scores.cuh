@@ -43,6 +43,8 @@ constexpr bool DS_FACTOR_IS_P = !HAS_SLOPE && !HAS_DROPOUT;
 constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_MASK;
 // Whether that includes a mask for which `hide` has no quicker test than one of each pair by itself.
 constexpr bool HAS_PAIR_MASK = (HAS_MASK && !MASK_IS_PER_KEY) || HAS_MASK_MOD;
+// A modifier may give NaN for a padded row.
+constexpr bool BACKWARD_HIDES_PADDED_QUERIES = HAS_LENGTHS || HAS_UNBOUNDED_SCORES;
 
 // The result of the online softmax for one row, which the forward pass's epilogue applies.
 struct RowResult {
@@ -174,11 +176,13 @@ class Scores {
   }
 
   // Ends a row's online softmax, and adds its sink. `row_sum` is the sum of its unnormalized P before dropout.
-  DEVICE RowResult finish(const RowMax& row_max, float row_sum) const {
+  template <typename Max>
+  DEVICE RowResult finish(const Max& row_max, float row_sum) const {
     const float sink_logit = HAS_SINKS ? load_constant(p.sinks + flat_head()) : minus_infinity();
     const float max_logit = row_sum == row_sum ? row_max.max_logit(p) : row_sum;  // A maximum passes over NaN.
     const bool is_empty = row_sum == 0.f;  // A branch here would hold up the scaling of the output.
-    float factor = HAS_DROPOUT ? p.dropout_gain : 1.f, peak = row_max.score(p);
+    float factor = (HAS_DROPOUT ? p.dropout_gain : 1.f) * row_max.correction(), peak = row_max.score(p);
+    row_sum *= row_max.correction();
     if constexpr (HAS_SINKS) {
       const float sink = min_or_nan(sink_logit, LARGEST_FLOAT);
       const float raised = fmaxf(peak, sink), decay = fast_exp2((peak - raised) * LOG2_E);
@@ -221,11 +225,12 @@ class Scores {
   // For the backward pass: writes P, before dropout, to `probs`, and turns each raw score into the factor that
   // multiplies dropped(dP) - delta to give dS. `stats_of(i)` gives the RowStats of element i's query. This dS is the
   // gradient by the scaled qk or, without WITH_SLOPE, by the final score, as a bias's gradient needs.
-  template <bool WITH_SLOPE = true, int N, bool TRANSPOSED, typename StatsOf>
+  // Without MAY_HIDE, the caller knows that `hides_any` is false.
+  template <bool WITH_SLOPE = true, bool MAY_HIDE = true, int N, bool TRANSPOSED, typename StatsOf>
   DEVICE void recompute_probs(float (&s)[N], float (&probs)[N], BiasFragment<N, TRANSPOSED>& bias,
                               FragmentOrigin<TRANSPOSED> origin, BlockKind kind, StatsOf stats_of) const {
     if constexpr (HAS_BIAS) bias.arrange();
-    hide<HAS_LENGTHS || HAS_UNBOUNDED_SCORES>(s, origin, kind);  // A modifier may give NaN for a padded row.
+    if constexpr (MAY_HIDE) hide<BACKWARD_HIDES_PADDED_QUERIES>(s, origin, kind);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int query = origin.query(i), key = origin.key(i);
@@ -233,11 +238,17 @@ class Scores {
       float slope;
       const float log2_prob =
           exponent(transform<WITH_SLOPE>(s[i], HAS_BIAS ? bias.at(i) : 0.f, query, key, slope), row);
-      const float prob = TRANSFORMS_QK && s[i] == minus_infinity() ? 0.f : fast_exp2(log2_prob);
+      const float prob = MAY_HIDE && TRANSFORMS_QK && s[i] == minus_infinity() ? 0.f : fast_exp2(log2_prob);
       const bool slope_may_be_nan = HAS_SLOPE && (HAS_UNBOUNDED_SCORES || SCALES_FIRST);  // A hidden qk is infinite.
       probs[i] = prob;
       s[i] = !WITH_SLOPE || (slope_may_be_nan && prob == 0.f) ? prob : prob * slope;
     }
+  }
+
+  // Whether `recompute_probs` may find any of a fragment's scores masked.
+  template <int N, bool TRANSPOSED>
+  DEVICE bool hides_any(FragmentOrigin<TRANSPOSED> origin, BlockKind kind) const {
+    return crosses_range<BACKWARD_HIDES_PADDED_QUERIES, N>(origin) || (HAS_PREPASS && kind.is_partial());
   }
 
   // Whether the Mask's range may hide any of a fragment's scores.
@@ -275,7 +286,8 @@ class Scores {
         u64 kept = 0;
 #pragma unroll 1
         for (int first = 0; first < N; first += AT_ONCE) {
-          const FragmentOrigin<TRANSPOSED> moved = {origin.warp_row, origin.warp_column + 2 * first};
+          // The AND changes nothing, but tells the compiler that a mask_mod's arrays get no negative index to wrap.
+          const FragmentOrigin<TRANSPOSED> moved = {origin.warp_row, (origin.warp_column + 2 * first) & 0x3fffffff};
           u32 bits = 0;
 #pragma unroll
           for (int i = 0; i < AT_ONCE; ++i) bits |= pair_masks_keep(moved.query(i), moved.key(i)) ? 1 << i : 0;

@@ -1,6 +1,7 @@
 // What the consumers of Hopper's three backward kernels share: a step up to dS, and the epilogue that writes gradients.
 #pragma once
 
+#include "arch/sm90/register_operand.cuh"
 #include "attention/dropout_fragment.cuh"
 #include "attention/sm90/backward.cuh"
 
@@ -64,25 +65,30 @@ struct Consumer {
     return {Scores(p.scores, work.seq, work.batch, head, terms), work.block_list.at(p.block_lists, cursor.index), head};
   }
 
+  // The warpgroup's resident rows, as the A operands of the S and dP GEMMs.
+  DEVICE auto resident_scores() const { return rings.resident_score_tile().over_columns(warp / 4 * WARPGROUP_ROWS); }
+  DEVICE auto resident_values() const { return rings.resident_value_tile().over_columns(warp / 4 * WARPGROUP_ROWS); }
+
   // With SPREADS_LSE, `lse` gets each query's lse, or in a thread's second row its lse_lo if the scores are unbounded.
   // If either row went unused, ptxas would serialise the wgmmas.
-  DEVICE void start_scores(Fragment& s, Fragment& lse) const {
+  template <typename Resident>
+  DEVICE void start_scores(Fragment& s, Fragment& lse, const Resident& resident) const {
     if constexpr (SPREADS_LSE) {
       constexpr u32 SECOND = HAS_UNBOUNDED_SCORES ? PackedStats::LSE_LO : PackedStats::LSE;
       u32 selector[4] = {PackedStats::selector(PackedStats::LSE), PackedStats::selector(SECOND), 0, 0};
       pin(selector);
       pin(lse);
-      issue_product(s, rings.resident_score_tile(), rings.streamed_score_tile());
+      issue_mma(s, resident, rings.streamed_score_tile().over_columns());
       issue_stats(lse, selector, false);
       wgmma_commit();
     } else {
-      start_with_addend<ADDS_LSE ? PackedStats::LSE : 0>(s, rings.resident_score_tile(), rings.streamed_score_tile());
+      start_with_addend<ADDS_LSE ? PackedStats::LSE : 0>(s, resident, rings.streamed_score_tile());
     }
   }
-  DEVICE void start_dp(Fragment& dp) const {
+  template <typename Resident>
+  DEVICE void start_dp(Fragment& dp, const Resident& resident) const {
     rings.streamed_value.wait_full();
-    start_with_addend<STATS_COME_BY_MMA ? PackedStats::MINUS_DELTA : 0>(dp, rings.resident_value_tile(),
-                                                                        rings.streamed_value_tile());
+    start_with_addend<STATS_COME_BY_MMA ? PackedStats::MINUS_DELTA : 0>(dp, resident, rings.streamed_value_tile());
   }
 
   // Call this between starting the S GEMM and waiting for it, so that the GEMM hides the loads.
@@ -96,6 +102,8 @@ struct Consumer {
   DEVICE void draw_dropout(Step& step) const { step.dropout.draw(step.scores, origin(step), rings.streamed_score); }
 
   // Computes P for the dV GEMM, and leaves in `s` the factors for `compute_ds`. The S GEMM must have been waited for.
+  // With SPLITS_FULL_BLOCKS, blocks that hide nothing have their own copy of the code.
+  template <bool SPLITS_FULL_BLOCKS = false>
   DEVICE void compute_p(Step& step, Fragment& s, Fragment& lse, Fragment& probs) const {
     pin(s);
     if constexpr (SPREADS_LSE) pin(lse);
@@ -106,9 +114,14 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < STEP_ROWS / 2; ++i) probs[i] = s[i] = fast_exp2(s[i] * p.scores.unit_log2);
     } else {
-      step.scores.recompute_probs(s, probs, step.bias, origin(step), step.entry.kind, [&](int i) {
+      const auto stats_of = [&](int i) {
         return !SPREADS_LSE ? row_stats_at(i) : RowStats{lse[HAS_UNBOUNDED_SCORES ? i & ~2 : i], lse[i | 2]};
-      });
+      };
+      if (SPLITS_FULL_BLOCKS && !step.scores.hides_any<STEP_ROWS / 2>(origin(step), step.entry.kind)) {
+        step.scores.recompute_probs<true, false>(s, probs, step.bias, origin(step), step.entry.kind, stats_of);
+      } else {
+        step.scores.recompute_probs(s, probs, step.bias, origin(step), step.entry.kind, stats_of);
+      }
 #pragma unroll
       for (int i = 0; i < STEP_ROWS / 2; ++i) probs[i] *= step.dropout.gain(i, step.scores);
       step.dropout.settle();
@@ -166,11 +179,6 @@ struct Consumer {
     return load_shared<RowStats>(rings.statistics() + FragmentOrigin<true>{0, 0}.query(i) * sizeof(RowStats));
   }
 
-  template <typename Resident, typename Streamed>
-  DEVICE void issue_product(Fragment& d, Resident resident, Streamed streamed) const {
-    issue_mma(d, resident.over_columns(warp / 4 * WARPGROUP_ROWS), streamed.over_columns());
-  }
-
   // Issues the wgmma that gives each column of `d` those parts of its query's PackedStats that `selector` has ones for.
   DEVICE void issue_stats(Fragment& d, const u32 (&selector)[4], bool accumulate) const {
     // The B operand is unswizzled rows of 16 bytes. Its leading offset is zero, so columns 8 to 15 repeat 0 to 7.
@@ -180,12 +188,12 @@ struct Consumer {
 
   // Starts the S or dP GEMM, and adds these PARTS of the statistics to it.
   template <u32 PARTS, typename Resident, typename Streamed>
-  DEVICE void start_with_addend(Fragment& d, Resident resident, Streamed streamed) const {
+  DEVICE void start_with_addend(Fragment& d, const Resident& resident, Streamed streamed) const {
     // A plain softmax has no lse_lo, and selecting those zeros too makes both halves of the register alike.
     const u32 ones = PackedStats::selector(IS_PLAIN_SOFTMAX ? PARTS | PARTS << 1 : PARTS);
     u32 selector[4] = {ones, ones, 0, 0};
     if (PARTS) pin(selector);
-    issue_product(d, resident, streamed);
+    issue_mma(d, resident, streamed.over_columns());
     if constexpr (PARTS != 0) issue_stats(d, selector, true);
     wgmma_commit();
   }

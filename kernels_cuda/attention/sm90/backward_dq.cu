@@ -28,13 +28,13 @@ struct DqConsumer : Consumer {
     Fragment s, unused, dp;
     RoundedFragment ds;
     rings.streamed_score.wait_full();
-    start_scores(s, dp);
-    if (!DP_STARTS_LATE) start_dp(dp);
+    start_scores(s, dp, resident_scores());
+    if (!DP_STARTS_LATE) start_dp(dp, resident_values());
     load_bias_and_mask(step);
     draw_dropout(step);
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
     compute_p(step, s, dp, unused);
-    if (DP_STARTS_LATE) start_dp(dp);
+    if (DP_STARTS_LATE) start_dp(dp, resident_values());
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
     pin(dp);

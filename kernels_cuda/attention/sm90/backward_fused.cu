@@ -33,6 +33,8 @@ using OutRegion = Region<DsRing, OUT_PANELS * RESIDENT_ROWS * ROW_BYTES>;
 constexpr bool LOADS_STEP_AHEAD = HAS_BIAS && DELAYS_DQ;
 constexpr bool LOADS_BIAS_AHEAD = HAS_BIAS && !DELAYS_DQ && sizeof(Bias) == 2;
 constexpr bool DP_FOLLOWS_P = DP_STARTS_LATE && !DELAYS_DQ;
+// This saves 8% where the gradients of captured arrays leave few registers, and otherwise costs 2% (H200).
+constexpr bool SPLITS_FULL_BLOCKS = READS > 0 && HEAD_DIM > 64;
 
 // The block and the query head of a step.
 struct StepPlace {
@@ -86,8 +88,8 @@ struct FusedConsumer : Consumer {
     Fragment& lse = DP_FOLLOWS_P ? dp : spare;  // ptxas would not share the registers by itself.
     rings.streamed_score.wait_full();
     follow(S_ORDER);
-    start_scores(s, lse);
-    if (!DP_FOLLOWS_P) start_dp(dp);
+    start_scores(s, lse, resident_scores());
+    if (!DP_FOLLOWS_P) start_dp(dp, resident_values());
     lead(S_ORDER);
     if constexpr (LOADS_STEP_AHEAD) {
       step.bias = next_bias, step.mask_bits = next_mask_bits, step.entry = next_entry;
@@ -97,7 +99,7 @@ struct FusedConsumer : Consumer {
     if constexpr (LOADS_BIAS_AHEAD) step.bias = next_bias;
     draw_dropout(step);
     wgmma_wait<DP_FOLLOWS_P ? 0 : 1>();
-    compute_p(step, s, lse, probs);
+    compute_p<SPLITS_FULL_BLOCKS>(step, s, lse, probs);
     if constexpr (LOADS_STEP_AHEAD) load_ahead(next);
   }
 
@@ -168,7 +170,7 @@ struct FusedConsumer : Consumer {
     begin_step(cursor, step, s, unrounded, dp);
     round_into(probs, unrounded);
     if (SPREADS_LSE) pin(probs);  // There are no registers to keep P unrounded too.
-    if (DP_FOLLOWS_P) start_dp(dp);
+    if (DP_FOLLOWS_P) start_dp(dp, resident_values());
     start_dv(probs, true);
     if constexpr (READS > 0) captured.note_hidden(*this, step, s);
     wgmma_wait<1>();

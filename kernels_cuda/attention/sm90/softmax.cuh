@@ -10,11 +10,16 @@
 #include "arch/sm90/mma.cuh"
 #include "attention/scores.cuh"
 
+template <bool IS_UNBOUNDED>
+struct QuickestRowMax : RowMax {};
+template <>
+struct QuickestRowMax<true> : FusedRowMax {};
+
 struct Softmax {
   // The most that a thread's probabilities in one row of a block may sum to. It keeps each within float16.
   static constexpr float SUM_LIMIT = 0x1p14f;
 
-  RowMax row_max[2];
+  QuickestRowMax<HAS_UNBOUNDED_SCORES> row_max[2];
   float sum[2] = {};                   // Each row's sum of probabilities, over this thread's columns only.
   bool tracks_max = WRITES_MAX_LOGIT;  // Whether a block had to be redone, or the caller wants the true maximum.
   bool needs_max = true;  // Whether the next block needs the max: `tracks_max`, or a row has seen no key yet.

@@ -5,9 +5,8 @@
 #pragma once
 
 #include "arch/sm90/pipeline.cuh"
-#include "arch/sm90/tile.cuh"
+#include "arch/sm90/register_operand.cuh"
 #include "attention/fragment.cuh"
-#include "ptx/sm80.cuh"
 
 // `Buffers` is a Ring that never advances: stage w is warp w's. The warp loads it itself, so it needs no `empty`
 // barrier. Each `load` must be followed by one `arrange`, and by the use of all elements, before the next.
@@ -34,17 +33,12 @@ class StagedBias {
   DEVICE void arrange() {
     buffers_.wait_full();
     buffers_.parity ^= 1;
-    const int lane = lane_index();
-#pragma unroll
-    for (int k = 0; k < N / 8; ++k) {
-      const u32 panel = buffers_.data() + k / 4 * Block::PANEL_BYTES;
-      load_matrices(words_[k], panel + swizzled(lane % 16, k % 4 * 2 + lane / 16));
-    }
+    held_.load(Block{buffers_.data()});
   }
 
-  DEVICE float at(int i) const { return unpack<Bias>(words_[i / 8][i / 2 % 4], i % 2); }
+  DEVICE float at(int i) const { return unpack<Bias>(held_.words[i / 2], i % 2); }
 
  private:
   Buffers buffers_;
-  u32 words_[N / 8][4];
+  RegisterOperand<2 * N> held_;
 };
