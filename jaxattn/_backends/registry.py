@@ -23,7 +23,7 @@ from jaxattn._backends.cuda.attention.sm80.tiles import Pass
 from jaxattn._backends.cuda.attention.sm80_large_head import launches as sm80_large
 from jaxattn._backends.cuda.attention.sm80_large_head import tangent as sm80_large_tangent
 from jaxattn._backends.cuda.attention.sm80_short import plans as sm80_short
-from jaxattn._backends.cuda.attention.sm90 import backward as sm90_backward
+from jaxattn._backends.cuda.attention.sm90 import backward_fused, backward_split
 from jaxattn._backends.cuda.attention.sm90 import forward as sm90_forward
 from jaxattn._backends.cuda.attention.sm90 import mla as sm90_mla
 from jaxattn._backends.cuda.attention.sm90 import tangent as sm90_tangent
@@ -168,10 +168,10 @@ _CUDA_ATTENTION = [
     _flash(HOPPER, sm90_forward.KERNEL, flash.running(sm90_forward.plan), FORWARD, (256, 256)),
     _flash(HOPPER, sm90_large_forward.KERNEL, flash.running(sm90_large_forward.plan), FORWARD, (576, 512)),
     dataclasses.replace(
-        _flash(HOPPER, sm90_backward.FUSED, sm90_backward.run_fused, BACKWARD, (128, 128)),
+        _flash(HOPPER, backward_fused.KERNEL, backward_fused.run, BACKWARD, (128, 128)),
         gives_captured=captured_fused.gives_captured,
     ),
-    _flash(HOPPER, sm90_backward.DKV, flash.running(sm90_backward.plan_split), BACKWARD, (256, 256)),
+    _flash(HOPPER, backward_split.DKV, flash.running(backward_split.plan), BACKWARD, (256, 256)),
     _flash(HOPPER, sm90_large_backward.GRADIENTS, flash.running(sm90_large_backward.plan), BACKWARD, (576, 512)),
     _captured_gradient(HOPPER),
     _captured_gradient(PORTABLE),
@@ -205,8 +205,8 @@ _CUDA_ATTENTION = [
 
 _CUDA_MLA_ATTENTION = [
     _rotary_in_place(sm90_forward.KERNEL, sm90_forward.plan, FORWARD, 256),
-    _rotary_in_place(sm90_backward.FUSED, sm90_backward.plan_fused, BACKWARD, 128),
-    _rotary_in_place(sm90_backward.DKV, sm90_backward.plan_split, BACKWARD, 256),
+    _rotary_in_place(backward_fused.KERNEL, backward_fused.plan, BACKWARD, 128),
+    _rotary_in_place(backward_split.DKV, backward_split.plan, BACKWARD, 256),
     *map(rotary.joining, _CUDA_ATTENTION),
 ]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxattn._backends.cuda.attention import packed_bias, score_gradient, stored_ds
-from jaxattn._backends.cuda.attention.sm90 import backward, ds_scratch
+from jaxattn._backends.cuda.attention.sm90 import backward_split, ds_scratch
 from jaxattn._plan import Launch
 from tests import support
 from tests.backends.cuda.attention.test_sm90_large_head import gpu, hopper
@@ -100,7 +100,7 @@ def test_dq_from_stored_ds_in_chunks(plans, monkeypatch, head_dim, value_dim, dt
     sizes = {"q_len": 150, "kv_len": 264, "heads": 2, "kv_heads": 1, "head_dim": head_dim, "value_dim": value_dim}
     with hopper(sm_count=1):
         compare.check("cuda", *compare.inputs(batch=(3,), **sizes, dtype=dtype), **options)
-    assert sum(isinstance(x, Launch) and x.kernel.name == backward.DQ_GEMM.name for x in plans[-1].steps) > 1
+    assert sum(isinstance(x, Launch) and x.kernel.name == backward_split.DQ_GEMM.name for x in plans[-1].steps) > 1
     assert plans[-1].outputs["ds_scratch"].size <= ds_scratch.SCRATCH_BYTES
 
 
@@ -108,7 +108,7 @@ def test_ds_is_recomputed_if_one_head_would_not_fit(plans, monkeypatch):
     monkeypatch.setattr(ds_scratch, "SCRATCH_BYTES", 8192)
     with hopper():
         compare.check("cuda", *compare.inputs(q_len=150, head_dim=192, dtype="bfloat16"), is_causal=True)
-    assert backward.DQ.source in launched(plans) and "ds_scratch" not in plans[-1].outputs
+    assert backward_split.DQ.source in launched(plans) and "ds_scratch" not in plans[-1].outputs
 
 
 @pytest.mark.parametrize(("head_dim", "shape"), [(64, (2, 1, 2)), (128, (1, 1, 1)), gpu(96, (2, 2, 1))], ids=str)
