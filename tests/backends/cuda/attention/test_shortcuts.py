@@ -97,8 +97,9 @@ def test_a_mask_that_some_batch_axes_share():
 def test_dq_from_stored_ds_in_chunks(plans, monkeypatch, head_dim, value_dim, dtype, options):
     """The scratch has room for every block of one GQA group, and so for those that two causal ones visit."""
     monkeypatch.setattr(ds_scratch, "SCRATCH_BYTES", 2 * 3 * 5 * 8192)
+    monkeypatch.setattr(ds_scratch, "_STORING", {"dkv": 0, "dq": 0})  # Chunks this small would not pay on a real GPU.
     sizes = {"q_len": 150, "kv_len": 264, "heads": 2, "kv_heads": 1, "head_dim": head_dim, "value_dim": value_dim}
-    with hopper(sm_count=1):
+    with hopper(sm_count=132):
         compare.check("cuda", *compare.inputs(batch=(3,), **sizes, dtype=dtype), **options)
     assert sum(isinstance(x, Launch) and x.kernel.name == backward_split.DQ_GEMM.name for x in plans[-1].steps) > 1
     assert plans[-1].outputs["ds_scratch"].size <= ds_scratch.SCRATCH_BYTES
