@@ -27,8 +27,7 @@ DEVICE u32 p_address(const PRing& ring, int warp, int chunk) {
   return p_buffer(ring, warp) + (chunk * 32 + lane_index()) * sizeof(Float4);
 }
 
-// The GEMMs' operands keep shared memory busier than the tensor cores. So a warpgroup that has the registers reads its
-// resident tile only once.
+// A warpgroup that has the registers reads its resident tile only once, which saves 1% (H200, head dims 192 and 128).
 template <int WIDTH, int GRADIENT_WIDTH>
 DEVICE auto resident_operand(Tile<RESIDENT_ROWS, WIDTH> tile, int warp) {
   if constexpr (IS_PLAIN_SOFTMAX && !HAS_PAIR_MASK && accumulators(GRADIENT_WIDTH) + WIDTH / 4 <= 128) {
