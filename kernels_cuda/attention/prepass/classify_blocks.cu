@@ -273,7 +273,7 @@ DEVICE void classify(const Params& p, u32 first, u32 end) {
   } else {
     u32 left = warp_votes(has_block && !is_decided);
 #pragma unroll 1
-    for (u32 index = first; left; ++index, left >>= BLOCK_LANES) {
+    for (u32 index = first; left; ++index, left >>= BLOCK_LANES % 32) {
       if (!(left & 1)) continue;
       const Findings more = examine_block(p, Block::at(p, index));
       if (index == own) found = {more.any_seen, found.any_hidden || more.any_hidden};
