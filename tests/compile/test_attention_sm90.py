@@ -156,7 +156,10 @@ def test_a_new_length_or_batch_compiles_no_new_kernel(implementation, head_dim):
         return set(kernels_of(*training(implementation, (head_dim, head_dim), **sizes), "sm_90"))
 
     few_tiles = kernels(batch=1, length=1024)
-    assert kernels(batch=64, length=8192) <= few_tiles
+    # Above head dim 128, Hopper's backward pass has a second schedule, for a dS that is too large to store.
+    recomputing = kernels(batch=1, length=65536) if (implementation, head_dim) == ("cuda", 256) else set()
+    assert kernels(batch=64, length=8192) <= few_tiles | recomputing
+    assert kernels(batch=64, length=1024) <= few_tiles
     assert kernels(batch=3, length=77) <= few_tiles
 
 
