@@ -42,7 +42,7 @@ class Step:
         self.counts, self.lengths = np.array(sequences, np.int32).T.copy()
         self.offsets = np.concatenate([[0], np.cumsum(self.counts)]).astype(np.int32)
         self.first_rows, self.is_fused, self.window = self.offsets[:-1].copy(), is_fused, local_window_size
-        capacity = capacity or -(-(self.lengths.max() + 3) // page_size) * page_size
+        capacity = decoding.capacity_for(self.lengths, capacity, page_size)
         self.query = compare.normal((rows or self.offsets[-1] + 3, heads, head_dim), dtype, seed + 1)
         self.query[self.offsets[-1] :] = np.nan
         tokens = (len(sequences), capacity, kv_heads)

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxattn._backends.common.constants import Constants
 from jaxattn._backends.common.geometry import FlashGeometry
+from jaxattn._backends.cuda.attention.tile_scheduler import launch_length
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Launch, Pointer
 
@@ -50,8 +51,7 @@ class GqaSplit:
 
         def time(count: int) -> float:
             waves = g.batch * g.kv_heads * count * math.ceil(g.kv_len / block_kv) / concurrent_ctas
-            # Tiles of mixed lengths pack closely, with a tail of half a long tile. Equal tiles run in whole waves.
-            tile_times = max((waves + 1) / 2, 1) if triangular else math.ceil(waves)
+            tile_times = launch_length(waves, triangular)
             return tile_times * longest * g.heads_per_kv / count + (count > 1) * max(waves, 1) * _SPLIT_COST_QUERIES
 
         counts = [n for n in range(1, g.heads_per_kv + 1) if g.heads_per_kv % n == 0]

@@ -37,6 +37,14 @@ class TileSchedule:
         }
 
 
+def launch_length(waves: float, is_triangular: bool) -> float:
+    """Estimates how long so many waves of tiles take, in times of the longest tile.
+
+    Tiles of mixed lengths pack closely, with a tail of half a long tile. Equal tiles run in whole waves.
+    """
+    return max((waves + 1) / 2, 1) if is_triangular else math.ceil(waves)
+
+
 def split_count(tiles: int, steps: int, concurrent_ctas: int, setup_steps: int) -> int:
     """Returns over how many CTAs to spread each tile's equal `steps`, so that all finish soonest."""
 

@@ -33,7 +33,7 @@ def plan(g: FlashGeometry, split: GqaSplit, counters: int, scratch: Shapes, step
     outputs = {**_gradients(g, split), **scratch}
     outputs["statistics"] = jax.ShapeDtypeStruct((g.batch * g.heads * padded_q_len(g), 8), jnp.bfloat16)
     outputs["counters"] = jax.ShapeDtypeStruct((counters,), np.uint32)
-    return Plan("flash_backward", g.inputs, outputs, [preprocess(g, counters), *steps, *split.steps()])
+    return Plan("flash_backward", g.inputs, outputs, [_preprocess(g, counters), *steps, *split.steps()])
 
 
 def gqa_split(g: FlashGeometry, gpu: Gpu, t: tiles.BackwardTiles) -> GqaSplit:
@@ -58,7 +58,7 @@ def padded_q_len(g: FlashGeometry) -> int:
     return math.ceil(g.q_len / PADDING_ROWS) * PADDING_ROWS
 
 
-def preprocess(g: FlashGeometry, counters: int) -> Launch:
+def _preprocess(g: FlashGeometry, counters: int) -> Launch:
     """The launch that writes `statistics` and `deltas`, and zeroes the given number of `counters`."""
     rows = 64 if g.value_dim <= 256 else 32  # A CTA holds all its rows of O and dO in registers.
     params = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxattn._backends.common.geometry import FlashGeometry
 from jaxattn._backends.cuda.attention.gqa_split import GqaSplit
+from jaxattn._backends.cuda.attention.tile_scheduler import launch_length
 from jaxattn._plan import Pointer
 
 SCRATCH_BYTES = 1 << 30
@@ -41,8 +42,7 @@ class DsScratch:
         q_blocks, kv_blocks = math.ceil(g.q_len / BLOCK), math.ceil(g.kv_len / BLOCK)
 
         def launch_time(tiles: int, steps: float) -> float:
-            waves = tiles / sm_count
-            return steps * (max((waves + 1) / 2, 1) if g.is_causal_or_windowed else math.ceil(waves))
+            return steps * launch_length(tiles / sm_count, g.is_causal_or_windowed)
 
         def time(chunks: list[range], costs: dict[str, float]) -> float:
             key_tiles, query_tiles = split.count * kv_blocks, g.heads_per_kv * math.ceil(q_blocks / 2)
@@ -86,6 +86,8 @@ class DsScratch:
         """How many blocks of keys each block of queries has room for."""
         g = self.geometry
         right, offset = g.problem.window[1], g.problem.q_offset
-        is_static = right is not None and offset is not None and "window_sides" not in g.inputs
-        first = max(math.ceil(((offset or 0) + (right or 0)) / BLOCK) + 1, 1) if is_static else g.kv_len
-        return [min(first + row, math.ceil(g.kv_len / BLOCK)) for row in range(math.ceil(g.q_len / BLOCK))]
+        q_blocks, kv_blocks = math.ceil(g.q_len / BLOCK), math.ceil(g.kv_len / BLOCK)
+        if right is None or offset is None or "window_sides" in g.inputs:
+            return [kv_blocks] * q_blocks
+        first = max(math.ceil((offset + right) / BLOCK) + 1, 1)
+        return [min(first + row, kv_blocks) for row in range(q_blocks)]

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends.common.geometry import FlashGeometry
@@ -36,15 +35,12 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     launches = _Launches(g, gpu, gqa_split, query_lists, key_lists)
 
     scratch = jax.ShapeDtypeStruct((max(1, *(chunk.scratch_bytes for chunk in chunks)),), np.uint8)
-    outputs = g.gradients() | gqa_split.scratch() | query_lists.scratch() | key_lists.scratch()
-    outputs |= {"probs": scratch, "d_scores": scratch}
-    outputs["statistics"] = jax.ShapeDtypeStruct((g.batch * g.heads * backward.padded_q_len(g), 8), jnp.bfloat16)
-    outputs["counters"] = jax.ShapeDtypeStruct((2 * len(chunks),), np.uint32)
+    buffers = query_lists.scratch() | key_lists.scratch() | {"probs": scratch, "d_scores": scratch}
 
-    steps: list[Zero | Launch] = [backward.preprocess(g, 2 * len(chunks)), *query_lists.steps(), *key_lists.steps()]
+    steps: list[Zero | Launch] = [*query_lists.steps(), *key_lists.steps()]
     for i, chunk in enumerate(chunks):
         steps += [launches.scores(chunk, counter=2 * i), launches.gradients(chunk, counter=2 * i + 1)]
-    return Plan("flash_backward", g.inputs, outputs, steps + gqa_split.steps())
+    return backward.plan(g, gqa_split, 2 * len(chunks), buffers, steps)
 
 
 def _tiles_across(head_dim: int) -> int:
