@@ -91,7 +91,7 @@ RAGGED = SERVING | {"cu_q_lens", "tree_mask"}
 SPARSE_MLA = QKV | rotary.FEATURES | {"lse", "indices", "key_is_value"}
 MATERIALIZED = QKV | DENSE_MASKS | {"weights"}
 QUANT_MATMUL = frozenset({"x", "weights", "out", "format", "precision"})
-EXPERT_MATMUL = QUANT_MATMUL | {"experts", "expert_index"}
+EXPERT_MATMUL = QUANT_MATMUL | {"experts", "expert_index", "all_experts"}
 
 FORWARD, BACKWARD, TANGENT, ALL_PASSES = (Mode.FORWARD,), (Mode.BACKWARD,), (Mode.TANGENT,), tuple(Mode)
 HALVES, FLOATS = ("bfloat16", "float16"), ("bfloat16", "float16", "float32")

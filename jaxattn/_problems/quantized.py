@@ -55,6 +55,9 @@ class ExpertMatmul(QuantizedMatmul):
     independent_axes = ("tokens", "slots", "experts", "out_features")
     xla_can_partition = False
 
+    all_experts: int
+    """The experts of all shards together."""
+
     def axes(self, name: str) -> Axes:
         return _EXPERT_AXES[name]
 

@@ -80,7 +80,8 @@ def matmul(
         return _apply(QuantizedMatmul(implementation=named, precision=exactness, format=format), x, weights)
     if format is None:
         return _apply_experts(PlainExpertMatmul(implementation="xla", precision=exactness), x, weights, ids)
-    return _apply_experts(ExpertMatmul(implementation=named, precision=exactness, format=format), x, weights, ids)
+    problem = ExpertMatmul(implementation=named, precision=exactness, format=format, all_experts=weights.shape[0])
+    return _apply_experts(problem, x, weights, ids)
 
 
 def _plain(w: Any) -> jax.Array:

@@ -16,6 +16,7 @@ struct BlockKind {
     return 1 << (QUADRANT_SHIFT + (query >> 5 & 2) + (key >> 6 & 1));
   }
   DEVICE bool has_quadrants() const { return bits & HAS_QUADRANTS; }
+  DEVICE bool hides_quadrant(int query, int key) const { return has_quadrants() && !(bits & quadrant_bit(query, key)); }
   // The block's place among the non-empty blocks of its queries: how many come before it, and whether it is the last.
   // Hopper's fused backward kernel adds to dQ in this order. They are set only if the planner asks for `turns`.
   DEVICE int turn() const { return bits >> TURN_SHIFT; }
@@ -35,3 +36,6 @@ struct alignas(8) BlockEntry {
 
   DEVICE BlockEntry uniform() const { return {warp_uniform(block), {u32(warp_uniform(kind.bits))}}; }
 };
+
+// Whether an earlier kernel has found that a pre-pass is not needed after all. The flag may be null.
+DEVICE bool is_cancelled(const u32* flag) { return flag && *flag; }

@@ -42,6 +42,13 @@ DEVICE u32 subtract_pairs(u32 a, u32 b) { return add_pairs(a, b ^ PAIR_OF_SIGNS)
 // ptxas would keep the other in a uniform register, from which it takes one more instruction at each use.
 DEVICE u32 in_register(u32 constant) { return constant + (opaque(u32(thread_index())) >> 16); }
 
+// A codebook's entries are bytes with this bias. If they overflow a mantissa, they go in a bf16 whose upper byte is
+// zero, which is exactly 2^-133 times the lower one. The largest power of two brings that to 2^-6, and the scales do
+// the rest.
+constexpr u32 ENTRY_BIAS = (CODEBOOK_0 | CODEBOOK_1 | CODEBOOK_2 | CODEBOOK_3) & 0x40404040 ? 128 : 64;
+constexpr bool ENTRIES_ARE_SUBNORMAL = HAS_CODEBOOK && ENTRY_BIAS >> MANTISSA_BITS;
+constexpr float ENTRY_UNIT = ENTRIES_ARE_SUBNORMAL ? 64.f : 1.f;
+
 static_assert(QUANT_BITS < 8 || (QUANT_FLIP == 128 && QUANT_ZERO == 128), "8-bit quants must be in two's complement");
 
 // A lane's quants for one step of 16 rows: word t of each chunk, in rows g and g + 8. Octet n is quants 8n to 8n + 7,
@@ -67,16 +74,24 @@ struct Quants {
     return and_xor(word(row, chunk + 1) << above, in_both_halves(ones(QUANT_BITS - here) << above), bits);
   }
 
-  // Returns the codebook's entries for the lane's two quants of an octet. Each half of the codebook is a table of eight
-  // magnitudes, in which an index of the other half finds zero, so an entry is the difference of two look-ups. Two
-  // neighbouring octets share those.
+  // Returns the codebook's entries for the lane's two quants of an octet, over ENTRY_UNIT. Each half of the codebook is
+  // a table of eight magnitudes, in which an index of the other half finds zero, so an entry is the difference of two
+  // look-ups. Two neighbouring octets share those. Multiply-adds take the difference, because the logic unit is the
+  // busiest.
   DEVICE u32 entries(int row, int octet) const {
     const u32 indices = permute_bytes(word(row, octet / 4), 0, octet % 4 < 2 ? 0x20 : 0x31);
-    const auto widen = [=](u32 bytes, int sign) {
-      return permute_bytes(bytes, power_with_unit_at(0) | (sign < 0) << 15, in_register(octet % 2 ? 0x5351 : 0x5250));
-    };
-    return add_pairs(widen(permute_bytes(in_register(CODEBOOK_0), CODEBOOK_1, indices), CODEBOOK_SIGN),
-                     widen(permute_bytes(in_register(CODEBOOK_2), CODEBOOK_3, indices ^ 0x8888), -CODEBOOK_SIGN));
+    const u32 first = permute_bytes(in_register(CODEBOOK_0), CODEBOOK_1, indices);
+    const u32 second = permute_bytes(in_register(CODEBOOK_2), CODEBOOK_3, indices ^ 0x8888);
+    const u32 biased =
+        opaque(first * in_register(CODEBOOK_SIGN) + ENTRY_BIAS * 0x01010101u) + second * in_register(-CODEBOOK_SIGN);
+    const u32 selector = in_register(octet % 2 ? 0x5351 : 0x5250);
+    if constexpr (ENTRIES_ARE_SUBNORMAL) {
+      constexpr u32 LARGEST_POWER = 0x7f00, MINUS_TWO = 0xc000;
+      return multiply_add_pairs<bf16>(permute_bytes(biased, 0, selector), in_both_halves(LARGEST_POWER),
+                                      in_both_halves(MINUS_TWO));
+    }
+    return subtract_pairs(permute_bytes(biased, power_with_unit_at(0), selector),
+                          in_both_halves(power_with_unit_at(0) | ENTRY_BIAS));
   }
 
   // Returns the lane's two quants of an octet as exact 16-bit floats. Only unsigned quants take a `centre` to subtract.
@@ -147,8 +162,8 @@ struct Header {
   }
 
   DEVICE Factors factors() const {
-    if constexpr (!HAS_FACTORS) return {HAS_EXPONENTS ? 0.5f : 1.f, 1.f};
+    if constexpr (!HAS_FACTORS) return {HAS_EXPONENTS ? 0.5f : ENTRY_UNIT, 1.f};
     const u32 word = load_shared<u32>(address + FACTORS_BIT / 32 * 4);
-    return {unpack<f16>(word, FACTORS_BIT / 16 % 2), -unpack<f16>(word, 1)};
+    return {unpack<f16>(word, FACTORS_BIT / 16 % 2) * ENTRY_UNIT, -unpack<f16>(word, 1)};
   }
 };

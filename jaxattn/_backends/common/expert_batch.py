@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._problems import Arrays, Call
+from jaxattn._problems.quantized import ExpertMatmul
 
 
 def fold(call: Call, arrays: Arrays) -> Arrays:
@@ -16,7 +17,9 @@ def fold(call: Call, arrays: Arrays) -> Arrays:
     """
     batch = call.batch_shape(arrays)
     stacks, count = arrays["weights"].shape[:-3], arrays["weights"].shape[-3]
-    ids = arrays["experts"] - arrays["expert_index"][..., :1, None] if count else arrays["experts"]
+    # A stack that is whole starts at expert 0. Subtracting that would take a kernel of its own.
+    is_whole = isinstance(call.problem, ExpertMatmul) and count == call.problem.all_experts
+    ids = arrays["experts"] if is_whole or not count else arrays["experts"] - arrays["expert_index"][..., :1, None]
     if math.prod(stacks) != 1:
         first = count * jnp.arange(math.prod(stacks), dtype=np.int32).reshape(*stacks, 1, 1)
         ids = jnp.where((ids >= 0) & (ids < count), ids + first, -1)

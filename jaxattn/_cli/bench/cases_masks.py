@@ -17,6 +17,10 @@ _VIDEO = Shape(batch=1, length=32768, heads=12, is_causal=False)
 _GEMMA = Shape(batch=2, length=8192, heads=8, kv_heads=4, window=1024)
 _PACKED = Shape(batch=1, length=16384, heads=64, kv_heads=8, head_dim=64)
 _BERT = Shape(batch=64, length=512, heads=12, head_dim=64, is_causal=False)
+_LONGFORMER = Shape(batch=2, length=16384, heads=12, head_dim=64, is_causal=False)
+_STREAMING = Shape(batch=1, length=16384, heads=32, kv_heads=8)
+_GLOBAL_TOKENS, _REACH = 64, 256
+_SINK_TOKENS, _RECENT_TOKENS = 4, 1024
 _DOCUMENTS, _PADDING = 32, 64
 _SHORTEST = 64
 
@@ -52,6 +56,22 @@ def _video(size: int) -> Iterator[Case]:
     yield from races(f"models/video-{size}", workload)
     by_mask_mod = dataclasses.replace(ours, function=_by_mask_mod)
     yield from races(f"models/video-{size}-mask-mod", dataclasses.replace(workload, ours=by_mask_mod))
+
+
+def _near_or_global(batch: Any, head: Any, q_pos: Any, kv_pos: Any) -> Any:
+    return (abs(q_pos - kv_pos) <= _REACH) | (q_pos < _GLOBAL_TOKENS) | (kv_pos < _GLOBAL_TOKENS)
+
+
+def _recent_or_sink(batch: Any, head: Any, q_pos: Any, kv_pos: Any) -> Any:
+    return (q_pos - kv_pos < _RECENT_TOKENS) | (kv_pos < _SINK_TOKENS)
+
+
+def _beside_its_window(shape: Shape, mask_mod: Callable[..., Any], window: tuple[int, int], seen: int) -> Workload:
+    """A sliding window with a few tokens that are seen from everywhere. A query sees about `seen` keys."""
+    ours = CUDA.where(is_causal=shape.is_causal, mask_mod=mask_mod)
+    peer = dataclasses.replace(CUDA.where(is_causal=shape.is_causal, local_window_size=window), name="ours, window")
+    workload = _workload(shape, ours, peer, seen / shape.length * (2 if shape.is_causal else 1))
+    return dataclasses.replace(workload, witness=ours.where(implementation=FALLBACK.name))
 
 
 def _gemma() -> Workload:
@@ -98,6 +118,10 @@ def _bert(extras: Extras) -> Workload:
 def gpu_cases() -> Iterator[Case]:
     yield from _video(128)
     yield from _video(64)
+    longformer = _beside_its_window(_LONGFORMER, _near_or_global, (_REACH, _REACH), 2 * (_REACH + _GLOBAL_TOKENS))
+    yield from races("models/longformer", longformer)
+    streaming = _beside_its_window(_STREAMING, _recent_or_sink, (_RECENT_TOKENS - 1, 0), _RECENT_TOKENS)
+    yield from races("models/sink-tokens", streaming)
     yield from races("models/gemma", _gemma())
     yield from races("models/packed", _packed())
     yield from races("models/bert-mask", _bert(_as_mask))

@@ -22,15 +22,3 @@ struct RegisterOperand {
     }
   }
 };
-
-// Issues d = a b without committing it. Unlike the form in mma.cuh, it reads only `b` from shared memory.
-template <int R, int WIDTH, typename B>
-DEVICE void issue_mma(float (&d)[R], const RegisterOperand<WIDTH>& a, B b) {
-  static_assert(RegisterOperand<WIDTH>::STEPS == B::STEPS, "the operands differ along the contracted axis");
-  pin(d);
-  wgmma_fence();
-#pragma unroll
-  for (int k = 0; k < B::STEPS; ++k) {
-    Wgmma<Element, 2 * R>::template from_registers<B::TRANSPOSED>(d, a.words + 4 * k, b.slice(k), k > 0);
-  }
-}

@@ -28,6 +28,7 @@ struct Params {
   u32 blocks_per_warp;
   int heads_per_list;    // The heads that share a list, if the masks differ between them; otherwise 1.
   ListParams passes[2];  // These are for LISTS_BLOCKS. One that is not needed has no tiles.
+  const u32* cancelled;
 };
 
 // A dense mask or a bias is read with all lanes along a row. A mask_mod does less work with more keys in each lane,
@@ -284,6 +285,7 @@ DEVICE void classify(const Params& p, u32 first, u32 end) {
 }
 
 KERNEL(THREADS, RESIDENT_WARPS / WARPS) jaxattn_attention_prepass_classify_blocks(PARAMS(Params) p) {
+  if (is_cancelled(p.cancelled)) return;
   const int warp = warp_uniform(thread_index() / 32);
   if constexpr (!LISTS_BLOCKS) {
     const u32 first = (block_index() * WARPS + warp) * p.blocks_per_warp;

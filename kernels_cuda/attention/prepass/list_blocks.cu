@@ -4,9 +4,10 @@
 
 struct Params {
   ListParams pass;
+  const u32* cancelled;
 };
 
 KERNEL(THREADS, 4) jaxattn_attention_prepass_list_blocks(PARAMS(Params) p) {
   const u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
-  if (index < p.pass.list_count) list_blocks(p.pass, index);
+  if (index < p.pass.list_count && !is_cancelled(p.cancelled)) list_blocks(p.pass, index);
 }

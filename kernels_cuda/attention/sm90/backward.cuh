@@ -1,4 +1,4 @@
-// The parameters and buffers that Hopper's three backward kernels share. Their shared code is in backward_producer.cuh
+// The parameters and buffers that Hopper's backward kernels share. Their shared code is in backward_producer.cuh
 // and backward_consumer.cuh.
 //
 // A CTA keeps a tile of RESIDENT_ROWS rows of two arrays resident in shared memory, and streams two others past it,
@@ -100,7 +100,7 @@ constexpr int STATISTICS_BYTES = KV_IS_RESIDENT ? STEP_ROWS * sizeof(PackedStats
 using WorkRing = Ring<SharedStart, 2, 0, Work>;
 using ResidentScoreRing = Ring<WorkRing, 1, ResidentScoreTile::BYTES>;
 using ResidentValueRing = Ring<ResidentScoreRing, 1, ResidentValueTile::BYTES>;
-using StreamedScoreRing = Ring<ResidentValueRing, 2, StreamedScoreTile::BYTES + STATISTICS_BYTES>;
+using StreamedScoreRing = Ring<ResidentValueRing, SCORE_STAGES, StreamedScoreTile::BYTES + STATISTICS_BYTES>;
 using StreamedValueRing = Ring<StreamedScoreRing, VALUE_STAGES, StreamedValueTile::BYTES>;
 
 struct Rings {

@@ -1,7 +1,6 @@
-// What the consumers of Hopper's three backward kernels share: a step up to dS, and the epilogue that writes gradients.
+// What the consumers of Hopper's backward kernels share: a step up to dS, and the epilogue that writes gradients.
 #pragma once
 
-#include "arch/sm90/register_operand.cuh"
 #include "attention/dropout_fragment.cuh"
 #include "attention/sm90/backward.cuh"
 
@@ -65,14 +64,24 @@ struct Consumer {
     return {Scores(p.scores, work.seq, work.batch, head, terms), work.block_list.at(p.block_lists, cursor.index), head};
   }
 
-  // The warpgroup's resident rows, as the A operands of the S and dP GEMMs.
-  DEVICE auto resident_scores() const { return rings.resident_score_tile().over_columns(warp / 4 * WARPGROUP_ROWS); }
-  DEVICE auto resident_values() const { return rings.resident_value_tile().over_columns(warp / 4 * WARPGROUP_ROWS); }
+  // Passes over a step if the block table hides all of it from this warpgroup, and returns whether it did.
+  DEVICE bool skip_if_hidden(Step& step) {
+    if constexpr (!HAS_BLOCK_MASK || STEP_ROWS > WARPGROUP_ROWS) return false;
+    step.entry = step.entry.uniform();
+    const int resident = first_row(), streamed = step.entry.block * STEP_ROWS;
+    if (!step.entry.kind.hides_quadrant(KV_IS_RESIDENT ? streamed : resident, KV_IS_RESIDENT ? resident : streamed))
+      return false;
+    rings.streamed_score.wait_full();
+    rings.streamed_score.release();
+    rings.streamed_value.wait_full();
+    rings.streamed_value.release();
+    return true;
+  }
 
   // With SPREADS_LSE, `lse` gets each query's lse, or in a thread's second row its lse_lo if the scores are unbounded.
   // If either row went unused, ptxas would serialise the wgmmas.
-  template <typename Resident>
-  DEVICE void start_scores(Fragment& s, Fragment& lse, const Resident& resident) const {
+  DEVICE void start_scores(Fragment& s, Fragment& lse) const {
+    const auto resident = rings.resident_score_tile().over_columns(own_rows());
     if constexpr (SPREADS_LSE) {
       constexpr u32 SECOND = HAS_UNBOUNDED_SCORES ? PackedStats::LSE_LO : PackedStats::LSE;
       u32 selector[4] = {PackedStats::selector(PackedStats::LSE), PackedStats::selector(SECOND), 0, 0};
@@ -85,8 +94,8 @@ struct Consumer {
       start_with_addend<ADDS_LSE ? PackedStats::LSE : 0>(s, resident, rings.streamed_score_tile());
     }
   }
-  template <typename Resident>
-  DEVICE void start_dp(Fragment& dp, const Resident& resident) const {
+  DEVICE void start_dp(Fragment& dp) const {
+    const auto resident = rings.resident_value_tile().over_columns(own_rows());
     rings.streamed_value.wait_full();
     start_with_addend<STATS_COME_BY_MMA ? PackedStats::MINUS_DELTA : 0>(dp, resident, rings.streamed_value_tile());
   }
@@ -169,6 +178,10 @@ struct Consumer {
   }
 
  private:
+  // Where the warpgroup's rows start in the resident tiles. They are read from shared memory in every step. Keeping
+  // them in registers saves 1%, but where they are as wide as dS, the ptxas of CUDA 13.0 overwrites them with it.
+  DEVICE int own_rows() const { return RESIDENT_ROWS == WARPGROUP_ROWS ? 0 : warp / 4 * WARPGROUP_ROWS; }
+
   DEVICE FragmentOrigin<KV_IS_RESIDENT> origin(const Step& step) const {
     return {first_row(), step.entry.block * STEP_ROWS};
   }

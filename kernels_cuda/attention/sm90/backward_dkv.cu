@@ -27,18 +27,6 @@ DEVICE u32 p_address(const PRing& ring, int warp, int chunk) {
   return p_buffer(ring, warp) + (chunk * 32 + lane_index()) * sizeof(Float4);
 }
 
-// A warpgroup that has the registers reads its resident tile only once, which saves 1% (H200, head dims 192 and 128).
-template <int WIDTH, int GRADIENT_WIDTH>
-DEVICE auto resident_operand(Tile<RESIDENT_ROWS, WIDTH> tile, int warp) {
-  if constexpr (IS_PLAIN_SOFTMAX && !HAS_PAIR_MASK && accumulators(GRADIENT_WIDTH) + WIDTH / 4 <= 128) {
-    RegisterOperand<WIDTH> rows;
-    rows.load(tile, warp % 4 * WARP_ROWS);
-    return rows;
-  } else {
-    return tile.over_columns();
-  }
-}
-
 struct DvConsumer : Consumer {
   PRing p_ring;
   float dv[accumulators(VALUE_DIM)];
@@ -56,12 +44,11 @@ struct DvConsumer : Consumer {
     p_ring.advance();
   }
 
-  template <typename Keys>
-  DEVICE void run_step(Step step, const Keys& keys) {
+  DEVICE void run_step(Step step) {
     Fragment s, lse, unrounded;
     RoundedFragment probs;
     rings.streamed_score.wait_full();
-    start_scores(s, lse, keys);
+    start_scores(s, lse);
     load_bias_and_mask(step);
     draw_dropout(step);
     wgmma_wait<0>();
@@ -82,10 +69,9 @@ struct DvConsumer : Consumer {
     while (next_tile()) {
       clear(dv);
       rings.resident_score.wait_full();
-      const auto keys = resident_operand<HEAD_DIM, VALUE_DIM>(rings.resident_score_tile(), warp);
       Cursor cursor(p, work);
 #pragma unroll 1
-      do run_step(step_at(cursor), keys);
+      do run_step(step_at(cursor));
       while (cursor.advance(p));
       write_through<ResidentScoreTile>(rings.resident_score, 1, [&](auto staging) {
         write_gradient<VALUE_DIM>(p.d_value, p.d_value_partials, staging, dv, 1.f);
@@ -128,12 +114,11 @@ struct DkConsumer : Consumer {
     storing.arrive(storing.address && lane_index() == 0);
   }
 
-  template <typename Values>
-  DEVICE void run_step(Step step, const Values& values) {
+  DEVICE void run_step(Step step) {
     Fragment factors, dp;
     RoundedFragment ds;
     rings.streamed_score.wait_full();
-    start_dp(dp, values);
+    start_dp(dp);
     if (STORES_DS) finish_storing();
     draw_dropout(step);
     wgmma_wait<0>();
@@ -161,10 +146,9 @@ struct DkConsumer : Consumer {
     while (next_tile()) {
       clear(dk);
       rings.resident_value.wait_full();
-      const auto values = resident_operand<VALUE_DIM, HEAD_DIM>(rings.resident_value_tile(), warp);
       Cursor cursor(p, work);
 #pragma unroll 1
-      do run_step(step_at(cursor), values);
+      do run_step(step_at(cursor));
       while (cursor.advance(p));
       write_through<ResidentValueTile>(rings.resident_value, 2, [&](auto staging) {
         write_gradient<HEAD_DIM>(d_key_map(p), p.d_key_partials, staging, dk, scale());

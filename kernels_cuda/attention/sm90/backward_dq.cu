@@ -1,5 +1,5 @@
-// Computes dQ for head dims above 128. A tile is 128 queries; see backward.cuh. Summing dQ over the key tiles, as
-// backward_fused.cu does, would spend more on memory traffic than recomputing S and dP costs.
+// Computes dQ by recomputing S and dP. A tile is 128 queries; see backward.cuh. Summing dQ over the key tiles, as
+// backward_fused.cu does, would cost more: in memory traffic above head dim 128, and in waits under a scattered mask.
 //
 //   warp 0        the producer: one thread claims tiles and loads
 //   warps 4..11   two consumer warpgroups, each with dQ of 64 queries, which is staged in dO's buffer
@@ -25,16 +25,17 @@ struct DqConsumer : Consumer {
   }
 
   DEVICE void run_step(Step step) {
+    if (skip_if_hidden(step)) return;
     Fragment s, unused, dp;
     RoundedFragment ds;
     rings.streamed_score.wait_full();
-    start_scores(s, dp, resident_scores());
-    if (!DP_STARTS_LATE) start_dp(dp, resident_values());
+    start_scores(s, dp);
+    if (!DP_STARTS_LATE) start_dp(dp);
     load_bias_and_mask(step);
     draw_dropout(step);
     wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
     compute_p(step, s, dp, unused);
-    if (DP_STARTS_LATE) start_dp(dp, resident_values());
+    if (DP_STARTS_LATE) start_dp(dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
     pin(dp);

@@ -88,8 +88,8 @@ struct FusedConsumer : Consumer {
     Fragment& lse = DP_FOLLOWS_P ? dp : spare;  // ptxas would not share the registers by itself.
     rings.streamed_score.wait_full();
     follow(S_ORDER);
-    start_scores(s, lse, resident_scores());
-    if (!DP_FOLLOWS_P) start_dp(dp, resident_values());
+    start_scores(s, lse);
+    if (!DP_FOLLOWS_P) start_dp(dp);
     lead(S_ORDER);
     if constexpr (LOADS_STEP_AHEAD) {
       step.bias = next_bias, step.mask_bits = next_mask_bits, step.entry = next_entry;
@@ -170,7 +170,7 @@ struct FusedConsumer : Consumer {
     begin_step(cursor, step, s, unrounded, dp);
     round_into(probs, unrounded);
     if (SPREADS_LSE) pin(probs);  // There are no registers to keep P unrounded too.
-    if (DP_FOLLOWS_P) start_dp(dp, resident_values());
+    if (DP_FOLLOWS_P) start_dp(dp);
     start_dv(probs, true);
     if constexpr (READS > 0) captured.note_hidden(*this, step, s);
     wgmma_wait<1>();

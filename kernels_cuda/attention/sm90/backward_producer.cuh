@@ -1,4 +1,4 @@
-// The producer of Hopper's three backward kernels: one thread that claims tiles and loads their operands by TMA.
+// The producer of Hopper's backward kernels: one thread that claims tiles and loads their operands by TMA.
 #pragma once
 
 #include "attention/sm90/backward.cuh"

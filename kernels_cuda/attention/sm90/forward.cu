@@ -44,8 +44,8 @@ struct alignas(16) Work {
 };
 
 using QueryRing = Ring<SharedStart, Q_STAGES, QueryTile::BYTES, Work>;
-using KeyRing = Ring<QueryRing, 2, KeyTile::BYTES>;
-using ValueRing = Ring<KeyRing, 2, ValueTile::BYTES>;
+using KeyRing = Ring<QueryRing, KV_STAGES, KeyTile::BYTES>;
+using ValueRing = Ring<KeyRing, KV_STAGES, ValueTile::BYTES>;
 using OutRegion = Region<ValueRing, OUT_PANELS * BLOCK_Q * ROW_BYTES>;
 using BiasBuffers = Ring<OutRegion, 4 * WARPGROUPS, STAGES_BIAS ? WARP_ROWS * BLOCK_KV * sizeof(Bias) : 0>;
 
@@ -134,7 +134,7 @@ struct DensePolicy {
   using Keys = KeyRing;
   using Values = ValueRing;
   static constexpr bool ALWAYS_HAS_TILE = true;  // There are no more CTAs than tiles.
-  static constexpr bool KNOWS_FULL_BLOCKS = !HAS_PREPASS;
+  static constexpr bool KNOWS_FULL_BLOCKS = !HAS_PREPASS, MAY_SKIP = SKIPS_BLOCKS;
 
   const Params& p;
   const int warp;  // This warp owns rows 16 warp to 16 warp + 15 of a tile.
@@ -177,6 +177,17 @@ struct DensePolicy {
     return work.block_list.at(p.block_lists, index == indices().begin ? index : index - 1);
   }
   DEVICE void note_keys(BlockEntry, const Keys&) const {}
+
+  DEVICE bool is_shared() const {
+    const int key = entry.block * BLOCK_KV;
+    return !entry.kind.hides_quadrant(0, key) && !entry.kind.hides_quadrant(WARPGROUP_ROWS, key);
+  }
+  DEVICE bool skips(const Scores& scores, int index) {
+    const FragmentOrigin<false> origin = origin_of(entry.block);
+    if (!entry.kind.hides_quadrant(origin.warp_row, origin.warp_column)) return false;
+    load_bias_and_mask(scores, begin_block(index));
+    return true;
+  }
 
   DEVICE bool is_full(const Scores& scores, int index) const {
     return !scores.crosses_range<HAS_LENGTHS, BLOCK_KV / 2>(origin_of(index));

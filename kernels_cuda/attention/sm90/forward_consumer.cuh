@@ -55,6 +55,8 @@ DEVICE void start_in_two_parts(float (&out)[R], u32 (&probs)[N], ValueTile value
 //   note_keys(block, keys)             runs while the block's stage of K is held
 //   evaluate(s, scores, index, block)  transforms and masks the raw scores, and returns their origin
 //   KNOWS_FULL_BLOCKS                  whether `is_full(scores, index)` tells that a block has no hidden score
+//   MAY_SKIP                           whether `skips(scores, index)` passes over blocks that the warpgroup cannot see.
+//                                      They then take turns only where `is_shared()` says that none skips
 //   epilogue(work, softmax, out)       stores a finished tile
 template <typename Policy>
 struct Consumer {
@@ -76,9 +78,11 @@ struct Consumer {
   DEVICE Consumer(const Params& p, int warp) : policy(p, warp) {}
 
   DEVICE int warpgroup() const { return policy.warp / 4; }
-  DEVICE void wait_turn() const { sync_named(1 + warpgroup(), 2 * WARPGROUP_THREADS); }
+  DEVICE void wait_turn(bool active = true) const { sync_named(1 + warpgroup(), 2 * WARPGROUP_THREADS, active); }
   DEVICE bool goes_last() const { return warpgroup() == policy.warpgroups() - 1; }
-  DEVICE void pass_turn() const { arrive_named(goes_last() ? 1 : 2 + warpgroup(), 2 * WARPGROUP_THREADS); }
+  DEVICE void pass_turn(bool active = true) const {
+    arrive_named(goes_last() ? 1 : 2 + warpgroup(), 2 * WARPGROUP_THREADS, active);
+  }
 
   DEVICE int first_index() const { return policy.indices().end - 1; }
 
@@ -92,12 +96,14 @@ struct Consumer {
   DEVICE auto compute_qk(int index) {
     const bool is_last = index == policy.indices().begin;
     auto block = policy.begin_block(index);
+    bool takes_turn = true;
+    if constexpr (Policy::MAY_SKIP) takes_turn = policy.is_shared();
     keys.wait_full();
-    wait_turn();
+    wait_turn(takes_turn);
     start_mma(s, QueryTile{queries.data()}.over_columns(warpgroup() * WARPGROUP_ROWS),
               KeyTile{keys.data()}.over_columns());
     if (WITH_PV) start_pv();
-    pass_turn();
+    pass_turn(takes_turn);
     policy.note_keys(block, keys);
     wgmma_wait<WITH_PV ? 1 : 0>();
     pin(s);
@@ -140,9 +146,10 @@ struct Consumer {
     drop(probs, scores, origin);
   }
 
-  // Ends the previous block's PV, and replaces its P by this block's. It calls `probability` once for each element.
-  template <typename Probability>
+  // Ends any PV, and replaces the previous block's P by this one's. It calls `probability` once for each element.
+  template <bool WITH_PV, typename Probability>
   DEVICE void replace_probs(float (&block_sum)[2], Probability probability) {
+    if constexpr (!WITH_PV) return round_and_sum(probs, block_sum, probability);
     // The PV GEMM reads `probs` until it ends, so the first few new probabilities wait in spare registers.
     float early[EARLY_PROBS ? EARLY_PROBS : 1] = {};
     if constexpr (EARLY_PROBS > 0) {
@@ -154,21 +161,22 @@ struct Consumer {
     round_and_sum(probs, block_sum, [&](int i) { return i < EARLY_PROBS ? early[i] : probability(i); });
   }
 
-  // Handles each later block.
+  // Handles each later block. WITH_PV says that the previous one still has its PV to run.
+  template <bool WITH_PV = true>
   DEVICE void step(const Scores& scores, int index) {
-    const auto block = compute_qk<true>(index);
+    const auto block = compute_qk<WITH_PV>(index);
     auto probability = [&](int i) { return softmax.probability(s, i); };
     float factor[2] = {1.f, 1.f}, block_sum[2];
     FragmentOrigin<false> origin = {};
     if (CAPS_IN_ONE_PASS && !softmax.needs_max && policy.is_full(scores, index)) {
-      replace_probs(block_sum, [&](int i) {
+      replace_probs<WITH_PV>(block_sum, [&](int i) {
         s[i] = scores.transform(s[i], 0.f, 0, 0);
         return probability(i);
       });
     } else {
       origin = policy.evaluate(s, scores, index, block);
       if (softmax.needs_max) softmax.update_max(s, scores, factor);
-      replace_probs(block_sum, probability);
+      replace_probs<WITH_PV>(block_sum, probability);
     }
     drop(probs, scores, origin);  // Ahead of the branch, its hashes can run beside the exponentials.
 
@@ -215,9 +223,43 @@ struct Consumer {
     }
   }
 
+  // The same for a Policy that MAY_SKIP. A PV cannot wait beyond a skipped block, since V's stages are released in
+  // order.
+  DEVICE void run_tiles_skipping() {
+    do {
+      first_step<false>();
+      clear(out);
+      const Scores scores = policy.scores_of(policy.work);
+      bool owes_pv = true;
+#pragma unroll 1
+      for (int index = first_index() - 1;; --index) {
+        const bool has_ended = index < policy.indices().begin;
+        if (!has_ended && !policy.skips(scores, index)) {
+          owes_pv ? step<true>(scores, index) : step<false>(scores, index);
+          owes_pv = true;
+          continue;
+        }
+        if (owes_pv) start_pv(), finish_pv();
+        owes_pv = false;
+        if (has_ended) break;
+        keys.wait_full(), keys.release();
+        values.wait_full(), values.release();
+        queries.release_if(index == policy.indices().begin);
+      }
+      queries.advance();
+      policy.epilogue(policy.work, softmax, out);
+    } while (next_tile());
+  }
+
   DEVICE void run() {
     if (goes_last()) pass_turn();
-    if (next_tile() || Policy::ALWAYS_HAS_TILE) run_tiles();
+    if (next_tile() || Policy::ALWAYS_HAS_TILE) {
+      if constexpr (Policy::MAY_SKIP) {
+        run_tiles_skipping();
+      } else {
+        run_tiles();
+      }
+    }
     if (warpgroup() == 0) wait_turn();  // This consumes the last turn that was passed.
   }
 };

@@ -20,6 +20,7 @@ struct Params {
   MaskParams mask;
   BlockKindParams kinds;
   int block_q, block_kv;
+  const u32* cancelled;
 };
 
 DEVICE bool is_visited(const Params& p, const Gradient& g, int batch, int head, int block, Span rows) {
@@ -30,11 +31,12 @@ DEVICE bool is_visited(const Params& p, const Gradient& g, int batch, int head, 
     return !others.empty();
   } else {
     const int list = floor_div(head, g.heads_per_list);
-    u32 bits = 0;
-    for (int other = others.begin + lane_index(); other < others.end; other += 32) {
-      bits |= block_kind_at(p.kinds, batch, list, g.by_keys ? other : block, g.by_keys ? block : other).bits;
+    for (int first = others.begin; first < others.end; first += 32) {
+      const int other = min(first + lane_index(), others.end - 1);
+      const BlockKind kind = block_kind_at(p.kinds, batch, list, g.by_keys ? other : block, g.by_keys ? block : other);
+      if (any_in_warp(kind.bits != 0)) return true;
     }
-    return any_in_warp(bits != 0);
+    return false;
   }
 }
 
@@ -51,6 +53,7 @@ DEVICE void zero_block(const Params& p, const Gradient& g, u32 index) {
 }
 
 KERNEL(THREADS, 4) jaxattn_attention_sm90_zero_skipped(PARAMS(Params) p) {
+  if (is_cancelled(p.cancelled)) return;
   u32 index = block_index() * (THREADS / 32) + warp_uniform(thread_index() / 32);
 #pragma unroll 1
   for (const Gradient& gradient : p.gradients) {

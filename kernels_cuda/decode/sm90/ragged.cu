@@ -129,7 +129,7 @@ struct RaggedPolicy {
   using Queries = QueryRing;
   using Keys = KeySide::WideRing;
   using Values = ValueSide::WideRing;
-  static constexpr bool ALWAYS_HAS_TILE = false, KNOWS_FULL_BLOCKS = false;
+  static constexpr bool ALWAYS_HAS_TILE = false, KNOWS_FULL_BLOCKS = false, MAY_SKIP = false;
 
   const Params& p;
   const int warp;
@@ -230,19 +230,27 @@ struct RaggedPolicy {
     return origin;
   }
 
-  // Stores the lane's row r. Neighbouring lanes trade pairs of columns, so that a quad fills a 32-byte sector.
+  // Stores the lane's row r. A quad transposes each 32 columns, so that every lane has 16 bytes to store.
   static DEVICE void store_final(const RowWriter& writer, bool exists, const Output& out, int r) {
-    const bool is_odd = lane_index() & 1;
-    const int column = lane_index() % 4 * 2 + (is_odd ? 6 : 0);
+    constexpr int CHUNKS = VALUE_DIM / 8;
     const float factor = writer.final_factor();
-    auto* to = reinterpret_cast<Vector<u32, 2>*>(writer.final_row() + column);
+    auto* to = reinterpret_cast<Vector<u32, 4>*>(writer.final_row()) + lane_index() % 4;
 #pragma unroll
-    for (int k = 0; k < ceil_div(VALUE_DIM, 16); ++k) {
-      const float* x = out + 8 * k + 2 * r;
-      const u32 low = pack<Out>(x[0] * factor, x[1] * factor), high = pack<Out>(x[4] * factor, x[5] * factor);
-      const u32 traded = shuffle_xor(is_odd ? low : high, 1);
-      if (exists && (16 * k + 16 <= VALUE_DIM || !is_odd))
-        to[4 * k] = {{is_odd ? traded : low, is_odd ? high : traded}};
+    for (int first = 0; first < CHUNKS; first += 4) {
+      Vector<u32, 4> pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* x = out + 4 * min(first + i, CHUNKS - 1) + 2 * r;
+        pairs.at[i] = pack<Out>(x[0] * factor, x[1] * factor);
+      }
+      const auto trade = [&](int low, int distance) {
+        u32 &a = pairs.at[low], &b = pairs.at[low + distance];
+        const bool is_upper = lane_index() & distance;
+        const u32 traded = shuffle_xor(is_upper ? a : b, distance);
+        a = is_upper ? traded : a, b = is_upper ? b : traded;
+      };
+      trade(0, 1), trade(2, 1), trade(0, 2), trade(1, 2);
+      if (exists && (first + 4 <= CHUNKS || first + lane_index() % 4 < CHUNKS)) to[first] = pairs;
     }
   }
 

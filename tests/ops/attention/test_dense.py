@@ -52,6 +52,15 @@ def test_head_dims_and_dtypes(implementation, element, dims, mask):
     compare.check(implementation, *arrays, **MASKS[mask])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [32, 64, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("value_dim", [32, 64, 96, 128, 160, 192, 256])
+def test_every_pair_of_head_dims(head_dim, value_dim):
+    """Each has its own machine code, and a compiler has got a single pair wrong: 192 and 64."""
+    shape = {"q_len": 300, "kv_len": 333, "head_dim": head_dim, "value_dim": value_dim}
+    compare.check("cuda", *compare.inputs(batch=(1,), heads=2, kv_heads=1, dtype="bfloat16", **shape))
+
+
 @pytest.mark.parametrize("mask", ["full", "causal"])
 @pytest.mark.parametrize(
     ("q_len", "kv_len"), [(1, 1), (1, 520), (63, 63), (129, 300), (300, 1), (520, 129), (256, 512)]

@@ -40,6 +40,8 @@ class BlockLists:
     """Whether a tile of queries also shares its list with all the heads of its GQA group."""
     packs_mask: bool = False
     """Whether the kernel reads a dense mask as bits."""
+    cancelled: Pointer | None = None
+    """A flag by which an earlier kernel can have the pre-pass do nothing."""
 
     @property
     def packed_mask(self) -> PackedMask:
@@ -73,7 +75,12 @@ class BlockLists:
             return []
         first = [*self.packed_mask.steps(), *self._negligible_keys.steps(), self._classify()]
         return first + [
-            _LIST.launch({}, {"pass": x}, blocks=math.ceil(x["list_count"] / _WARPS), threads=32 * _WARPS)
+            _LIST.launch(
+                {},
+                {"pass": x, "cancelled": self.cancelled},
+                blocks=math.ceil(x["list_count"] / _WARPS),
+                threads=32 * _WARPS,
+            )
             for x in self._list_passes()
             if x["tiles"] and not self._is_one_launch
         ]
@@ -154,6 +161,7 @@ class BlockLists:
             "blocks_per_warp": self._blocks_per_warp(kinds),
             "heads_per_list": self.heads_per_list,
             "passes": self._list_passes(),
+            "cancelled": self.cancelled,
         }
         constants = {
             "Element": g.dtype,

@@ -48,7 +48,7 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
     matmuls, has_experts = math.prod(out.shape[:2]) // rows, "experts" in inputs
     out_features = out.shape[-1]
     footprint = Footprint(format, x_addends, max_rows=1 if rows == 1 else MAX_ROWS)
-    tiles = choose(footprint, matmuls, out_features, gpu)
+    tiles = choose(footprint, matmuls, out_features, math.ceil(in_features / operands.STEP), gpu)
     ctas_per_matrix = math.ceil(out_features / tiles.features)
     constants = {
         **operands.format_constants(format),

@@ -82,7 +82,7 @@ def _candidates(shape: Shape) -> Iterator[Tiles]:
         for x_rows in heights:
             if not min(tallest, 64) <= x_rows <= tallest or (is_precise and w_rows == 256):
                 continue
-            has_spare_registers = w_rows < 256 or x_rows < 128
+            has_spare_registers = w_rows < 256 or x_rows < (64 if shape.is_grouped else 128)
             yield HopperTiles(
                 x_rows=x_rows,
                 w_rows=w_rows,

@@ -49,13 +49,17 @@ class Footprint:
         return stage * tiles.stages * (1 if tiles.producers else tiles.warps)
 
 
-def choose(footprint: Footprint, matrices: int, out_features: int, gpu: Gpu) -> Tiles:
+def choose(footprint: Footprint, matrices: int, out_features: int, steps: int, gpu: Gpu) -> Tiles:
     def fits(tiles: Tiles) -> bool:
         return tiles.blocks_per_sm * (footprint.shared_bytes(tiles) + RESERVED_BYTES) <= room
 
     room = gpu.shared_bytes + RESERVED_BYTES
     row_tiles = math.ceil(out_features / 16)
-    candidates = _for_one_row() if footprint.max_rows == 1 else _for_several_rows(footprint, matrices, row_tiles, gpu)
+    candidates = (
+        _for_one_row(matrices * row_tiles / gpu.sm_count, steps)
+        if footprint.max_rows == 1
+        else _for_several_rows(footprint, matrices, row_tiles, gpu)
+    )
     return next(filter(fits, candidates))
 
 
@@ -63,7 +67,10 @@ def choose(footprint: Footprint, matrices: int, out_features: int, gpu: Gpu) -> 
 # to 65536 x 4096. The last tiles of each fit every GPU.
 
 
-def _for_one_row() -> Iterator[Tiles]:
+def _for_one_row(row_tiles_per_sm: float, steps: int) -> Iterator[Tiles]:
+    if steps <= 8 and row_tiles_per_sm >= 7:  # Divided among four warps, such short rows would not fill the pipeline.
+        for blocks_per_sm in (14, 10):
+            yield Tiles(row_tiles=1, k_warps=1, stage_steps=1, stages=4, blocks_per_sm=blocks_per_sm, producers=0)
     for blocks_per_sm in (4, 3, 2, 1):
         yield Tiles(row_tiles=1, k_warps=4, stage_steps=1, stages=3, blocks_per_sm=blocks_per_sm, producers=0)
 

@@ -13,7 +13,7 @@ from jaxattn._backends.cuda.arch import sm90
 from jaxattn._backends.cuda.attention import flash, packed_bias, stored_ds
 from jaxattn._backends.cuda.attention.captured import sums
 from jaxattn._backends.cuda.attention.gqa_split import GqaSplit
-from jaxattn._backends.cuda.attention.sm90 import backward, rotary, tiles, zero_skipped
+from jaxattn._backends.cuda.attention.sm90 import backward, backward_scattered, rotary, tiles, zero_skipped
 from jaxattn._backends.cuda.attention.tile_scheduler import TileSchedule
 from jaxattn._backends.cuda.runtime.entry_point import EntryPoint
 from jaxattn._plan import Plan, Pointer
@@ -53,9 +53,15 @@ def plan(g: FlashGeometry, gpu: Gpu, stores_ds: bool = False, captured: sums.Sum
     if stores_ds:
         scratch[stored_ds.NAME] = _ds(g)
         steps.append(stored_ds.zero_unvisited(block_lists, _ds(g)))
+    counters = 1 + padded_queries // t.step_rows
+    if backward_scattered.may_pay(g) and not captured:
+        more_scratch, both = backward_scattered.around((block_lists, launch), g, gpu, split, counters)
+        return backward.plan(
+            g, split, counters + backward_scattered.COUNTERS, {**scratch, **more_scratch}, steps + both
+        )
     steps += captured.around([launch]) if captured else [launch]
     scratch |= captured.outputs() if captured else {}
-    return backward.plan(g, split, 1 + padded_queries // t.step_rows, scratch, steps)
+    return backward.plan(g, split, counters, scratch, steps)
 
 
 def _ds(g: FlashGeometry) -> jax.ShapeDtypeStruct:

@@ -26,7 +26,8 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
     split = backward.gqa_split(g, gpu, tiles.dkv_tiles())
     if stored := ds_scratch.DsScratch.choose(g, split, gpu.sm_count):
         return _plan_with_stored_ds(g, gpu, split, stored)
-    (key_lists, dkv), (query_lists, dq) = _dkv_pass(g, gpu, split), _dq_pass(g, gpu)
+    key_lists, dkv = dkv_pass(DKV, g, gpu, tiles.dkv_tiles(), split, {"tile_counter": 0})
+    query_lists, dq = dq_pass(g, gpu, tile_counter=1)
     steps: list[Zero | Launch] = [*key_lists.steps(), *query_lists.steps()]
     steps += [*zero_skipped.zero(key_lists, backward.kv_gradients(g, split)), dkv]
     steps += [*zero_skipped.zero(query_lists, backward.query_gradients(g, split)), dq]
@@ -36,23 +37,29 @@ def plan(g: FlashGeometry, gpu: Gpu) -> Plan:
 def _plan_with_stored_ds(g: FlashGeometry, gpu: Gpu, split: GqaSplit, stored: ds_scratch.DsScratch) -> Plan:
     steps: list[Zero | Launch] = []
     for i, chunk in enumerate(stored.chunks):
-        key_lists, dkv = _dkv_pass(g, gpu, split, chunk, {"ds_scratch": stored.params(chunk), "tile_counter": 2 * i})
+        params = {"ds_scratch": stored.params(chunk), "tile_counter": 2 * i}
+        key_lists, dkv = dkv_pass(DKV, g, gpu, tiles.dkv_tiles(stores_ds=True), split, params, chunk)
         steps += zero_skipped.zero(key_lists, backward.kv_gradients(g, split)) if i == 0 else []
-        steps += [dkv, _dq_gemm(g, gpu, chunk, {"ds_scratch": stored.params(chunk), "tile_counter": 2 * i + 1})]
+        steps += [dkv, _dq_gemm(g, gpu, chunk, params | {"tile_counter": 2 * i + 1})]
     return backward.plan(g, split, 2 * len(stored.chunks), stored.scratch(), steps)
 
 
-def _dkv_pass(
-    g: FlashGeometry, gpu: Gpu, split: GqaSplit, chunk: range | None = None, storing: dict[str, Any] | None = None
+def dkv_pass(
+    kernel: EntryPoint,
+    g: FlashGeometry,
+    gpu: Gpu,
+    t: tiles.BackwardTiles,
+    split: GqaSplit,
+    params: dict[str, Any],
+    chunk: range | None = None,
 ) -> backward.Pass:
-    """Plans dK and dV of all KV heads or, with the parameters for `storing` dS, of a `chunk` of them."""
-    t = tiles.dkv_tiles(stores_ds=storing is not None)
+    """Plans dK and dV of all KV heads, or of a `chunk` of them."""
     streamed_bytes = split.heads_per_split * g.q_len // split.query_splits * 2 * (g.head_dim + g.value_dim)
     tiles_per_head, splits = math.ceil(g.kv_len / t.resident_rows), _times(chunk, split.count)
     schedule = TileSchedule(
         g.batch, g.kv_heads * split.count, tiles_per_head, _L2_GROUP_BYTES // streamed_bytes, chunk=splits
     )
-    return backward.launch(DKV, g, gpu, t, schedule, backward.resident_kv_params(g, t, split) | (storing or {}))
+    return backward.launch(kernel, g, gpu, t, schedule, backward.resident_kv_params(g, t, split) | params)
 
 
 def _dq_gemm(g: FlashGeometry, gpu: Gpu, chunk: range, stored: dict[str, Any]) -> Launch:
@@ -77,13 +84,13 @@ def _dq_gemm(g: FlashGeometry, gpu: Gpu, chunk: range, stored: dict[str, Any]) -
     )
 
 
-def _dq_pass(g: FlashGeometry, gpu: Gpu) -> backward.Pass:
-    t = tiles.dq_tiles(g.head_dim, g.value_dim)
+def dq_pass(g: FlashGeometry, gpu: Gpu, tile_counter: int) -> backward.Pass:
+    t = tiles.dq_tiles(g)
     params = backward.tile_maps(g, t, resident=("query", "d_out"), streamed=("key", "value")) | {
         "d_query": sm90.panel_map("d_query", g.inputs["query"], sm90.WARP_ROWS),
         "d_query_pe": rotary.store_map(g, "query", sm90.WARP_ROWS),
         "upward": True,  # The last queries see the most keys.
-        "tile_counter": 1,
+        "tile_counter": tile_counter,
     }
     return backward.launch(DQ, g, gpu, t, _query_schedule(g), params)
 

@@ -21,12 +21,15 @@ class ForwardTiles(sm90.Config):
     block_q: int = 128
     block_kv: int = 128
     q_stages: int = 2
+    kv_stages: int = 2
     out_panels: int = 2
     """How many panels of its output a warp stages at a time."""
     early_probs: int = 0
     """How many probabilities a thread has spare registers to compute while the previous block's PV GEMM runs."""
     stages_bias: bool = False
     """Whether the bias passes through shared memory; see staged_bias.cuh."""
+    skips_blocks: bool = False
+    """Whether a warpgroup passes over the blocks that the block mask hides from its own 64 queries."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class BackwardTiles(sm90.Config):
     kv_is_resident: bool
     resident_rows: int
     step_rows: int = 64
+    score_stages: int = 2
     value_stages: int = 2
     stores_ds: bool = False
     """Whether dS goes to device memory too: from the fused kernel for the gradient of a bias, and otherwise for dQ."""
@@ -71,7 +75,8 @@ def forward_tiles(g: FlashGeometry) -> ForwardTiles:
     short_of_registers = has_heavy_mask or options.has_unbounded_scores or g.problem.dropout_rate > 0
     early_probs = 0 if options.bias_bytes else 16 if options.has_unbounded_scores or g.problem.dropout_rate else 32
     if _has_blocks_of_64(g, axis=1) and key_panels <= 2 and value_panels <= 2:
-        return ForwardTiles(block_kv=64, out_panels=value_panels, early_probs=min(early_probs, 16))
+        tiles = ForwardTiles(block_kv=64, out_panels=value_panels, early_probs=min(early_probs, 16))
+        return dataclasses.replace(tiles, kv_stages=4, skips_blocks=True) if _has_blocks_of_64(g, axis=0) else tiles
     if _can_stage_bias(g) and key_panels <= 2 and value_panels <= 2:
         # At head dim 128 the bias takes the place of Q's second buffer.
         q_stages = 2 if key_panels == value_panels == 1 else 1
@@ -89,9 +94,14 @@ def forward_tiles(g: FlashGeometry) -> ForwardTiles:
     return ForwardTiles(block_kv=32 if value_panels == 4 and options.bias_bytes == 4 else 64, q_stages=1)
 
 
+def _has_light_steps(g: FlashGeometry) -> bool:
+    """Whether the options leave a backward kernel the registers for steps of 128 rows."""
+    return g.options.is_plain_softmax and g.problem.mask_mod is None
+
+
 def fused_tiles(g: FlashGeometry) -> FusedTiles:
     most_panels = sm90.panels(max(g.head_dim, g.value_dim))
-    if most_panels == 1 and g.options.is_plain_softmax and g.problem.mask_mod is None and not _has_blocks_of_64(g, 0):
+    if most_panels == 1 and _has_light_steps(g) and not _has_blocks_of_64(g, 0):
         return FusedTiles(step_rows=128, out_panels=1, delays_dq=True)
     has_heavier_option = g.options.has_slope or g.problem.dropout_rate or g.problem.mask_mod is not None
     if most_panels == 1 and g.options.bias_bytes and not has_heavier_option:
@@ -103,7 +113,17 @@ def dkv_tiles(stores_ds: bool = False) -> BackwardTiles:
     return BackwardTiles(kv_is_resident=True, resident_rows=64, stores_ds=stores_ds)
 
 
-def dq_tiles(head_dim: int, value_dim: int) -> BackwardTiles:
-    # With eight panels between them, a second buffer for V would overflow shared memory.
-    value_stages = 2 if sm90.panels(head_dim) + sm90.panels(value_dim) < 8 else 1
-    return BackwardTiles(kv_is_resident=False, resident_rows=128, value_stages=value_stages)
+def small_head_dkv_tiles(step_rows: int) -> BackwardTiles:
+    # With four stages, a warpgroup that skips a step can run ahead of the other.
+    return BackwardTiles(kv_is_resident=True, resident_rows=128, step_rows=step_rows, score_stages=4, value_stages=4)
+
+
+def dq_tiles(g: FlashGeometry) -> BackwardTiles:
+    panels = sm90.panels(g.head_dim) + sm90.panels(g.value_dim)
+    tiles = BackwardTiles(kv_is_resident=False, resident_rows=128)
+    if max(g.head_dim, g.value_dim) > 128:
+        # With eight panels between them, a second buffer for V would overflow shared memory.
+        return dataclasses.replace(tiles, value_stages=2 if panels < 8 else 1)
+    if _has_light_steps(g) and not (_has_blocks_of_64(g, 0) or _has_blocks_of_64(g, 1)):
+        return dataclasses.replace(tiles, step_rows=128)
+    return dataclasses.replace(tiles, score_stages=4, value_stages=4)

@@ -56,6 +56,7 @@ def _launch(block_lists: BlockLists, gradients: Shapes) -> Launch:
         "kinds": block_lists.kind_params(),
         "block_q": block_lists.block_q,
         "block_kv": block_lists.block_kv,
+        "cancelled": block_lists.cancelled,
     }
     constants = {**score_options.mask_constants(g.problem, g.inputs), "HAS_PREPASS": g.options.has_prepass}
     blocks = math.ceil(sum(entry["warps"] for entry in entries) / _WARPS)
