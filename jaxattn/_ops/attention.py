@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn._mods import blockwise
-from jaxattn._ops import arguments, modifiers, traced_options
+from jaxattn._ops import arguments, mask_terms, modifiers, traced_options
 from jaxattn._ops.operands import Operands
 from jaxattn._ops.options import AttentionOptions, MaskMod, ScoreMod, SegmentIds, TracedWindowSize
-from jaxattn._problems import MAX_OFFSET, Attention, Implementation, Modifier, accumulator_dtype
+from jaxattn._problems import Attention, Implementation, accumulator_dtype
 from jaxattn._transforms import autodiff, debugging
 
 
@@ -193,14 +192,16 @@ def build_problem(kind: type[Attention], operands: Operands, options: dict[str, 
     shares_dropout_mask = arguments.flag("dropout_broadcast", given.dropout_broadcast) and rate > 0
     soft_cap, score_mod = traced_options.soft_cap(given.soft_cap, given.score_mod, accumulator_dtype(operands.dtype))
     has_modifier = score_mod is not None or given.mask_mod is not None
-    if has_modifier or (rate > 0 and not shares_dropout_mask):
+    drops_by_head = rate > 0 and not shares_dropout_mask
+    if has_modifier or drops_by_head:
         operands.add_batch_and_head_indices()
     sides = traced_options.window(given.local_window_size, given.is_causal)
     static_offset, window = operands.add_positions(given.q_offset, sides, are_read=has_modifier or rate > 0)
     traced = modifiers.add(operands, score_mod=score_mod, mask_mod=given.mask_mod)
-    mask_mod = traced.get("mask_mod")
-    if mask_mod is not None and block_size is None and static_offset is not None:
-        mask_mod, block_size = _tabulate_blocks(operands, mask_mod, static_offset)
+    masks = mask_terms.Masks(traced.get("mask_mod"), block_size, window)
+    mask_mod, block_size, window = mask_terms.restate(operands, masks, static_offset)
+    if mask_mod is None and score_mod is None and not drops_by_head:
+        operands.drop_batch_and_head_indices()
     return kind(
         implementation=arguments.implementation(given.implementation),
         precision=arguments.precision(given.precision, operands.dtype),
@@ -223,17 +224,3 @@ def build_problem(kind: type[Attention], operands: Operands, options: dict[str, 
 def _largest_of_rows(x: jax.Array) -> jax.Array:
     # On a CPU, a maximum may pass over NaN.
     return jnp.where(jnp.isnan(x).any(-1), jnp.nan, x.max(-1, initial=-jnp.inf))
-
-
-def _tabulate_blocks(
-    operands: Operands, mask_mod: Modifier, q_offset: int
-) -> tuple[Modifier | None, tuple[int, int] | None]:
-    """Makes a block mask of what is constant on blocks in a `mask_mod`. Returns the rest of it, and the block size."""
-    scores = (*operands.batch, operands.heads, operands.q_len, operands.kv_len)
-    if not all(isinstance(size, int) and size for size in scores) or not (parts := blockwise.split(mask_mod, q_offset)):
-        return mask_mod, None
-    captured = [jnp.squeeze(operands.arrays[name], range(len(operands.batch))) for name in mask_mod.captured]
-    if parts.rest is None:
-        operands.arrays = {name: x for name, x in operands.arrays.items() if name not in mask_mod.captured}
-    table = blockwise.tabulate(parts.per_block, parts.grain, q_offset, scores, *captured)
-    return parts.rest, operands.add_block_mask(table, tuple(size or MAX_OFFSET for size in parts.grain))

@@ -181,6 +181,9 @@ class Operands:
         self.arrays["batch_index"] = jnp.arange(math.prod(self.batch), dtype=np.int32).reshape(self.batch)
         self.add_shared("head_index", jnp.arange(self.heads, dtype=np.int32))
 
+    def drop_batch_and_head_indices(self) -> None:
+        self.arrays = {name: x for name, x in self.arrays.items() if name not in ("batch_index", "head_index")}
+
     def _add(self, name: str, x: Array, core: tuple[int, ...], axes: str, hint: str = "") -> None:
         x = arguments.aligned(name, x, self.batch + core, axes, hint)
         self.arrays[name] = arguments.on_device(x)

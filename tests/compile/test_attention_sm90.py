@@ -90,7 +90,7 @@ def training(implementation, head_dims, dtype="bfloat16", options=("causal",), b
             "scale": {"scale": x["scale"]},
             "dropout": {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
             "alibi": {"score_mod": lambda s, b, h, i, j: s + slopes[h] * (j - i)},
-            "documents": {"mask_mod": lambda b, h, i, j: (x["ids"][b, i] == x["ids"][b, j]) & (j <= i)},
+            "documents": {"mask_mod": lambda b, h, i, j: (x["ids"][b, i] == x["ids"][b, j]) | (j < 4)},
         }
         chosen = {name: value for option in options for name, value in every[option].items()}
         out = jaxattn.dot_product_attention(query, key, value, implementation=implementation, **chosen)

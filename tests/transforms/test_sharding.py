@@ -145,7 +145,7 @@ def test_modifiers_may_capture_sharded_arrays(implementation, axis_type):
             k,
             v,
             score_mod=lambda score, b, h, i, j: score + slopes[h] * (j - i),
-            mask_mod=lambda b, h, i, j: documents[b, i] == documents[b, j],
+            mask_mod=lambda b, h, i, j: (documents[b, i] == documents[b, j]) & (documents[b, j] >= 0),
         )
 
     documents = np.int32([[0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1, 1]])

@@ -19,7 +19,7 @@ def _document_ids(query: jax.Array, *_: jax.Array) -> dict[str, jax.Array]:
 
 
 def _by_mask_mod(*operands: jax.Array, segment_ids: jax.Array, is_causal: bool, **options: Any) -> jax.Array:
-    """Masks documents and the future with one `mask_mod`, so that only the pre-pass finds the empty blocks."""
+    """Masks documents and the future with one `mask_mod`, as a user of FlexAttention would."""
 
     def mask_mod(batch: jax.Array, head: jax.Array, q_pos: jax.Array, kv_pos: jax.Array) -> jax.Array:
         return (segment_ids[batch, q_pos] == segment_ids[batch, kv_pos]) & (kv_pos <= q_pos)

@@ -79,7 +79,7 @@ def test_a_warp_bounds_a_mask_mod_over_several_blocks(visited, monkeypatch, warp
     monkeypatch.setattr(block_list, "_RESIDENT_WARPS", warps)
     ids = np.int32([np.arange(LENGTH) // 256, np.resize([3, 9], LENGTH) + np.arange(LENGTH) // 128 % 2])
     table, seen = jax.numpy.asarray(ids), (ids[:, :, None] == ids[:, None]) & np.tri(LENGTH, dtype=bool)
-    options = {"mask_mod": lambda b, h, i, j: table[b, i] == table[b, j], "is_causal": True}
+    options = {"mask_mod": lambda b, h, i, j: table[b, i] - table[b, j] == 0, "is_causal": True}
     if warps > 1:
         options["bias"] = np.where(np.arange(LENGTH) < 128, -np.inf, 0).astype(np.float32)
         seen[..., :128] = False

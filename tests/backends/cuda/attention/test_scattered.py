@@ -99,7 +99,7 @@ def test_a_band_takes_the_fused_kernel(choices, head_dim):
     [
         pytest.param(lambda b, h, i, j: (j <= i) & ((i - j < 100) | (j < 4)), "split", id="sink tokens"),
         pytest.param(lambda b, h, i, j: (abs(i - j) < 50) | (i < 4), "split", id="global queries"),
-        pytest.param(lambda b, h, i, j: (j <= i) & (i // 400 == j // 400), "fused", id="documents"),
+        pytest.param(lambda b, h, i, j: (j <= i) & (i // 400 <= j // 400), "fused", id="documents"),
     ],
 )
 def test_the_blocks_of_a_mask_mod_decide(choices, mask_mod, expected):
