@@ -43,6 +43,8 @@ constexpr bool DS_FACTOR_IS_P = !HAS_SLOPE && !HAS_DROPOUT;
 constexpr bool HAS_ELEMENT_MASK = HAS_MASK || HAS_SEGMENTS || HAS_MASK_MOD || HAS_BLOCK_MASK;
 // Whether that includes a mask for which `hide` has no quicker test than one of each pair by itself.
 constexpr bool HAS_PAIR_MASK = (HAS_MASK && !MASK_IS_PER_KEY) || HAS_MASK_MOD;
+// Whether a few tokens may see, or be seen by, many more than the rest.
+constexpr bool MAY_HAVE_GLOBAL_TOKENS = HAS_MASK_MOD || HAS_BLOCK_MASK;
 // A modifier may give NaN for a padded row.
 constexpr bool BACKWARD_HIDES_PADDED_QUERIES = HAS_LENGTHS || HAS_UNBOUNDED_SCORES;
 

@@ -30,3 +30,15 @@ DEVICE TileCoord tile_coord_of(const TileSchedule& s, u32 index) {
   const int rank = within / group_heads, fast = head % inner, slow = head / inner;
   return s.across_batch ? TileCoord{rank, slow, fast} : TileCoord{rank, fast, slow};
 }
+
+// The same, but the tile of `lead_rank` of every head comes before all others. That is for a head's first tokens: if a
+// mask makes them global, their tile is many times as long as the rest, and would end long after them. Short heads keep
+// their tiles together, for the sake of L2.
+DEVICE TileCoord tile_coord_with_lead(TileSchedule s, u32 index, int lead_rank) {
+  constexpr u32 LEAST_TILES = 16;
+  const bool has_lead = s.tiles_per_head >= LEAST_TILES, leads = has_lead && index < s.all_heads;
+  s.tiles_per_head = leads ? 1 : s.tiles_per_head - has_lead;
+  TileCoord coord = tile_coord_of(s, has_lead && !leads ? index - s.all_heads : index);
+  coord.rank = leads ? lead_rank : coord.rank + (has_lead && coord.rank >= lead_rank);
+  return coord;
+}

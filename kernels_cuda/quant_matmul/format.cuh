@@ -82,8 +82,8 @@ struct Quants {
     const u32 indices = permute_bytes(word(row, octet / 4), 0, octet % 4 < 2 ? 0x20 : 0x31);
     const u32 first = permute_bytes(in_register(CODEBOOK_0), CODEBOOK_1, indices);
     const u32 second = permute_bytes(in_register(CODEBOOK_2), CODEBOOK_3, indices ^ 0x8888);
-    const u32 biased =
-        opaque(first * in_register(CODEBOOK_SIGN) + ENTRY_BIAS * 0x01010101u) + second * in_register(-CODEBOOK_SIGN);
+    const u32 biased = opaque(first * in_register(u32(CODEBOOK_SIGN)) + ENTRY_BIAS * 0x01010101u) +
+                       second * in_register(u32(-CODEBOOK_SIGN));
     const u32 selector = in_register(octet % 2 ? 0x5351 : 0x5250);
     if constexpr (ENTRIES_ARE_SUBNORMAL) {
       constexpr u32 LARGEST_POWER = 0x7f00, MINUS_TWO = 0xc000;

@@ -90,6 +90,8 @@ def training(implementation, head_dims, dtype="bfloat16", options=("causal",), b
             "scale": {"scale": x["scale"]},
             "dropout": {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
             "alibi": {"score_mod": lambda s, b, h, i, j: s + slopes[h] * (j - i)},
+            "blocks of 64": {"block_mask": x["mask"][::64, ::64], "block_size": 64},
+            "blocks of 128": {"block_mask": x["mask"][::128, ::128]},
             "documents": {"mask_mod": lambda b, h, i, j: (x["ids"][b, i] == x["ids"][b, j]) | (j < 4)},
         }
         chosen = {name: value for option in options for name, value in every[option].items()}
@@ -130,6 +132,21 @@ HOPPER = [
 @pytest.mark.parametrize(("head_dims", "dtype", "options"), HOPPER, ids=str)
 def test_hopper(head_dims, dtype, options):
     assert_compiles_cleanly(*training("cuda", head_dims, dtype, options), "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "options"),
+    [
+        (128, ("blocks of 64",)),
+        (128, ("blocks of 128", "causal")),
+        (64, ("blocks of 128",)),
+        (128, ("documents", "cap")),
+        (64, ("blocks of 64", "dropout")),
+    ],
+    ids=str,
+)
+def test_both_backward_passes_of_a_scattered_mask(head_dim, options):
+    assert_compiles_cleanly(*training("cuda", (head_dim, head_dim), options=options, length=8192), "sm_90")
 
 
 PORTABLE_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]

@@ -28,6 +28,7 @@ _MASK_MODS = [
     lambda b, h, p, j: (j < 70) | (j <= p),
     lambda b, h, p, j: (p - j) % 5 == b % 5,
     lambda b, h, p, j: ((p // 64 + j // 128 + h) % 3 != 0) & (j != 2),
+    lambda b, h, p, j: ((p + b) // 90 == (j + b) // 90) & (j <= p + 3),
 ]
 
 

@@ -3,8 +3,11 @@
 
 #include "attention/sm90/backward.cuh"
 
+template <bool IS_FUSED>
 DEVICE Work work_at(const Params& p, u32 tile_index) {
-  const TileCoord coord = tile_coord_of(p.schedule, tile_index);
+  const int first_rows = p.upward ? p.schedule.tiles_per_head - 1 : 0;
+  const TileCoord coord = MAY_HAVE_GLOBAL_TOKENS && !IS_FUSED ? tile_coord_with_lead(p.schedule, tile_index, first_rows)
+                                                              : tile_coord_of(p.schedule, tile_index);
   const int row = RESIDENT_ROWS * (p.upward ? p.schedule.tiles_per_head - 1 - coord.rank : coord.rank);
   const Mask mask = Mask::of(p.scores.mask, coord.batch);
   const Span rows = {row, row + RESIDENT_ROWS};
@@ -31,8 +34,8 @@ DEVICE void load_stage(const RingType& ring, const Map& map, int row, int head, 
 }
 
 // Claims tiles and loads their operands. Tiles with no steps are skipped; zero_skipped.py clears their gradients
-// beforehand. VALUE_FREES_FIRST says which of the resident buffers the consumers release first.
-template <bool VALUE_FREES_FIRST>
+// beforehand. The fused kernel must claim its tiles in the order of their turns, and releases V before K.
+template <bool IS_FUSED>
 DEVICE void produce(const Params& p) {
   Rings rings;
   auto publish = [&](const Work& work) {
@@ -42,15 +45,15 @@ DEVICE void produce(const Params& p) {
     rings.work.advance();
   };
   auto load_resident = [&](int row, int head, int batch) {
-    if (VALUE_FREES_FIRST) load_stage<ResidentValueTile>(rings.resident_value, p.resident_value, row, head, batch);
+    if (IS_FUSED) load_stage<ResidentValueTile>(rings.resident_value, p.resident_value, row, head, batch);
     load_stage<ResidentScoreTile>(rings.resident_score, resident_score_map(p), row, head, batch);
-    if (!VALUE_FREES_FIRST) load_stage<ResidentValueTile>(rings.resident_value, p.resident_value, row, head, batch);
+    if (!IS_FUSED) load_stage<ResidentValueTile>(rings.resident_value, p.resident_value, row, head, batch);
     rings.resident_score.advance();
     rings.resident_value.advance();
   };
 
   for (u32 tile_index; (tile_index = fetch_increment(p.counters + p.tile_counter)) < tile_count(p.schedule);) {
-    const Work work = work_at(p, tile_index);
+    const Work work = work_at<IS_FUSED>(p, tile_index);
     if (work.steps == 0) continue;
     publish(work);
     const int resident_head = KV_IS_RESIDENT ? floor_div(work.head, p.splits) : work.head;

@@ -55,7 +55,9 @@ DEVICE int tile_rows(const Params& p) { return active_warpgroups(p) * WARPGROUP_
 // ---------------------------------------------------------------- producer
 
 DEVICE Work work_at(const Params& p, u32 tile_index) {
-  const TileCoord coord = tile_coord_of(p.schedule, tile_index);
+  const TileCoord coord = MAY_HAVE_GLOBAL_TOKENS
+                              ? tile_coord_with_lead(p.schedule, tile_index, p.schedule.tiles_per_head - 1)
+                              : tile_coord_of(p.schedule, tile_index);
   const int row = p.q_end - (coord.rank + 1) * tile_rows(p);
   const Mask mask = Mask::of(p.scores.mask, coord.batch);
   const Span range = mask.keys_seen_by({max(row, 0), row + tile_rows(p)}).blocks(BLOCK_KV);

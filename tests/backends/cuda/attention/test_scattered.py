@@ -109,6 +109,14 @@ def test_the_blocks_of_a_mask_mod_decide(choices, mask_mod, expected):
     assert choices() == {expected}
 
 
+def test_the_first_tiles_of_long_heads_lead(choices):
+    """From 16 tiles on, they are claimed out of order."""
+    sizes = {"q_len": 2100, "kv_len": 2100, "heads": 2, "kv_heads": 2, "head_dim": 16}
+    arrays = compare.inputs(batch=(1,), **sizes, dtype="bfloat16")
+    compare.check("cuda", *arrays, mask_mod=lambda b, h, i, j: (abs(i - j) < 20) | (i < 4) | (j < 4))
+    assert choices() == {"split"}
+
+
 @pytest.mark.gpu
 def test_rotary_columns_in_place(choices):
     arrays = compare_mla.inputs(batch=(1,), q_len=600, kv_len=300, heads=2, kv_heads=2, head_dim=64, dtype="bfloat16")
