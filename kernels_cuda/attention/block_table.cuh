@@ -47,6 +47,9 @@ struct BlockTable {
   template <int N, bool TRANSPOSED>
   DEVICE void hide(float (&s)[N], FragmentOrigin<TRANSPOSED> origin, BlockKind kind) const {
     if (TABLE_HAS_QUADRANTS && kind.has_quadrants()) {
+      // A fragment of up to 64 columns lies in one quadrant.
+      const int row = origin.warp_row, column = origin.warp_column;
+      if (64 % (2 * N) == 0 && !kind.hides_quadrant(TRANSPOSED ? column : row, TRANSPOSED ? row : column)) return;
       hide_unless(s, origin, [&](int query, int key) { return kind.bits & BlockKind::quadrant_bit(query, key); });
     } else {
       hide_unless(s, origin, [&](int query, int key) { return keeps(query, key); });

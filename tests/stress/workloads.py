@@ -64,6 +64,14 @@ def _unshared_bias(size):
     return _training(jaxattn.dot_product_attention, arrays, implementation="cuda")
 
 
+def _scattered(block_size, size):
+    """Every other 128 queries see no key. With blocks of 64, each warpgroup skips a third of its steps."""
+    arrays = _operands(batch=(size,), q_len=1100, kv_len=700, heads=1, kv_heads=1, head_dim=block_size)
+    queries, keys = (np.arange(0, length, block_size) for length in (1100, 700))
+    arrays["block_mask"] = (queries[:, None] // 128 % 2 == 0) & ((queries[:, None] + keys) // block_size % 3 != 0)
+    return _training(jaxattn.dot_product_attention, arrays, block_size=block_size, implementation="cuda")
+
+
 def _short(size):
     arrays = _operands(batch=(16 * size,), q_len=49, heads=2, kv_heads=2, head_dim=32)
     arrays["bias"] = compare.normal((2, 49, 49), DTYPE)
@@ -178,6 +186,7 @@ WORKLOADS = {
     "window-d256": functools.partial(_dense, "cuda", 256, local_window_size=200),
     "soft-cap": functools.partial(_dense, "cuda", 128, soft_cap=2.0),
     "unshared-bias": _unshared_bias,
+    **{f"scattered-{size}": functools.partial(_scattered, size) for size in (64, 128)},
     "short": _short,
     "captured": _captured,
     "large-head-masked-tangent": functools.partial(_tangent, "cuda", 264, segment_ids=np.arange(200) // 150),

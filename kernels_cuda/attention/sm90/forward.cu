@@ -180,10 +180,6 @@ struct DensePolicy {
   }
   DEVICE void note_keys(BlockEntry, const Keys&) const {}
 
-  DEVICE bool is_shared() const {
-    const int key = entry.block * BLOCK_KV;
-    return !entry.kind.hides_quadrant(0, key) && !entry.kind.hides_quadrant(WARPGROUP_ROWS, key);
-  }
   DEVICE bool skips(const Scores& scores, int index) {
     const FragmentOrigin<false> origin = origin_of(entry.block);
     if (!entry.kind.hides_quadrant(origin.warp_row, origin.warp_column)) return false;

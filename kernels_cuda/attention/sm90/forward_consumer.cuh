@@ -56,7 +56,7 @@ DEVICE void start_in_two_parts(float (&out)[R], u32 (&probs)[N], ValueTile value
 //   evaluate(s, scores, index, block)  transforms and masks the raw scores, and returns their origin
 //   KNOWS_FULL_BLOCKS                  whether `is_full(scores, index)` tells that a block has no hidden score
 //   MAY_SKIP                           whether `skips(scores, index)` passes over blocks that the warpgroup cannot see.
-//                                      They then take turns only where `is_shared()` says that none skips
+//                                      The warpgroups then take no turns, which would cost a random mask 3 to 5%
 //   epilogue(work, softmax, out)       stores a finished tile
 template <typename Policy>
 struct Consumer {
@@ -78,10 +78,10 @@ struct Consumer {
   DEVICE Consumer(const Params& p, int warp) : policy(p, warp) {}
 
   DEVICE int warpgroup() const { return policy.warp / 4; }
-  DEVICE void wait_turn(bool active = true) const { sync_named(1 + warpgroup(), 2 * WARPGROUP_THREADS, active); }
+  DEVICE void wait_turn() const { sync_named(1 + warpgroup(), 2 * WARPGROUP_THREADS, !Policy::MAY_SKIP); }
   DEVICE bool goes_last() const { return warpgroup() == policy.warpgroups() - 1; }
-  DEVICE void pass_turn(bool active = true) const {
-    arrive_named(goes_last() ? 1 : 2 + warpgroup(), 2 * WARPGROUP_THREADS, active);
+  DEVICE void pass_turn() const {
+    arrive_named(goes_last() ? 1 : 2 + warpgroup(), 2 * WARPGROUP_THREADS, !Policy::MAY_SKIP);
   }
 
   DEVICE int first_index() const { return policy.indices().end - 1; }
@@ -96,14 +96,12 @@ struct Consumer {
   DEVICE auto compute_qk(int index) {
     const bool is_last = index == policy.indices().begin;
     auto block = policy.begin_block(index);
-    bool takes_turn = true;
-    if constexpr (Policy::MAY_SKIP) takes_turn = policy.is_shared();
     keys.wait_full();
-    wait_turn(takes_turn);
+    wait_turn();
     start_mma(s, QueryTile{queries.data()}.over_columns(warpgroup() * WARPGROUP_ROWS),
               KeyTile{keys.data()}.over_columns());
     if (WITH_PV) start_pv();
-    pass_turn(takes_turn);
+    pass_turn();
     policy.note_keys(block, keys);
     wgmma_wait<WITH_PV ? 1 : 0>();
     pin(s);

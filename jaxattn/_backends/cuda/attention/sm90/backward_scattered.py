@@ -25,7 +25,7 @@ _CHOOSE = EntryPoint("attention/sm90/choose_backward.cu")
 
 LEAST_KEYS, LEAST_PAIRS = 4096, 2**30
 """Fewer keys have too few tiles to wait long. With fewer pairs of a query and a key, the further launches would cost a
-band more than 3%."""
+band more than 4%."""
 COUNTERS = 2
 _CHOOSE_WARPS = 32
 
