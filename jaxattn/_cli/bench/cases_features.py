@@ -74,6 +74,7 @@ def _random_mask(query: jax.Array, *_: jax.Array) -> dict[str, jax.Array]:
 def gpu_cases() -> Iterator[Case]:
     yield from races("features/llama", attention(batch=2, length=8192, heads=32, kv_heads=8))
     yield from races("features/window", attention(window=1024, **_ONE_LONG_SEQUENCE))
+    yield from races("features/window-gqa", attention(window=1024, heads=32, kv_heads=8, **_ONE_LONG_SEQUENCE))
     yield from races("features/documents", _documents(CUDA))
     yield from races("features/documents-mask-mod", _documents(dataclasses.replace(CUDA, function=_by_mask_mod)))
     yield from races("features/soft-cap", _beside_plain(CUDA.where(soft_cap=50.0)))

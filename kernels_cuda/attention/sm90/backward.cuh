@@ -71,16 +71,31 @@ struct alignas(16) Work {
 };
 
 // Walks a tile's steps: through its block list and, for each entry, through the query heads of its GQA split.
+//
+// Under a narrow window it takes the whole list for one head after another instead. Neighbouring tiles then meet a
+// block a few steps apart, while its sum of dQ is still in L2, which saves up to a third of the time. Under a wide one
+// they start at the same block anyway, and that order would make the shorter tiles wait for the longer (H200).
 struct Cursor {
+  static constexpr bool HAS_WINDOW = KV_IS_RESIDENT && HAS_LEFT_BOUND && HAS_RIGHT_BOUND && !HAS_PREPASS;
+
   int index, head_in_split, steps_left;
+  int blocks = 0, blocks_left = 0;  // These count one head's steps, if the window is narrow.
 
   DEVICE Cursor(const Params& p, const Work& work)
       : index(p.upward ? work.block_list.indices.begin : work.block_list.indices.end - 1),
         head_in_split(0),
-        steps_left(work.steps) {}
+        steps_left(work.steps) {
+    const Mask mask{p.scores.mask, work.seq};
+    if (HAS_WINDOW && work.seq.window.left(mask.p) + work.seq.window.right(mask.p) <= mask.q_len() / 2)
+      blocks = blocks_left = work.block_list.indices.end - work.block_list.indices.begin;
+  }
   DEVICE bool is_last() const { return steps_left == 1; }
   DEVICE bool advance(const Params& p) {
-    if (!KV_IS_RESIDENT || ++head_in_split == p.heads_per_split) {
+    if (HAS_WINDOW && blocks > 0) {
+      int move = 1;
+      if (--blocks_left == 0) blocks_left = blocks, move -= blocks, ++head_in_split;
+      index += p.upward ? move : -move;
+    } else if (!KV_IS_RESIDENT || ++head_in_split == p.heads_per_split) {
       head_in_split = 0;
       index += 2 * p.upward - 1;
     }

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxattn._backends.cuda.attention import packed_bias, score_gradient, stored_ds
+from jaxattn._backends.cuda.attention.gqa_split import GqaSplit
 from jaxattn._backends.cuda.attention.sm90 import backward_split, ds_scratch
 from jaxattn._plan import Launch
 from tests import support
@@ -103,6 +104,17 @@ def test_dq_from_stored_ds_in_chunks(plans, monkeypatch, head_dim, value_dim, dt
         compare.check("cuda", *compare.inputs(batch=(3,), **sizes, dtype=dtype), **options)
     assert sum(isinstance(x, Launch) and x.kernel.name == backward_split.DQ_GEMM.name for x in plans[-1].steps) > 1
     assert plans[-1].outputs["ds_scratch"].size <= ds_scratch.SCRATCH_BYTES
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "window"), [(128, (150, 0)), (64, (70, 90)), gpu(128, (400, 0)), gpu(256, (150, 0))], ids=str
+)
+def test_a_narrow_window_takes_a_group_head_by_head(monkeypatch, head_dim, window):
+    """Each key tile has several blocks and four heads. One sequence is too short for its window to count as narrow."""
+    monkeypatch.setattr(GqaSplit, "choose", lambda g, **_: GqaSplit(g, 1))
+    arrays = compare.inputs(batch=(2,), q_len=520, heads=4, kv_heads=1, head_dim=head_dim, dtype="bfloat16")
+    with hopper():
+        compare.check("cuda", *arrays, local_window_size=window, query_seq_lengths=ints(520, 210))
 
 
 def test_ds_is_recomputed_if_one_head_would_not_fit(plans, monkeypatch):
