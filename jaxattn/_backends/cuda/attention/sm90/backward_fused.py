@@ -92,10 +92,6 @@ def _fused_pass(
     upward = heads_per_split == 1 and _goes_upward(g, gpu, g.batch * g.heads * tiles_per_head, streamed_bytes)
     l2_group_bytes = 8 * _MIB if upward else 32 * _MIB if g.is_causal_or_windowed and heads_per_split > 1 else 16 * _MIB
     schedule = TileSchedule(g.batch, g.kv_heads * split.count, tiles_per_head, l2_group_bytes // streamed_bytes)
-    if g.is_causal_or_windowed and heads_per_split > 1:
-        # So many heads run at once anyway, and in one group their longest tiles all come first.
-        at_once = max(schedule.heads_per_l2_group, gpu.sm_count // tiles_per_head)
-        schedule = dataclasses.replace(schedule, heads_per_l2_group=at_once)
     if g.options.shares_bias_across_batch:
         sharing = min(g.batch, 4 * max(schedule.heads_per_l2_group, 1))  # A bias outweighs what else a head streams.
         schedule = dataclasses.replace(schedule, heads_per_l2_group=sharing, across_batch=True)
