@@ -73,7 +73,7 @@ struct alignas(16) Work {
 // Walks a tile's steps: through its block list and, for each entry, through the query heads of its GQA split.
 //
 // Under a narrow window it takes the whole list for one head after another instead. Neighbouring tiles then meet a
-// block a few steps apart, while its sum of dQ is still in L2, which saves up to a third of the time. Under a wide one
+// block a few steps apart, while its sum of dQ is still in L2, which saves up to half of the time. Under a wide one
 // they start at the same block anyway, and that order would make the shorter tiles wait for the longer (H200).
 struct Cursor {
   static constexpr bool HAS_WINDOW = KV_IS_RESIDENT && HAS_LEFT_BOUND && HAS_RIGHT_BOUND && !HAS_PREPASS;
