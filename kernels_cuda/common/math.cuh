@@ -21,3 +21,11 @@ DEVICE float quad_sum(float x) {
   x += shuffle_xor(x, 1);
   return x + shuffle_xor(x, 2);
 }
+
+// Gives every lane the sum over the warp.
+template <typename T>
+DEVICE T warp_sum(T x) {
+#pragma unroll
+  for (int mask = 16; mask > 0; mask /= 2) x += shuffle_xor(x, mask);
+  return x;
+}

@@ -138,6 +138,17 @@ struct Consumer {
     }
   }
 
+  // Runs a step up to `compute_p`. It returns with the dP GEMM running, unless DP_STARTS_LATE.
+  DEVICE void recompute_p(Step& step, Fragment& s, Fragment& dp, Fragment& probs) const {
+    rings.streamed_score.wait_full();
+    start_scores(s, dp);
+    if (!DP_STARTS_LATE) start_dp(dp);
+    load_bias_and_mask(step);
+    draw_dropout(step);
+    wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
+    compute_p(step, s, dp, probs);
+  }
+
   // Computes dS = factors (dP - delta) and rounds it. The dP GEMM must have been waited for.
   DEVICE void compute_ds(const Step& step, RoundedFragment& ds, const Fragment& factors, Fragment& dp) const {
 #pragma unroll

@@ -21,13 +21,7 @@ struct DkvConsumer : Consumer {
     if (skip_if_hidden(step)) return;
     Fragment s, unrounded, dp;
     RoundedFragment probs, ds;
-    rings.streamed_score.wait_full();
-    start_scores(s, dp);
-    if (!DP_STARTS_LATE) start_dp(dp);
-    load_bias_and_mask(step);
-    draw_dropout(step);
-    wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
-    compute_p(step, s, dp, unrounded);
+    recompute_p(step, s, dp, unrounded);
     round_into(probs, unrounded);
     pin(probs);
     if (DP_STARTS_LATE) start_dp(dp);
@@ -67,18 +61,5 @@ struct DkvConsumer : Consumer {
 };
 
 KERNEL(THREADS, 1) jaxattn_attention_sm90_backward_dkv_small_head(PARAMS(Params) p) {
-  const int warp = warp_uniform(thread_index() / 32);
-  if (thread_index() == 0) {
-    Rings::init(p, CONSUMER_WARPS, CONSUMER_WARPS);
-    fence_barrier_init();
-  }
-  sync_block();
-
-  if (warp < 4) {
-    shrink_registers<producer_registers(CONSUMER_REGISTERS)>();
-    if (warp == 0 && elect_one()) produce<false>(p);
-  } else {
-    grow_registers<CONSUMER_REGISTERS>();
-    DkvConsumer(p, warp - 4).run();
-  }
+  produce_and_consume<DkvConsumer>(p);
 }

@@ -28,13 +28,7 @@ struct DqConsumer : Consumer {
     if (skip_if_hidden(step)) return;
     Fragment s, unused, dp;
     RoundedFragment ds;
-    rings.streamed_score.wait_full();
-    start_scores(s, dp);
-    if (!DP_STARTS_LATE) start_dp(dp);
-    load_bias_and_mask(step);
-    draw_dropout(step);
-    wgmma_wait<DP_STARTS_LATE ? 0 : 1>();
-    compute_p(step, s, dp, unused);
+    recompute_p(step, s, dp, unused);
     if (DP_STARTS_LATE) start_dp(dp);
     rings.streamed_score.finish_first(s);
     wgmma_wait<0>();
@@ -67,19 +61,4 @@ struct DqConsumer : Consumer {
   }
 };
 
-KERNEL(THREADS, 1) jaxattn_attention_sm90_backward_dq(PARAMS(Params) p) {
-  const int warp = warp_uniform(thread_index() / 32);
-  if (thread_index() == 0) {
-    Rings::init(p, CONSUMER_WARPS, CONSUMER_WARPS);
-    fence_barrier_init();
-  }
-  sync_block();
-
-  if (warp < 4) {
-    shrink_registers<producer_registers(CONSUMER_REGISTERS)>();
-    if (warp == 0 && elect_one()) produce<false>(p);
-  } else {
-    grow_registers<CONSUMER_REGISTERS>();
-    DqConsumer(p, warp - 4).run();
-  }
-}
+KERNEL(THREADS, 1) jaxattn_attention_sm90_backward_dq(PARAMS(Params) p) { produce_and_consume<DqConsumer>(p); }

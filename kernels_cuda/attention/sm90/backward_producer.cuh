@@ -86,3 +86,22 @@ DEVICE void produce(const Params& p) {
   publish({});
   if (WATCHDOG) rings.resident_score.drain();
 }
+
+// The body of a kernel that has only this producer, and consumer warps that are all alike.
+template <typename ConsumerType>
+DEVICE void produce_and_consume(const Params& p) {
+  const int warp = warp_uniform(thread_index() / 32);
+  if (thread_index() == 0) {
+    Rings::init(p, CONSUMER_WARPS, CONSUMER_WARPS);
+    fence_barrier_init();
+  }
+  sync_block();
+
+  if (warp < 4) {
+    shrink_registers<producer_registers(CONSUMER_REGISTERS)>();
+    if (warp == 0 && elect_one()) produce<false>(p);
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    ConsumerType(p, warp - 4).run();
+  }
+}

@@ -47,11 +47,6 @@ KERNEL(THREADS, 1) jaxattn_attention_sm90_choose_backward(PARAMS(Params) p) {
     const Extent own = Extent::of(p, index), next = Extent::of(p, (index + 1) % p.tiles ? index + 1 : index);
     loss += waits(p, own, next) - SPLIT_COST * own.count;
   }
-  const auto warp_sum = [](float x) {
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) x += shuffle_xor(x, distance);
-    return x;
-  };
   static_assert(THREADS == 32 * 32, "each lane reads one warp's sum");
   loss = warp_sum(loss);
   if (lane_index() == 0) store_shared(shared_base() + thread_index() / 32 * sizeof(float), loss);

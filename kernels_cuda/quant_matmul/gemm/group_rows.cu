@@ -28,12 +28,6 @@ constexpr int WARPS = THREADS / 32;
 DEVICE u32 warp_count(int warp) { return shared_base() + 4 * warp; }
 DEVICE u32 expert_count(int expert) { return warp_count(WARPS + expert); }
 
-DEVICE int warp_sum(int x) {
-#pragma unroll
-  for (int mask = 1; mask < 32; mask *= 2) x += shuffle_xor(x, mask);
-  return x;
-}
-
 // Calls visit(row, id) for the warp's range of rows, 32 at a time. Past the last row, the id is out of range.
 template <typename Visit>
 DEVICE void scan(const Params& p, int warp, Visit visit) {

@@ -126,18 +126,21 @@ def test_a_table_in_a_mask_mod_becomes_a_block_mask(name, monkeypatch):
     assert (problems[0].block_size, problems[0].mask_mod is not None) == (block_size, remains)
 
 
+def transformed(how, make_mask_mod, arrays, captured):
+    """Attends under a transformation of two sequences, with a `mask_mod` that captures an array for each."""
+
+    def attend(query, key, value, x):
+        return jaxattn.dot_product_attention(query, key, value, mask_mod=make_mask_mod(x))
+
+    if how == "vmap":
+        return jax.jit(jax.vmap(attend))(*arrays, captured[:, None])
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        placed = *jax.device_put(arrays, P("x")), jax.device_put(captured, P("x") if how == "shard_map" else P())
+        return jax.jit(jax.shard_map(attend, out_specs=P("x")) if how == "shard_map" else attend)(*placed)
+
+
 @pytest.mark.parametrize("how", ["vmap", "shard_map", "explicit"])
 def test_a_table_in_a_mask_mod_under_transformations(how):
     arrays = inputs(head_dim=8, dtype="float32")
-
-    def attend(query, key, value, t):
-        return jaxattn.dot_product_attention(query, key, value, mask_mod=lambda b, h, i, j: t[b, h, i // 64, j // 64])
-
-    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
-    if how == "vmap":
-        out = jax.jit(jax.vmap(attend))(*arrays, TABLE[:, None])
-    else:
-        with jax.set_mesh(mesh):
-            placed = *jax.device_put(arrays, P("x")), jax.device_put(TABLE, P("x") if how == "shard_map" else P())
-            out = jax.jit(jax.shard_map(attend, out_specs=P("x")) if how == "shard_map" else attend)(*placed)
+    out = transformed(how, lambda t: lambda b, h, i, j: t[b, h, i // 64, j // 64], arrays, TABLE)
     compare.Expected(*arrays, block_mask=jnp.asarray(TABLE[..., :5, :5]), block_size=64).check_results(out=out)

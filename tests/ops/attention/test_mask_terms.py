@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 
 import jaxattn
 from jaxattn._transforms import autodiff
 from tests import support
+from tests.ops.attention.test_block_mask import transformed
 from tests.support import compare
 
 T, S = 70, 90
@@ -109,16 +108,6 @@ def test_nan_in_a_later_token_stays_hidden(implementation, make):
 @pytest.mark.parametrize("how", ["vmap", "shard_map", "explicit"])
 def test_documents_under_transformations(calls, how):
     arrays = inputs()
-
-    def attend(query, key, value, ids):
-        return jaxattn.dot_product_attention(query, key, value, mask_mod=documents(ids))
-
-    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
-    if how == "vmap":
-        out = jax.jit(jax.vmap(attend))(*arrays, IDS[:, None])
-    else:
-        with jax.set_mesh(mesh):
-            placed = *jax.device_put(arrays, P("x")), jax.device_put(IDS, P("x") if how == "shard_map" else P())
-            out = jax.jit(jax.shard_map(attend, out_specs=P("x")) if how == "shard_map" else attend)(*placed)
+    out = transformed(how, documents, arrays, IDS)
     compare.Expected(*arrays, mask_mod=documents(IDS)).check_results(out=out)
     assert calls == [((None, 0), True, False)]

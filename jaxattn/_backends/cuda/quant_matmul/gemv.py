@@ -48,7 +48,8 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
     matmuls, has_experts = math.prod(out.shape[:2]) // rows, "experts" in inputs
     out_features = out.shape[-1]
     footprint = Footprint(format, x_addends, max_rows=1 if rows == 1 else MAX_ROWS)
-    tiles = choose(footprint, matmuls, out_features, math.ceil(in_features / operands.STEP), gpu)
+    row_params = operands.row_params(format, in_features)
+    tiles = choose(footprint, matmuls, out_features, row_params["steps"], gpu)
     ctas_per_matrix = math.ceil(out_features / tiles.features)
     constants = {
         **operands.format_constants(format),
@@ -68,7 +69,7 @@ def plan(format: Format, inputs: Shapes, out: jax.ShapeDtypeStruct, gpu: Gpu) ->
         **{name: Pointer(name) for name in ("x", "weights", "out")},
         "rows": rows,
         "out_features": out_features,
-        **operands.row_params(format, in_features),
+        **row_params,
         "ctas_per_matrix": ctas_per_matrix,
         "ids": Pointer("experts") if has_experts else None,
         "matrices": inputs["weights"].shape[0],
